@@ -1,0 +1,41 @@
+"""The definition of every format and rounding, in exact arithmetic."""
+
+from ._arithmetic import add, div, dot, fma, mul, sub
+from ._decode import decode
+from ._encode import encode
+from ._formats import (
+    OVERFLOW_RULES,
+    ROUNDING_MODES,
+    Fixed,
+    Float,
+    Format,
+    Posit,
+    format_names,
+    get_format,
+)
+from ._irrational import exp, log, sqrt, tanh
+from ._quantize import quantize
+
+__all__ = [
+    "OVERFLOW_RULES",
+    "ROUNDING_MODES",
+    "Fixed",
+    "Float",
+    "Format",
+    "Posit",
+    "add",
+    "decode",
+    "div",
+    "dot",
+    "encode",
+    "exp",
+    "fma",
+    "format_names",
+    "get_format",
+    "log",
+    "mul",
+    "quantize",
+    "sqrt",
+    "sub",
+    "tanh",
+]

@@ -1,0 +1,118 @@
+"""Operations with rational results: computed exactly, and rounded once.
+
+Operands are taken as they are, and need not be values of the format. They are numbers, or arrays
+that broadcast. Zeros, infinities and NaN follow IEEE 754, and an infinite result then follows
+`overflow`. For a posit an infinite operand is NaR.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from typing import Any, Unpack
+
+import numpy as np
+
+from ._exact import NAN, Exact, exact, finite, infinity
+from ._formats import Format, Posit
+from ._request import Options, Request, as_array
+from ._round import Draw
+
+
+def add(
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """a + b, correctly rounded. The options are those of `quantize`."""
+    request = Request(fmt, rounding, **options)
+    return _rounded(request, lambda x, y: _sum([x, y], request.rounding), a, b)
+
+
+def sub(
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """a - b, correctly rounded."""
+    request = Request(fmt, rounding, **options)
+    return _rounded(request, lambda x, y: _sum([x, -y], request.rounding), a, b)
+
+
+def mul(
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """a * b, correctly rounded. Zero times infinity is NaN."""
+    return _rounded(Request(fmt, rounding, **options), _product, a, b)
+
+
+def div(
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """a / b, correctly rounded. 0 / 0 is NaN, and any other number over 0 is infinite."""
+    request = Request(fmt, rounding, **options)
+    return _rounded(request, lambda x, y: _product(x, _reciprocal(y)), a, b)
+
+
+def fma(
+    a: Any,
+    b: Any,
+    c: Any,
+    fmt: Format | str,
+    rounding: str = "nearest_even",
+    **options: Unpack[Options],
+) -> Any:
+    """a * b + c, with one rounding."""
+    request = Request(fmt, rounding, **options)
+    return _rounded(request, lambda x, y, z: _sum([_product(x, y), z], request.rounding), a, b, c)
+
+
+def dot(
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> float:
+    """The sum of a[i] * b[i] over two sequences of one length, with one rounding."""
+    request = Request(fmt, rounding, **options)
+    left, right = as_array(a), as_array(b)
+    if left.ndim != 1 or left.shape != right.shape:
+        raise ValueError(
+            f"dot needs two sequences of one length, got shapes {left.shape} and {right.shape}"
+        )
+    xs, ys = (as_operands(map(exact, side.tolist()), request.fmt) for side in (left, right))
+    total = _sum(list(map(_product, xs, ys)), request.rounding)
+    return request.round_and_store(total, next(iter(request.draws(()))))
+
+
+def as_operands(numbers: Iterable[Exact], fmt: Format) -> list[Exact]:
+    return [NAN if x.is_infinite and isinstance(fmt, Posit) else x for x in numbers]
+
+
+def _rounded(request: Request, operation: Callable[..., Exact], *operands: Any) -> Any:
+    def element(draw: Draw, *numbers: Exact) -> float:
+        return request.round_and_store(operation(*as_operands(numbers, request.fmt)), draw)
+
+    return request.map(element, operands, np.float64)
+
+
+def _sum(terms: Sequence[Exact], rounding: str) -> Exact:
+    infinite_signs = {term.negative for term in terms if term.is_infinite}
+    if any(term.is_nan for term in terms) or len(infinite_signs) == 2:
+        return NAN
+    if infinite_signs:
+        return infinity(infinite_signs.pop())
+    total = sum((term.value for term in terms), Fraction(0))
+    if total:
+        return finite(total)
+    # Zeros of one sign keep it. Terms that cancel give +0, or -0 when rounding down.
+    signs = {term.negative for term in terms}
+    return Exact(rounding == "toward_negative" if len(signs) == 2 else True in signs)
+
+
+def _product(x: Exact, y: Exact) -> Exact:
+    if x.is_nan or y.is_nan:
+        return NAN
+    negative = x.negative != y.negative
+    if x.is_infinite or y.is_infinite:
+        return NAN if x.is_zero or y.is_zero else infinity(negative)
+    return Exact(negative, x.magnitude * y.magnitude)
+
+
+def _reciprocal(x: Exact) -> Exact:
+    if x.is_nan:
+        return NAN
+    if x.is_infinite:
+        return Exact(x.negative)
+    return infinity(x.negative) if x.is_zero else Exact(x.negative, 1 / x.magnitude)

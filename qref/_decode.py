@@ -1,0 +1,48 @@
+"""From codes to values."""
+
+from typing import Any
+
+import numpy as np
+
+from ._exact import NAN, Exact, finite, infinity
+from ._formats import Fixed, Float, Format, check_int, get_format
+from ._request import as_array, is_array
+
+
+def decode(codes: Any, fmt: Format | str) -> Any:
+    """The value of a code as a float, or of an array of codes as a float64 array.
+
+    A code is an unsigned integer of `fmt.bits` bits. NaR is NaN. Codes that a format leaves
+    unused decode as their bits say: a subnormal's as zero with `subnormals=False`, and the
+    dropped lowest code of a symmetric Fixed as its two's complement value.
+    """
+    fmt = get_format(fmt)
+    if not is_array(codes):
+        return float(_value(codes, fmt))
+    array = as_array(codes)
+    values = [float(_value(code, fmt)) for code in array.ravel().tolist()]
+    return np.array(values, dtype=np.float64).reshape(array.shape)
+
+
+def _value(code: Any, fmt: Format) -> Exact:
+    code = check_int(f"a code of {fmt}", code, 0, (1 << fmt.bits) - 1)
+    sign_bit = 1 << (fmt.bits - 1)
+    if isinstance(fmt, Float):
+        if fmt._nan_is_sign_bit and code == sign_bit:
+            return NAN
+        negative = fmt.signed and code >= sign_bit
+        return _float_value(negative, code - sign_bit if negative else code, fmt)
+    if code < sign_bit or (isinstance(fmt, Fixed) and not fmt.signed):
+        return finite(fmt._magnitude(code))
+    if code == sign_bit and fmt.has_nan:
+        return NAN
+    return finite(-fmt._magnitude((1 << fmt.bits) - code))  # two's complement
+
+
+def _float_value(negative: bool, code: int, fmt: Float) -> Exact:
+    if code <= fmt._top_code:
+        magnitude = fmt._magnitude(code)
+        return Exact(negative and (magnitude != 0 or fmt.has_negative_zero), magnitude)
+    if code == fmt._top_code + 1 and fmt.has_infinity:
+        return infinity(negative)
+    return NAN

@@ -1,0 +1,89 @@
+"""Exact numbers: a sign and a rational magnitude, or infinity, or NaN."""
+
+import math
+from fractions import Fraction
+from numbers import Rational
+from typing import Any, Literal, NamedTuple
+
+from ._formats import power_of_two
+
+# An mpf can hold exponents whose powers of two would fill the memory.
+_MAX_MPF_EXPONENT = 1 << 20
+
+
+class Exact(NamedTuple):
+    """The sign stands apart from the magnitude, so that zero has one."""
+
+    negative: bool
+    magnitude: Fraction = Fraction(0)
+    kind: Literal["finite", "infinite", "nan"] = "finite"
+
+    @property
+    def is_nan(self) -> bool:
+        return self.kind == "nan"
+
+    @property
+    def is_infinite(self) -> bool:
+        return self.kind == "infinite"
+
+    @property
+    def is_zero(self) -> bool:
+        return self.kind == "finite" and not self.magnitude
+
+    @property
+    def value(self) -> Fraction:
+        """A finite number, with its sign."""
+        return -self.magnitude if self.negative else self.magnitude
+
+    def __neg__(self) -> "Exact":
+        return self._replace(negative=not self.negative)
+
+    def __float__(self) -> float:
+        if self.is_nan:
+            return math.nan
+        magnitude = math.inf if self.is_infinite else float(self.magnitude)
+        return -magnitude if self.negative else magnitude
+
+
+NAN = Exact(False, kind="nan")
+
+
+def infinity(negative: bool) -> Exact:
+    return Exact(negative, kind="infinite")
+
+
+def finite(value: Fraction) -> Exact:
+    """A rational as an exact number. Zero is +0."""
+    return Exact(value < 0, abs(value))
+
+
+def exact(x: Any) -> Exact:
+    """Read an int, a float, a Fraction, an mpf or a NumPy scalar, with no rounding."""
+    if isinstance(x, Rational):
+        return finite(Fraction(int(x.numerator), int(x.denominator)))
+    if hasattr(x, "_mpf_"):
+        return _from_mpf(x)
+    if getattr(x, "shape", None) == () and hasattr(x, "item"):
+        x = x.item()
+    if not hasattr(x, "as_integer_ratio"):
+        raise TypeError(f"expected an int, a float, a Fraction or an mpf, got {type(x).__name__}")
+    if x != x:
+        return NAN
+    if abs(x) == math.inf:
+        return infinity(bool(x < 0))
+    return Exact(math.copysign(1, x) < 0, abs(Fraction(*x.as_integer_ratio())))
+
+
+def _from_mpf(x: Any) -> Exact:
+    sign, mantissa, exponent, _ = x._mpf_
+    if not mantissa:
+        return exact(float(x))
+    if abs(exponent) > _MAX_MPF_EXPONENT:
+        raise ValueError(f"an mpf's binary exponent must be within +-{_MAX_MPF_EXPONENT}")
+    return Exact(bool(sign), int(mantissa) * power_of_two(int(exponent)))
+
+
+def floor_log2(magnitude: Fraction) -> int:
+    """The e with 2^e <= magnitude < 2^(e+1)."""
+    estimate = magnitude.numerator.bit_length() - magnitude.denominator.bit_length()
+    return estimate if magnitude >= power_of_two(estimate) else estimate - 1

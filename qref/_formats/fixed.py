@@ -1,0 +1,69 @@
+"""Two's complement fixed point."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from .base import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
+from .checks import check_bool, check_int
+
+
+@dataclass(frozen=True)
+class Fixed(Format):
+    """An integer of `width` bits (1 to 53, the sign included) times 2^-frac_bits.
+
+    `frac_bits` may be zero, negative or more than the width. `symmetric` drops the lowest value.
+    There is no -0, infinity or NaN.
+    """
+
+    width: int
+    frac_bits: int = 0
+    _: KW_ONLY
+    signed: bool = True
+    symmetric: bool = False
+
+    def __post_init__(self) -> None:
+        check_bool("signed", self.signed)
+        check_bool("symmetric", self.symmetric)
+        if self.symmetric and not self.signed:
+            raise ValueError("symmetric=True needs signed=True")
+        width = check_int("width", self.width, 1, 53)
+        least, most = width - 1 - HIGHEST_EXPONENT, -LOWEST_EXPONENT
+        try:
+            frac_bits = check_int("frac_bits", self.frac_bits, least, most)
+        except ValueError as error:
+            raise ValueError(f"{error}: the values must stay inside float64") from None
+        vars(self).update(width=width, frac_bits=frac_bits)
+
+    @property
+    def bits(self) -> int:
+        return self.width
+
+    @property
+    def eps(self) -> float:
+        return float(self._step)
+
+    @cached_property
+    def _step(self) -> Fraction:
+        return power_of_two(-self.frac_bits)
+
+    @property
+    def _top_code(self) -> int:
+        return (1 << (self.width - self.signed)) - 1
+
+    def _magnitude(self, code: int) -> Fraction:
+        return code * self._step
+
+    def _codes(self) -> Iterable[int]:
+        return range(self._top_code + 1 + self.signed)
+
+    @cached_property
+    def _lowest(self) -> Fraction:
+        if not self.signed:
+            return Fraction(0)
+        return -self._highest if self.symmetric else -self._highest - self._step
+
+    def __str__(self) -> str:
+        flags = ",symmetric=true" if self.symmetric else "" if self.signed else ",signed=false"
+        return f"fixed({self.width},{self.frac_bits}{flags})"

@@ -1,0 +1,179 @@
+"""Binary floating point."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from .base import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
+from .checks import check_bool, check_choice, check_int
+
+SPECIALS = ("ieee", "fn", "none", "fnuz", "p3109")
+
+# These keep NaN in the code of -0, when there is a sign bit.
+_NAN_FOR_NEGATIVE_ZERO = ("fnuz", "p3109")
+
+
+@dataclass(frozen=True, init=False)
+class Float(Format):
+    """A sign bit, `exp_bits` of exponent (1 to 11) and `man_bits` of stored mantissa (0 to 52).
+
+    ==========  ============  ============  ===  ============
+    specials    infinity      NaN           -0   default bias
+    ==========  ============  ============  ===  ============
+    ``ieee``    top exponent  top exponent  yes  2^(e-1) - 1
+    ``fn``      no            top code      yes  2^(e-1) - 1
+    ``none``    no            no            yes  2^(e-1) - 1
+    ``fnuz``    no            the -0 code   no   2^(e-1)
+    ``p3109``   top code      the -0 code   no   2^(e-1)
+    ==========  ============  ============  ===  ============
+
+    With `subnormals=False`, zero and the smallest normal are neighbours. With `zero=False` the
+    lowest exponent is a normal one, so there are no subnormals either. With `signed=False` there
+    is no -0 code: NaN takes the top code, and a P3109 infinity the one below.
+    """
+
+    exp_bits: int
+    man_bits: int
+    bias: int
+    specials: str
+    subnormals: bool
+    signed: bool
+    zero: bool
+
+    def __init__(
+        self,
+        exp_bits: int,
+        man_bits: int,
+        *,
+        bias: int | None = None,
+        specials: str = "ieee",
+        subnormals: bool = True,
+        signed: bool = True,
+        zero: bool = True,
+    ) -> None:
+        check_bool("subnormals", subnormals)
+        check_bool("signed", signed)
+        check_bool("zero", zero)
+        vars(self).update(
+            exp_bits=check_int("exp_bits", exp_bits, 1, 11),
+            man_bits=check_int("man_bits", man_bits, 0, 52),
+            specials=check_choice("specials", specials, SPECIALS),
+            subnormals=subnormals and zero,
+            signed=signed,
+            zero=zero,
+        )
+        self._check_room()
+        vars(self)["bias"] = self._check_bias(self._default_bias if bias is None else bias)
+
+    def _check_room(self) -> None:
+        if self.specials == "ieee" and self.man_bits == 0:
+            raise ValueError(
+                "specials='ieee' has no room for NaN with man_bits=0. "
+                "Add a mantissa bit, or choose other specials, such as 'fn'"
+            )
+        if self._nan_is_sign_bit and not self.zero:
+            raise ValueError(
+                f"specials={self.specials!r} has no room for NaN with zero=False, "
+                "since there is no -0 code to hold it"
+            )
+        if self._top_code < self._first_positive_code:
+            raise ValueError(
+                f"specials={self.specials!r} leaves no room for a positive value with "
+                f"exp_bits={self.exp_bits}, man_bits={self.man_bits} and "
+                f"subnormals={self.subnormals}"
+            )
+
+    def _check_bias(self, bias: int) -> int:
+        # A top code that is subnormal lies below the first normal binade, as exponent field 0 says.
+        least = (self._top_code >> self.man_bits) - HIGHEST_EXPONENT
+        most = int(self.zero) - self.man_bits - LOWEST_EXPONENT
+        try:
+            return check_int("bias", bias, least, most)
+        except ValueError as error:
+            raise ValueError(f"{error}: the values must stay inside float64") from None
+
+    @property
+    def bits(self) -> int:
+        return self.signed + self.exp_bits + self.man_bits
+
+    @property
+    def eps(self) -> float:
+        return float(power_of_two(-self.man_bits))
+
+    @property
+    def has_infinity(self) -> bool:
+        return self.specials in ("ieee", "p3109")
+
+    @property
+    def has_nan(self) -> bool:
+        return self.specials != "none"
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.signed and self.zero and not self._nan_is_sign_bit
+
+    @property
+    def smallest_normal(self) -> float:
+        # A format of subnormals alone may end just below 2^1024, which no float holds.
+        if self._min_exponent > HIGHEST_EXPONENT:
+            return float("inf")
+        return float(power_of_two(self._min_exponent))
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return float(self._magnitude(self._first_positive_code))
+
+    @property
+    def _default_bias(self) -> int:
+        half: int = 2 ** (self.exp_bits - 1)
+        return half if self.specials in _NAN_FOR_NEGATIVE_ZERO else half - 1
+
+    @property
+    def _nan_is_sign_bit(self) -> bool:
+        return self.signed and self.specials in _NAN_FOR_NEGATIVE_ZERO
+
+    @property
+    def _min_exponent(self) -> int:
+        """The exponent of the smallest normal."""
+        return (1 if self.zero else 0) - self.bias
+
+    @property
+    def _first_positive_code(self) -> int:
+        if not self.zero:
+            return 0
+        return 1 if self.subnormals else 1 << self.man_bits
+
+    @property
+    def _top_code(self) -> int:
+        if self.specials == "ieee":
+            reserved = 1 << self.man_bits
+        else:
+            reserved = self.has_infinity + (self.has_nan and not self._nan_is_sign_bit)
+        return (1 << (self.exp_bits + self.man_bits)) - 1 - reserved
+
+    def _magnitude(self, code: int) -> Fraction:
+        exponent, mantissa = divmod(code, 1 << self.man_bits)
+        if exponent > 0 or not self.zero:
+            significand = (1 << self.man_bits) + mantissa
+            return significand * power_of_two(exponent - self.bias - self.man_bits)
+        if self.subnormals:
+            return mantissa * power_of_two(self._min_exponent - self.man_bits)
+        return Fraction(0)
+
+    @cached_property
+    def _lowest(self) -> Fraction:
+        return -self._highest if self.signed else self._magnitude(0)
+
+    def __str__(self) -> str:
+        arguments = [f"{self.exp_bits},{self.man_bits}"]
+        if self.bias != self._default_bias:
+            arguments.append(f"bias={self.bias}")
+        if self.specials != "ieee":
+            arguments.append(f"specials={self.specials}")
+        if self.zero and not self.subnormals:
+            arguments.append("subnormals=false")
+        if not self.signed:
+            arguments.append("signed=false")
+        if not self.zero:
+            arguments.append("zero=false")
+        return f"float({','.join(arguments)})"

@@ -1,0 +1,53 @@
+"""The names of the rounding options, and which of them a format takes."""
+
+from .base import Format
+from .checks import check_choice, check_int
+from .fixed import Fixed
+from .posit import Posit
+
+STOCHASTIC_MODES = ("stochastic", "stochastic_b", "stochastic_c")
+ROUNDING_MODES = (
+    "nearest_even",
+    "nearest_away",
+    "nearest_up",
+    "toward_zero",
+    "toward_positive",
+    "toward_negative",
+    "to_odd",
+    *STOCHASTIC_MODES,
+)
+OVERFLOW_RULES = ("standard", "saturate", "saturate_finite", "nan", "wrap", "ignore")
+
+
+def check_rounding(rounding: object) -> str:
+    """Return the mode's own name, which resolves the alias "nearest"."""
+    name = check_choice("rounding mode", rounding, (*ROUNDING_MODES, "nearest"))
+    return "nearest_even" if name == "nearest" else name
+
+
+def overflow_rules(fmt: Format) -> tuple[str, ...]:
+    if isinstance(fmt, Posit):
+        return ("standard", "saturate")
+    if isinstance(fmt, Fixed) and not fmt.symmetric:
+        return OVERFLOW_RULES
+    return tuple(rule for rule in OVERFLOW_RULES if rule != "wrap")
+
+
+def check_overflow(overflow: object, fmt: Format) -> str:
+    rule = check_choice("overflow rule", overflow, OVERFLOW_RULES)
+    allowed = overflow_rules(fmt)
+    if rule not in allowed:
+        raise ValueError(
+            f"overflow={rule!r} does not apply to {fmt}. Choose from: {', '.join(allowed)}"
+        )
+    return rule
+
+
+def check_random_bits(random_bits: object) -> int:
+    return check_int("random_bits", random_bits, 1, 32)
+
+
+def check_seed(seed: object, offset: object) -> tuple[int | None, int]:
+    """Return the seed, which may be None, and the offset."""
+    key = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
+    return key, check_int("offset", offset, 0, 2**63 - 1)

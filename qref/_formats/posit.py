@@ -1,0 +1,62 @@
+"""Posits, after the 2022 Posit Standard, with any `es`."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from .base import Format, power_of_two
+from .checks import check_int
+
+
+def posit_magnitude(code: int, width: int, es: int) -> Fraction:
+    """The value of a posit whose sign bit is clear."""
+    if code == 0:
+        return Fraction(0)
+    bits = format(code, f"0{width - 1}b")
+    # The regime is a run of equal bits, ended by the opposite bit or by the end of the code.
+    run = len(bits) - len(bits.lstrip(bits[0]))
+    regime = run - 1 if bits[0] == "1" else -run
+    # Exponent bits that fall off the end are zero.
+    rest = bits[run + 1 :].ljust(es, "0")
+    exponent, fraction = int("0" + rest[:es], 2), rest[es:]
+    return int("1" + fraction, 2) * power_of_two((regime << es) + exponent - len(fraction))
+
+
+@dataclass(frozen=True)
+class Posit(Format):
+    """A posit of `width` bits (2 to 32) with up to `es` exponent bits (0 to 4).
+
+    There is one zero and no infinity. NaR is shown as NaN.
+    """
+
+    width: int
+    es: int = 2
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            width=check_int("width", self.width, 2, 32), es=check_int("es", self.es, 0, 4)
+        )
+
+    @property
+    def bits(self) -> int:
+        return self.width
+
+    @property
+    def eps(self) -> float:
+        # Two bits hold nothing above 1, so take the step that one more bit would give.
+        width = max(self.width, 3)
+        one = 1 << (width - 2)
+        return float(posit_magnitude(one + 1, width, self.es) - 1)
+
+    @property
+    def has_nan(self) -> bool:
+        return True
+
+    @property
+    def _top_code(self) -> int:
+        return (1 << (self.width - 1)) - 1
+
+    def _magnitude(self, code: int) -> Fraction:
+        return posit_magnitude(code, self.width, self.es)
+
+    def __str__(self) -> str:
+        return f"posit({self.width},{self.es})"

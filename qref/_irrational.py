@@ -1,0 +1,152 @@
+"""Functions with irrational results, correctly rounded.
+
+A rational result is rounded as it stands. Any other lies on no rounding boundary, so it is
+enclosed ever more tightly until both ends of the enclosure round alike.
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, Unpack
+
+import numpy as np
+
+from ._arithmetic import as_operands
+from ._exact import NAN, Exact, finite, infinity
+from ._formats import Format, power_of_two
+from ._request import Options, Request
+from ._round import Draw, round_unbounded
+
+# Bounds on a result, from a working precision in bits.
+Enclosure = Callable[[int], tuple[Fraction, Fraction]]
+
+# exp(FAR) is above 2^FAR. No format reaches that, and none can tell a distance below 2^-FAR from
+# another, even with 32 random bits. Beyond FAR, those powers of two stand in for true results.
+_FAR = 1200
+
+# Wrapping needs every integer bit of a result, however large.
+_MAX_WRAPPED_EXP = 1 << 16
+
+
+def sqrt(
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """The square root, correctly rounded. sqrt(-0) is -0, and below that it is NaN."""
+    return _rounded(Request(fmt, rounding, **options), _sqrt, x)
+
+
+def exp(
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """e^x, correctly rounded. With `overflow="wrap"`, x may be 65536 at most."""
+    request = Request(fmt, rounding, **options)
+    return _rounded(request, lambda value: _exp(value, request.overflow == "wrap"), x)
+
+
+def log(
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """The natural logarithm, correctly rounded. log(0) is -infinity, and below that it is NaN."""
+    return _rounded(Request(fmt, rounding, **options), _log, x)
+
+
+def tanh(
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+) -> Any:
+    """The hyperbolic tangent, correctly rounded. A zero keeps its sign."""
+    return _rounded(Request(fmt, rounding, **options), _tanh, x)
+
+
+def _rounded(request: Request, function: Callable[[Exact], Exact | Enclosure], x: Any) -> Any:
+    def element(draw: Draw, number: Exact) -> float:
+        (operand,) = as_operands([number], request.fmt)
+        result = NAN if operand.is_nan else function(operand)
+        if not isinstance(result, Exact):
+            result = _close_enough(result, request, draw)
+        return request.round_and_store(result, draw)
+
+    return request.map(element, [x], np.float64)
+
+
+def _close_enough(enclosure: Enclosure, request: Request, draw: Draw) -> Exact:
+    """A rational that rounds as the enclosed number does. Rounding is monotonic."""
+    precision = 128
+    while True:
+        ends = [finite(end) for end in enclosure(precision)]
+        low, high = (round_unbounded(end, request.fmt, request.rounding, draw) for end in ends)
+        if low == high:
+            return ends[0]
+        precision *= 2
+
+
+def _sqrt(x: Exact) -> Exact | Enclosure:
+    if x.negative and not x.is_zero:
+        return NAN
+    if x.is_zero or x.is_infinite:
+        return x
+    # sqrt(n / d) = sqrt(n d) / d
+    product, denominator = x.magnitude.numerator * x.magnitude.denominator, x.magnitude.denominator
+    if math.isqrt(product) ** 2 == product:
+        return finite(Fraction(math.isqrt(product), denominator))
+
+    def enclosure(precision: int) -> tuple[Fraction, Fraction]:
+        root, scale = math.isqrt(product << 2 * precision), denominator << precision
+        return Fraction(root, scale), Fraction(root + 1, scale)
+
+    return enclosure
+
+
+def _exp(x: Exact, wraps: bool) -> Exact | Enclosure:
+    if x.is_infinite:
+        return Exact(False) if x.negative else x
+    if x.is_zero:
+        return finite(Fraction(1))
+    if x.value < -_FAR:
+        return finite(power_of_two(-_FAR))
+    if x.value > _FAR and not wraps:
+        return finite(power_of_two(_FAR))
+    if x.value > _MAX_WRAPPED_EXP:
+        raise ValueError(f"exp with overflow='wrap' takes arguments up to {_MAX_WRAPPED_EXP}")
+    return lambda precision: _enclose("exp", x.value, precision)
+
+
+def _log(x: Exact) -> Exact | Enclosure:
+    if x.is_zero:
+        return infinity(True)
+    if x.negative:
+        return NAN
+    if x.is_infinite:
+        return x
+    if x.magnitude == 1:
+        return Exact(False)
+    return lambda precision: _enclose("log", x.value, precision)
+
+
+def _tanh(x: Exact) -> Exact | Enclosure:
+    if x.is_zero:
+        return x
+    if x.is_infinite:
+        return Exact(x.negative, Fraction(1))
+    if x.magnitude > _FAR:
+        return Exact(x.negative, 1 - power_of_two(-_FAR))
+
+    def enclosure(precision: int) -> tuple[Fraction, Fraction]:
+        low, high = _enclose("exp", 2 * x.value, precision)
+        return (low - 1) / (low + 1), (high - 1) / (high + 1)
+
+    return enclosure
+
+
+def _enclose(function: str, x: Fraction, precision: int) -> tuple[Fraction, Fraction]:
+    """Bounds on an increasing function of mpmath's, with no use of its global precision."""
+    from mpmath import libmp  # slow to import, and needed by nothing else
+
+    def bound(direction: str) -> Fraction:
+        argument = libmp.from_rational(x.numerator, x.denominator, precision, direction)
+        result = getattr(libmp, f"mpf_{function}")(argument, precision, direction)
+        return Fraction(*map(int, libmp.to_rational(result)))
+
+    low, high = bound(libmp.round_floor), bound(libmp.round_ceiling)
+    # mpmath does not promise its last bits, so the bounds give up sixteen of them.
+    slack = power_of_two(16 - precision)
+    return low - abs(low) * slack, high + abs(high) * slack

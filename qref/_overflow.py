@@ -1,0 +1,47 @@
+"""Step 3 of rounding: what becomes of a rounded result that the format does not hold."""
+
+from ._exact import NAN, Exact, finite
+from ._formats import Fixed, Float, Format, Posit
+
+
+def apply_overflow(result: Exact, fmt: Format, rounding: str, overflow: str) -> Exact:
+    """`result` is infinite only if the input was."""
+    if result.is_nan:
+        return NAN
+    if result.is_zero:
+        return Exact(result.negative and fmt.has_negative_zero)
+    if not result.is_infinite and fmt._lowest <= result.value <= fmt._highest:
+        return result
+    if isinstance(fmt, Posit):
+        return NAN  # only infinity is outside a posit's range once rounded
+
+    nearer_end = finite(fmt._lowest if result.negative else fmt._highest)
+    if isinstance(fmt, Float) and result.negative and not fmt.signed:
+        return nearer_end if overflow in ("saturate", "saturate_finite") else NAN
+
+    infinite = Exact(result.negative, kind="infinite")
+    match overflow:
+        case "standard" | "nan":
+            if not result.is_infinite and _stops_at_the_end(rounding, result.negative):
+                return nearer_end
+            if fmt.has_infinity:
+                return infinite
+            return NAN if overflow == "nan" else nearer_end
+        case "saturate":
+            return nearer_end
+        case "saturate_finite":
+            return infinite if result.is_infinite and fmt.has_infinity else nearer_end
+        case "wrap" if isinstance(fmt, Fixed):
+            if result.is_infinite:
+                return NAN
+            period = fmt._magnitude(1 << fmt.width)
+            return finite((result.value - fmt._lowest) % period + fmt._lowest)
+        case "ignore":
+            return result
+    raise ValueError(f"overflow={overflow!r} does not apply to {fmt}")
+
+
+def _stops_at_the_end(rounding: str, negative: bool) -> bool:
+    """As in IEEE 754, a mode that rounds toward the inside of the range never leaves it."""
+    inward = "toward_positive" if negative else "toward_negative"
+    return rounding in (inward, "toward_zero", "to_odd")

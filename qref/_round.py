@@ -1,0 +1,70 @@
+"""Step 2 of rounding: the mode chooses between the two neighbours."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from ._exact import Exact
+from ._formats import STOCHASTIC_MODES, Format
+from ._neighbours import neighbours
+
+
+class Draw(NamedTuple):
+    """What a stochastic mode is given: R, a random integer of N bits."""
+
+    r: int = 0
+    bits: int = 32
+
+
+def takes_hi(rounding: str, side: int, lo_is_odd: bool, negative: bool) -> bool:
+    """Whether a deterministic mode takes the larger magnitude, for a number between the two.
+
+    `side` is -1 below the boundary, 0 on it and 1 above it.
+    """
+    match rounding:
+        case "nearest_even":
+            return side > 0 or (side == 0 and lo_is_odd)
+        case "nearest_away":
+            return side >= 0
+        case "nearest_up":
+            return side > 0 or (side == 0 and not negative)
+        case "toward_zero":
+            return False
+        case "toward_positive":
+            return not negative
+        case "toward_negative":
+            return negative
+        case "to_odd":
+            return not lo_is_odd
+    raise ValueError(f"{rounding!r} is not a deterministic mode")
+
+
+def chances(rounding: str, v: Fraction, bits: int) -> int:
+    """K: how many of the 2^N draws take hi, for a number that lies v of the way from lo to hi."""
+    scaled = v * (1 << bits)
+    match rounding:
+        case "stochastic":
+            return math.floor(scaled)
+        case "stochastic_b":
+            return math.floor(scaled + Fraction(1, 2))
+        case "stochastic_c":
+            return round(scaled)  # to nearest even
+    raise ValueError(f"{rounding!r} is not a stochastic mode")
+
+
+def round_unbounded(x: Exact, fmt: Format, rounding: str, draw: Draw) -> Exact:
+    """Round as if the range had no ends. NaN and infinity are kept."""
+    if x.kind != "finite":
+        return x
+    lo, hi, boundary, code = neighbours(fmt, x.magnitude)
+    if lo in (x.magnitude, hi):
+        up = False
+    elif rounding in STOCHASTIC_MODES:
+        v = (x.magnitude - lo) / (hi - lo)
+        up = chances(rounding, v, draw.bits) + draw.r >= 1 << draw.bits
+    else:
+        side = (x.magnitude > boundary) - (x.magnitude < boundary)
+        up = takes_hi(rounding, side, code % 2 == 1, x.negative)
+    # -0 is not a negative number, so in an unsigned format it becomes what +0 does.
+    negative = x.negative and not (x.is_zero and fmt._lowest >= 0)
+    return Exact(negative, hi if up else lo)

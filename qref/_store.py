@@ -1,0 +1,21 @@
+"""Step 4 of rounding: the result is stored in an output dtype, which may not hold it."""
+
+from ._exact import Exact
+from ._formats import Format, get_format
+from ._round import Draw, round_unbounded
+
+STORAGE = {name: get_format(name) for name in ("float16", "bfloat16", "float32", "float64")}
+
+
+def store(result: Exact, fmt: Format, overflow: str, dtype: str) -> Exact:
+    """Round to nearest even, but never past the format's limit, and never to infinity."""
+    if result.kind != "finite":
+        return result
+    storage = STORAGE[dtype]
+    limit = storage._highest
+    if overflow != "ignore":
+        limit = min(limit, -fmt._lowest if result.negative else fmt._highest)
+    nearest = round_unbounded(result, storage, "nearest_even", Draw())
+    if nearest.magnitude <= limit:
+        return nearest
+    return round_unbounded(Exact(result.negative, limit), storage, "toward_zero", Draw())
