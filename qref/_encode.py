@@ -21,7 +21,9 @@ def encode(
     """
     request = Request(fmt, rounding, **options)
     dtype = np.min_scalar_type((1 << request.fmt.bits) - 1)
-    return request.map(lambda draw, value: _code(request.round(value, draw), request.fmt), [x], dtype)
+    return request.map(
+        lambda draw, value: _code(request.round(value, draw), request.fmt), [x], dtype
+    )
 
 
 def _code(x: Exact, fmt: Format) -> int:
@@ -30,7 +32,9 @@ def _code(x: Exact, fmt: Format) -> int:
     if x.is_infinite and fmt.has_infinity:
         code = fmt._top_code + 1
     elif x.is_infinite or not fmt._lowest <= x.value <= fmt._highest:
-        raise ValueError(f"{fmt} has no code for a result past its range: use another overflow rule")
+        raise ValueError(
+            f"{fmt} has no code for a result past its range: use another overflow rule"
+        )
     else:
         code = neighbours(fmt, x.magnitude).code
     if not x.negative:

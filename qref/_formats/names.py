@@ -59,5 +59,7 @@ def named_format(name: str) -> Format | None:
     if match := _P3109.fullmatch(name):
         width, precision, signed = int(match[1]), int(match[2]), match[3] == "s"
         specials = "p3109" if match[4] == "e" else "fnuz"
-        return Float(width - signed - (precision - 1), precision - 1, specials=specials, signed=signed)
+        return Float(
+            width - signed - (precision - 1), precision - 1, specials=specials, signed=signed
+        )
     return _NAMED.get(name)

@@ -46,7 +46,9 @@ def _parse(text: str) -> Format:
     except (TypeError, ValueError) as error:
         raise ValueError(f"bad format {quote(text)}: {error}") from None
     if fmt is None:
-        raise ValueError(f"unknown format {quote(text)}. {_hint(text)}`qfast show` lists the names.")
+        raise ValueError(
+            f"unknown format {quote(text)}. {_hint(text)}`qfast show` lists the names."
+        )
     return fmt
 
 

@@ -1,0 +1,14 @@
+// One build's table of loops.
+#include "cpu/build.h"
+
+#define QFAST_QUOTE(name) #name
+#define QFAST_NAME(name) QFAST_QUOTE(name)
+
+namespace qfast::QFAST_ISA {
+
+// Constant-initialized, so that loading the module runs none of this build's instructions.
+extern const Kernels kernels;
+constexpr Kernels kernels{QFAST_NAME(QFAST_ISA), choose_round_loop, to_float32, from_float32,
+                          philox_from,           philox_at,         fence};
+
+}  // namespace qfast::QFAST_ISA

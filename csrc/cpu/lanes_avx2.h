@@ -1,0 +1,91 @@
+// AVX2 with F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/vectors.h"
+
+namespace qfast::QFAST_ISA {
+
+template <>
+struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE V32 shl(V32 x, V32 n) {
+    return V32(_mm256_sllv_epi32(__m256i(x), __m256i(n)));
+  }
+  static QFAST_INLINE V32 shr(V32 x, V32 n) {
+    return V32(_mm256_srlv_epi32(__m256i(x), __m256i(n)));
+  }
+  static QFAST_INLINE bool any_less(Signed a, Signed b) {
+    return _mm256_movemask_epi8(__m256i(a < b)) != 0;
+  }
+};
+
+template <>
+struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE V64 shl(V64 x, V64 n) {
+    return V64(_mm256_sllv_epi64(__m256i(x), __m256i(n)));
+  }
+  static QFAST_INLINE V64 shr(V64 x, V64 n) {
+    return V64(_mm256_srlv_epi64(__m256i(x), __m256i(n)));
+  }
+  static QFAST_INLINE bool any_less(Signed a, Signed b) {
+    return _mm256_movemask_epi8(__m256i(a < b)) != 0;
+  }
+};
+
+template <class T>
+QFAST_INLINE void store_streaming(void* dst, T value) {
+  if constexpr (sizeof(T) == 32) {
+    _mm256_stream_si256(static_cast<__m256i*>(dst), __m256i(value));
+  } else {
+    _mm_stream_si128(static_cast<__m128i*>(dst), value);
+  }
+}
+
+inline void fence() { _mm_sfence(); }
+
+QFAST_INLINE V32 load_float16(const void* src) { return V32(_mm256_cvtph_ps(load<__m128i>(src))); }
+QFAST_INLINE V32 load_bfloat16(const void* src) {
+  return V32(_mm256_cvtepu16_epi32(load<__m128i>(src))) << 16;
+}
+QFAST_INLINE V64 load_words(const void* src) {
+  return V64(_mm256_cvtepu32_epi64(load<__m128i>(src)));
+}
+
+QFAST_INLINE __m128i pack_float16(V32 x) { return _mm256_cvtps_ph(__m256(x), _MM_FROUND_TO_ZERO); }
+QFAST_INLINE __m128i pack_bfloat16(V32 x) {
+  const __m256i high = __m256i(x >> 16);
+  return _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1));
+}
+QFAST_INLINE __m128i pack_words(V64 x) {
+  const V32 low_words{0, 2, 4, 6, 0, 2, 4, 6};
+  return _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(__m256i(x), __m256i(low_words)));
+}
+
+using PhiloxLanes = V64;
+constexpr int philox_ways = 6;
+
+template <>
+QFAST_INLINE Product<V64> multiply(V64 x, uint32_t factor) {
+  const __m256i product = _mm256_mul_epu32(__m256i(x), _mm256_set1_epi64x(factor));
+  return {V64(_mm256_shuffle_epi32(product, 0xB1)), V64(product)};
+}
+
+// Counters sit in the lanes in the order that lets `store_philox` stay within 128-bit blocks.
+QFAST_INLINE V64 counter_order() { return V64{0, 2, 1, 3}; }
+
+QFAST_INLINE PhiloxWords<V64> counters_at(const uint64_t* c) {
+  const V64 counters = V64(_mm256_permute4x64_epi64(load<__m256i>(c), 0xD8));
+  return {counters, counters >> 32, V64{}, V64{}};
+}
+
+QFAST_INLINE void store_philox(uint32_t* dst, const PhiloxWords<V64>& words) {
+  const auto join = [](V64 low, V64 high) {
+    return _mm256_blend_epi32(__m256i(low), __m256i(high << 32), 0xAA);
+  };
+  const __m256i first = join(words.w0, words.w1), second = join(words.w2, words.w3);
+  store(dst, _mm256_unpacklo_epi64(first, second));
+  store(dst + 8, _mm256_unpackhi_epi64(first, second));
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,85 @@
+// AVX-512 F, BW, DQ and VL.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/vectors.h"
+
+namespace qfast::QFAST_ISA {
+
+template <>
+struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE V32 shl(V32 x, V32 n) {
+    return V32(_mm512_sllv_epi32(__m512i(x), __m512i(n)));
+  }
+  static QFAST_INLINE V32 shr(V32 x, V32 n) {
+    return V32(_mm512_srlv_epi32(__m512i(x), __m512i(n)));
+  }
+  static QFAST_INLINE bool any_less(Signed a, Signed b) {
+    return _mm512_cmplt_epi32_mask(__m512i(a), __m512i(b)) != 0;
+  }
+};
+
+template <>
+struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE V64 shl(V64 x, V64 n) {
+    return V64(_mm512_sllv_epi64(__m512i(x), __m512i(n)));
+  }
+  static QFAST_INLINE V64 shr(V64 x, V64 n) {
+    return V64(_mm512_srlv_epi64(__m512i(x), __m512i(n)));
+  }
+  static QFAST_INLINE bool any_less(Signed a, Signed b) {
+    return _mm512_cmplt_epi64_mask(__m512i(a), __m512i(b)) != 0;
+  }
+};
+
+template <class T>
+QFAST_INLINE void store_streaming(void* dst, T value) {
+  if constexpr (sizeof(T) == 64) {
+    _mm512_stream_si512(static_cast<__m512i*>(dst), __m512i(value));
+  } else {
+    _mm256_stream_si256(static_cast<__m256i*>(dst), value);
+  }
+}
+
+inline void fence() { _mm_sfence(); }
+
+QFAST_INLINE V32 load_float16(const void* src) { return V32(_mm512_cvtph_ps(load<__m256i>(src))); }
+QFAST_INLINE V32 load_bfloat16(const void* src) {
+  return V32(_mm512_cvtepu16_epi32(load<__m256i>(src))) << 16;
+}
+QFAST_INLINE V64 load_words(const void* src) {
+  return V64(_mm512_cvtepu32_epi64(load<__m256i>(src)));
+}
+
+QFAST_INLINE __m256i pack_float16(V32 x) { return _mm512_cvtps_ph(__m512(x), _MM_FROUND_TO_ZERO); }
+QFAST_INLINE __m256i pack_bfloat16(V32 x) { return _mm512_cvtepi32_epi16(__m512i(x >> 16)); }
+QFAST_INLINE __m256i pack_words(V64 x) { return _mm512_cvtepi64_epi32(__m512i(x)); }
+
+using PhiloxLanes = V64;
+constexpr int philox_ways = 6;
+
+template <>
+QFAST_INLINE Product<V64> multiply(V64 x, uint32_t factor) {
+  const __m512i product = _mm512_mul_epu32(__m512i(x), _mm512_set1_epi64(factor));
+  return {V64(_mm512_shuffle_epi32(product, _MM_PERM_CDAB)), V64(product)};
+}
+
+// Counters sit in the lanes in the order that lets `store_philox` stay within 128-bit blocks.
+QFAST_INLINE V64 counter_order() { return V64{0, 4, 1, 5, 2, 6, 3, 7}; }
+
+QFAST_INLINE PhiloxWords<V64> counters_at(const uint64_t* c) {
+  const V64 counters = V64(_mm512_permutexvar_epi64(__m512i(counter_order()), load<__m512i>(c)));
+  return {counters, counters >> 32, V64{}, V64{}};
+}
+
+QFAST_INLINE void store_philox(uint32_t* dst, const PhiloxWords<V64>& words) {
+  const auto join = [](V64 low, V64 high) {
+    return _mm512_mask_shuffle_epi32(__m512i(low), 0xAAAA, __m512i(high), _MM_PERM_CDAB);
+  };
+  const __m512i first = join(words.w0, words.w1), second = join(words.w2, words.w3);
+  store(dst, _mm512_unpacklo_epi64(first, second));
+  store(dst + 16, _mm512_unpackhi_epi64(first, second));
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,65 @@
+// NEON, on 64-bit Arm.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "cpu/vectors.h"
+
+namespace qfast::QFAST_ISA {
+
+// NEON reads only the low byte of a shift count, as signed, so counts are capped first.
+template <>
+struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE int32x4_t capped(V32 n) { return int32x4_t(vminq_u32(n, vdupq_n_u32(32))); }
+  static QFAST_INLINE V32 shl(V32 x, V32 n) { return vshlq_u32(x, capped(n)); }
+  static QFAST_INLINE V32 shr(V32 x, V32 n) { return vshlq_u32(x, -capped(n)); }
+  static QFAST_INLINE bool any_less(Signed a, Signed b) { return vmaxvq_u32(V32(a < b)) != 0; }
+};
+
+template <>
+struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE int64x2_t capped(V64 n) { return int64x2_t(n < 64 ? n : V64{64, 64}); }
+  static QFAST_INLINE V64 shl(V64 x, V64 n) { return V64(vshlq_u64(uint64x2_t(x), capped(n))); }
+  static QFAST_INLINE V64 shr(V64 x, V64 n) { return V64(vshlq_u64(uint64x2_t(x), -capped(n))); }
+  static QFAST_INLINE bool any_less(Signed a, Signed b) { return vmaxvq_u32(V32(a < b)) != 0; }
+};
+
+// Arm cores notice a run of whole-line stores and stream it by themselves.
+template <class T>
+QFAST_INLINE void store_streaming(void* dst, T value) {
+  store(dst, value);
+}
+
+inline void fence() {}
+
+QFAST_INLINE V32 load_float16(const void* src) { return V32(vcvt_f32_f16(load<float16x4_t>(src))); }
+QFAST_INLINE V32 load_bfloat16(const void* src) { return vshll_n_u16(load<uint16x4_t>(src), 16); }
+QFAST_INLINE V64 load_words(const void* src) { return V64(vmovl_u32(load<uint32x2_t>(src))); }
+
+QFAST_INLINE float16x4_t pack_float16(V32 x) { return vcvt_f16_f32(float32x4_t(x)); }
+QFAST_INLINE uint16x4_t pack_bfloat16(V32 x) { return vshrn_n_u32(x, 16); }
+QFAST_INLINE uint32x2_t pack_words(V64 x) { return vmovn_u64(uint64x2_t(x)); }
+
+using PhiloxLanes = V32;
+constexpr int philox_ways = 4;
+
+template <>
+QFAST_INLINE Product<V32> multiply(V32 x, uint32_t factor) {
+  const V32 first = V32(vmull_n_u32(vget_low_u32(x), factor));
+  const V32 second = V32(vmull_high_n_u32(x, factor));
+  return {vuzp2q_u32(first, second), vuzp1q_u32(first, second)};
+}
+
+QFAST_INLINE V32 counter_order() { return V32{0, 1, 2, 3}; }
+
+QFAST_INLINE PhiloxWords<V32> counters_at(const uint64_t* counters) {
+  const V32 first = load<V32>(counters), second = load<V32>(counters + 2);
+  return {vuzp1q_u32(first, second), vuzp2q_u32(first, second), V32{}, V32{}};
+}
+
+QFAST_INLINE void store_philox(uint32_t* dst, const PhiloxWords<V32>& words) {
+  const uint32x4x4_t all{{words.w0, words.w1, words.w2, words.w3}};
+  vst4q_u32(dst, all);
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,130 @@
+// Walks the elements of strided operands together, in the order of the output's memory.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <vector>
+
+namespace qfast {
+
+// Strides and positions. `src` and `dst` count bytes. `noise` counts bytes of given noise, or
+// elements in row-major order when the noise is seeded.
+struct Offsets {
+  int64_t src, dst, noise;
+
+  void add(const Offsets& step, int64_t times) {
+    src += step.src * times;
+    dst += step.dst * times;
+    noise += step.noise * times;
+  }
+};
+
+struct Dim {
+  int64_t size;
+  Offsets stride;
+};
+
+class Layout {
+ public:
+  // Dimensions of size 1 are dropped, and 2^63 elements cannot fill more of the others than this.
+  static constexpr int max_dims = 64;
+
+  Layout(int64_t size, Offsets stride) : count_(size), ndim_(1) { dims_[0] = {size, stride}; }
+
+  explicit Layout(std::vector<Dim> dims) {
+    for (const Dim& dim : dims) count_ = dim.size == 0 ? 0 : count_;
+    std::stable_sort(dims.begin(), dims.end(), [](const Dim& a, const Dim& b) {
+      return std::abs(a.stride.dst) < std::abs(b.stride.dst);
+    });
+    for (const Dim& dim : dims) {
+      if (count_ == 0 || dim.size == 1) continue;
+      count_ *= dim.size;
+      if (ndim_ > 0 && continues(dims_[ndim_ - 1], dim)) {
+        dims_[ndim_ - 1].size *= dim.size;
+      } else {
+        dims_[ndim_++] = dim;
+      }
+    }
+    if (ndim_ == 0) dims_[ndim_++] = {count_, {}};
+  }
+
+  int64_t count() const { return count_; }
+  int ndim() const { return ndim_; }
+  // Dimension 0 moves fastest.
+  const Dim& operator[](int d) const { return dims_[d]; }
+
+  // Whether the walk meets the elements in row-major order, for seeded noise.
+  bool in_row_major_order() const {
+    int64_t expected = 1;
+    for (int d = 0; d < ndim_; ++d) {
+      if (dims_[d].stride.noise != expected) return false;
+      expected *= dims_[d].size;
+    }
+    return true;
+  }
+
+ private:
+  static bool continues(const Dim& inner, const Dim& outer) {
+    Offsets end{};
+    end.add(inner.stride, inner.size);
+    return end.src == outer.stride.src && end.dst == outer.stride.dst &&
+           end.noise == outer.stride.noise;
+  }
+
+  int64_t count_ = 1;
+  int ndim_ = 0;
+  std::array<Dim, max_dims> dims_;
+};
+
+class Cursor {
+ public:
+  Cursor(const Layout& layout, int64_t position) : layout_(layout), position_(position) {
+    for (int d = 0; d < layout.ndim(); ++d) {
+      index_[d] = position % layout[d].size;
+      position /= layout[d].size;
+      at_.add(layout[d].stride, index_[d]);
+    }
+  }
+
+  Cursor(const Cursor& other) : layout_(other.layout_), position_(other.position_), at_(other.at_) {
+    std::copy_n(other.index_.begin(), layout_.ndim(), index_.begin());
+  }
+
+  int64_t position() const { return position_; }
+  const Offsets& at() const { return at_; }
+  int64_t left_in_run() const { return layout_[0].size - index_[0]; }
+
+  // Moves over `count` elements. Calls `visit(offsets, done, length)` for each run along dimension
+  // 0.
+  template <class Visit>
+  void walk(int64_t count, Visit visit) {
+    for (int64_t done = 0; done < count;) {
+      const int64_t length = std::min(count - done, left_in_run());
+      visit(at_, done, length);
+      advance(length);
+      done += length;
+    }
+  }
+
+  // Moves within a run, or to its end.
+  void advance(int64_t length) {
+    position_ += length;
+    for (int d = 0; d < layout_.ndim(); ++d, length = 1) {
+      index_[d] += length;
+      at_.add(layout_[d].stride, length);
+      if (index_[d] < layout_[d].size) return;
+      at_.add(layout_[d].stride, -index_[d]);
+      index_[d] = 0;
+    }
+  }
+
+ private:
+  const Layout& layout_;
+  int64_t position_;
+  Offsets at_{};
+  std::array<int64_t, Layout::max_dims> index_;
+};
+
+}  // namespace qfast

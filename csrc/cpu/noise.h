@@ -1,0 +1,44 @@
+// Each element's random word, from a seed or from the caller, a block at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.h"
+#include "cpu/layout.h"
+
+namespace qfast {
+
+// Elements handled at a time. The buffers of a block stay in the first-level cache.
+constexpr int64_t block = 1536;
+
+struct Noise {
+  // Given: integers that hold R in their low bits.
+  const char* data = nullptr;
+  int bytes = 0;
+  bool is_signed = false;
+  // Seeded, when there is no data.
+  uint64_t key = 0;
+  uint64_t offset = 0;
+};
+
+// The word of each listed element of a seed's stream.
+void words_at(const Kernels& kernels, uint64_t key, const uint64_t* indices, int64_t count,
+              uint32_t* words);
+
+class NoiseReader {
+ public:
+  NoiseReader(const Kernels& kernels, const Noise& noise, const Layout& layout, int random_bits);
+
+  // The words of up to a block of elements from `cursor` on, readable up to a whole granule.
+  const uint32_t* read(Cursor cursor, int64_t count);
+
+ private:
+  const Kernels& kernels_;
+  const Noise& noise_;
+  const int64_t stride_;
+  const int unused_bits_;
+  const bool row_major_;
+  alignas(64) uint32_t words_[block + 4 * philox_batch + granule];
+};
+
+}  // namespace qfast

@@ -1,0 +1,128 @@
+"""`quantize`: checks a call, and sends it down the shortest path that is right."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from qref._formats import STOCHASTIC_MODES
+
+from ._arrays import round_array
+from ._call import prepare
+from ._dense import round_tensor
+from ._dtypes import FormatSpec, dtype_name
+from ._eager import is_plain, transforms_active, unobserved
+from ._memory import check_writable, view_of
+from ._operator import StraightThrough, check_tensors, quantize_op
+from ._randomness import check_sources, draw_key, key_tensor
+
+Data = TypeVar("Data", Tensor, NDArray[Any])
+
+
+def quantize(
+    x: Data,
+    fmt: FormatSpec,
+    rounding: str = "nearest_even",
+    *,
+    overflow: str = "standard",
+    random_bits: int = 32,
+    generator: torch.Generator | None = None,
+    seed: int | None = None,
+    offset: int = 0,
+    noise: Data | None = None,
+    dtype: Any = None,
+    out: Data | None = None,
+) -> Data:
+    """Round each element of `x` to `fmt`, once, with the bits that `qref.quantize` gives.
+
+    The result keeps the shape, dtype and memory layout of `x`, and its gradient is straight-through.
+    NaN stays NaN, infinity follows `overflow`, and -0 is kept where the format has it.
+
+    Args:
+        x: a strided, COO or CSR tensor, or a NumPy array, of float16, bfloat16, float32 or float64.
+        fmt: a format, a name, text such as "posit(9,1)", or a torch dtype.
+        rounding: one of `ROUNDING_MODES`.
+        overflow: one of `OVERFLOW_RULES`.
+        random_bits: N, the width of a stochastic mode's random integer R, from 1 to 32.
+        generator: where the Philox key is drawn. By default, torch's global generator.
+        seed: the key itself, from 0 to 2^64 - 1. The bits then depend on nothing else.
+        offset: added to each element's row-major index in the random stream.
+        noise: integers of the shape of `x` that hold each element's R, modulo 2^N.
+            Give at most one of `generator`, `seed` and `noise`. Deterministic modes use none.
+        dtype: the result's dtype. What it cannot hold is rounded to nearest even, but never past
+            the format's limit and never to infinity.
+        out: where the result goes. It may be `x`, but must not partly overlap it.
+
+    Raises:
+        ValueError, TypeError: for a bad argument. Nothing has been written or drawn.
+    """
+    if not isinstance(x, Tensor | np.ndarray | np.generic):
+        raise TypeError(f"the input must be a tensor or a NumPy array, got {type(x).__name__}")
+    source = x.dtype
+    if dtype is None:
+        dtype = source
+    if not (
+        generator is None and seed is None and noise is None and type(offset) is int and not offset
+    ):
+        seed, offset = check_sources(generator, seed, offset, noise)
+
+    if not isinstance(x, Tensor):
+        call = prepare(fmt, rounding, overflow, random_bits, source, dtype)
+        array: Data = round_array(call, x, dtype, generator, seed, offset, noise, out)
+        return array
+
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype for a tensor, got {dtype!r}")
+    if out is not None:
+        _check_out(x, out, dtype)
+
+    # The compiler cannot follow the caches. The operator makes the same checks.
+    if not is_compiling():
+        call = prepare(fmt, rounding, overflow, random_bits, source, dtype)
+        plain = (
+            is_plain(x) and (noise is None or is_plain(noise)) and (out is None or is_plain(out))
+        )
+        if not plain or noise is not None:
+            check_tensors(call, x, noise)
+        eager = plain and unobserved()
+        if eager and out is not None:
+            check_writable(view_of(out), view_of(x), None if noise is None else view_of(noise))
+        needs_grad = x.requires_grad or (out is not None and out.requires_grad)
+        if eager and not (needs_grad and torch.is_grad_enabled()):
+            key = draw_key(generator, seed) if call.stochastic and noise is None else 0
+            if out is not None:
+                torch.autograd.graph.increment_version(out)
+            return round_tensor(call, x, dtype, key, offset, noise, out)
+
+    keyed = rounding in STOCHASTIC_MODES and noise is None
+    text = fmt if isinstance(fmt, str) else dtype_name(fmt)
+    run = StraightThrough.apply if not is_compiling() and transforms_active() else quantize_op
+    tensor_key = key_tensor(generator, seed, x.device) if keyed else None
+    result: Tensor = run(x, text, rounding, overflow, random_bits, tensor_key, offset, noise, dtype)
+    return result if out is None else out.copy_(result)
+
+
+def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, as the input is, got {type(out).__name__}")
+    if out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
+    if out.is_nested or x.is_nested:
+        raise TypeError("neither out nor the input may be a nested tensor")
+    for quality in ("shape", "layout", "device"):
+        if getattr(out, quality) != getattr(x, quality):
+            raise ValueError(
+                f"out has {quality} {getattr(out, quality)}, but the input has {getattr(x, quality)}"
+            )
+    if out.layout == torch.sparse_csr and out._nnz() != x._nnz():
+        raise ValueError(f"out has {out._nnz()} entries, but the input has {x._nnz()}")
+    if is_compiling():
+        return
+    base = out if out._base is None else out._base
+    if base.requires_grad and base.is_leaf and out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out is a leaf that requires grad. Write to it under torch.no_grad()")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("out is an inference tensor. Write to it under torch.inference_mode()")
