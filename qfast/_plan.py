@@ -1,6 +1,7 @@
 """Chooses the lanes and the passes for a rounding, and packs a `Plan` of csrc/cpu/quantize.h."""
 
 import struct
+from functools import lru_cache
 
 from qref._formats import Fixed, Float, Format, Posit
 
@@ -9,6 +10,7 @@ from ._dtypes import FLOAT32, FLOAT64, DType
 from ._extent import extent_of
 
 
+@lru_cache(maxsize=256)
 def make_plan(options: Options, source: DType, output: DType) -> bytes:
     stores = not _results_fit(options, source, output)
     carrier = FLOAT32 if _float32_serves(options, source, output) else FLOAT64

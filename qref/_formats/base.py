@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 # Every value of every format is a float64: below 2^1024, and a multiple of 2^-1074.
@@ -14,6 +14,7 @@ LOWEST_EXPONENT = -1074
 MAX_LISTED_BITS = 20
 
 
+@lru_cache(maxsize=4096)
 def power_of_two(exponent: int) -> Fraction:
     return Fraction(1 << exponent) if exponent >= 0 else Fraction(1, 1 << -exponent)
 

@@ -1,0 +1,39 @@
+"""Other people's implementations, which qref is checked against."""
+
+import importlib
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+from ..results import Comparison
+from ..selection import Selection
+from ..suite import Suite
+
+
+class Oracle(NamedTuple):
+    name: str
+    package: str  # what must be installed
+    adapter: str  # the module of this package that imports it
+
+    def status(self) -> tuple[str, str | None]:
+        """The package's version, and why it cannot be used, if it cannot."""
+        try:
+            importlib.import_module(self.package)
+            importlib.import_module(self.adapter, __name__)
+            return metadata.version(self.package), None
+        except Exception as error:  # a broken package can raise anything
+            if isinstance(error, ModuleNotFoundError) and error.name == self.package:
+                return "", f"{self.package} is not installed"
+            return "", f"{self.package} does not load: {error!r}"
+
+    def comparisons(self, suite: Suite, selection: Selection) -> Iterator[Comparison]:
+        yield from importlib.import_module(self.adapter, __name__).comparisons(suite, selection)
+
+
+ORACLES = (
+    Oracle("softposit", "softposit", ".posits"),
+    Oracle("gfloat", "gfloat", ".generic_floats"),
+    Oracle("ml_dtypes", "ml_dtypes", ".numpy_casts"),
+    Oracle("mpfr", "gmpy2", ".mpfr"),
+    Oracle("torch", "torch", ".torch_casts"),
+)

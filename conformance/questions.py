@@ -1,0 +1,91 @@
+"""The calls that level 1 makes of a subject, for one format."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import starmap
+
+import numpy as np
+import torch
+
+import qref
+from qref._formats import STOCHASTIC_MODES
+
+from .cases import Floats, generator_for
+from .selection import Selection
+from .suite import Question, Suite
+
+_FEW_BITS = 3
+_SEEDED_ELEMENTS = 100
+_OTHER_DTYPE = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float16,
+    torch.float32: torch.bfloat16,
+    torch.float64: torch.float32,
+}
+
+
+def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+    """Each call, with qref's answers."""
+    for rounding in selection.modes():
+        stochastic = rounding in STOCHASTIC_MODES
+        for overflow in selection.overflows(suite.fmt):
+            # The other rules differ from the standard one only at the ends of the range.
+            for inputs in suite.full if overflow == "standard" else ():
+                yield from inputs.questions(rounding, overflow)
+            for inputs in suite.brief:
+                for bits in (
+                    (_FEW_BITS, 32) if stochastic and overflow == "standard" else (_FEW_BITS,)
+                ):
+                    yield from starmap(_also_among_nans, inputs.questions(rounding, overflow, bits))
+                if rounding == "nearest_even":
+                    yield from inputs.questions(
+                        rounding, overflow, dtype=_OTHER_DTYPE[inputs.x.dtype]
+                    )
+            if overflow == "standard" and stochastic:
+                yield _seeded(suite, rounding)
+
+
+def ask_qref(question: Question) -> Floats:
+    """The answers by qref's own front door."""
+    answers = qref.quantize(
+        question.x.double().numpy(),
+        question.fmt,
+        question.rounding,
+        overflow=question.overflow,
+        random_bits=question.random_bits,
+        seed=question.seed,
+        offset=question.offset,
+        noise=question.noise,
+        dtype=question.dtype,
+    )
+    return np.asarray(answers, dtype=np.float64)
+
+
+def pick(question: Question, indices: np.typing.NDArray[np.intp]) -> Question:
+    noise = None if question.noise is None else question.noise[indices]
+    return replace(question, x=question.x[torch.from_numpy(indices)], noise=noise)
+
+
+def _also_among_nans(question: Question, answers: Floats) -> tuple[Question, Floats]:
+    """The inputs, then again with a NaN after each: kernels take another path near a NaN."""
+    count = len(answers)
+    order = np.full(3 * count, np.isnan(question.x.double().numpy()).argmax())
+    order[:count] = order[count::2] = np.arange(count)
+    return pick(question, order), answers[order]
+
+
+def _seeded(suite: Suite, rounding: str) -> tuple[Question, Floats]:
+    random = generator_for(suite.seed, suite.fmt, rounding)
+    scale = min(suite.fmt.max, 2.0) or 1.0
+    x = torch.from_numpy(random.uniform(-scale, scale, _SEEDED_ELEMENTS)).float()
+    question = Question(
+        x,
+        suite.fmt,
+        rounding,
+        "standard",
+        x.dtype,
+        random_bits=int(random.integers(1, 32, endpoint=True)),
+        seed=int(random.integers(0, 2**64, dtype=np.uint64)),
+        offset=int(random.integers(0, 2**63)),
+    )
+    return question, ask_qref(question)

@@ -1,0 +1,107 @@
+"""Runs the checks, a format at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+
+import numpy as np
+
+from qref import Format
+
+from .cases import Floats, generator_for
+from .known_differences import explain
+from .oracles import Oracle
+from .questions import ask_qref, pick, questions
+from .results import Comparison, Tally
+from .selection import Selection
+from .subjects import Subject
+from .suite import Question, Suite
+from .workers import map_in_workers
+
+# Of each call, how many inputs also go through `qref.quantize`.
+_AUDITED = 2
+
+Progress = Callable[[Format, int, int], None]
+
+
+def run(
+    selection: Selection,
+    subjects: Sequence[Subject],
+    oracles: Sequence[Oracle] = (),
+    progress: Progress = lambda fmt, done, total: None,
+    workers: int = 1,
+) -> list[Tally]:
+    """A tally for each oracle, for each subject, and for the audit of the reference."""
+    blank = [Tally("oracle", oracle.name, *oracle.status()) for oracle in oracles]
+    blank += [Tally("backend", subject.name) for subject in subjects]
+    blank += [Tally("audit", "lookup tables")] if subjects else []
+    kernel_formats = selection.kernel_formats()
+    formats = selection.oracle_formats() if oracles else kernel_formats
+
+    def check(fmt: Format) -> list[Tally]:
+        tallies = deepcopy(blank)
+        suite = Suite(fmt, selection.seed, thorough=fmt in kernel_formats)
+        for oracle, tally in zip(oracles, tallies, strict=False):
+            if not tally.unavailable:
+                _consult(oracle, suite, selection, tally)
+        if subjects and fmt in kernel_formats:
+            pairs = zip(subjects, tallies[len(oracles) : -1], strict=True)
+            _judge(suite, selection, list(pairs), audit=tallies[-1])
+        return tallies
+
+    totals = deepcopy(blank)
+    with map_in_workers(check, formats, workers) as results:
+        for done, fmt in enumerate(formats):
+            progress(fmt, done, len(formats))
+            for total, tally in zip(totals, next(results), strict=True):
+                total.add(tally)
+    return totals
+
+
+def _consult(oracle: Oracle, suite: Suite, selection: Selection, tally: Tally) -> None:
+    with np.errstate(all="ignore"):
+        for comparison in oracle.comparisons(suite, selection):
+            wrong = comparison.differs()
+            for reason, explained in explain(oracle.name, comparison) if wrong.any() else ():
+                tally.known += Counter({reason: int(np.count_nonzero(wrong & explained))})
+                wrong &= ~explained
+            tally.record(comparison, wrong)
+
+
+def _judge(
+    suite: Suite, selection: Selection, subjects: list[tuple[Subject, Tally]], audit: Tally
+) -> None:
+    for question, expected in questions(suite, selection):
+        values = question.x.double().numpy()
+        for subject, tally in subjects:
+            got = subject.answer(question).double().numpy()
+            comparison = _compare(question, values, expected, got)
+            tally.record(comparison, comparison.differs())
+        if question.seed is None:
+            labels = (suite.fmt, question.rounding, question.overflow, _detail(question))
+            indices = generator_for(suite.seed, *labels).integers(0, len(expected), _AUDITED)
+            sample = pick(question, indices)
+            comparison = _compare(sample, values[indices], ask_qref(sample), expected[indices])
+            audit.record(comparison, comparison.differs())
+
+
+def _compare(question: Question, values: Floats, expected: Floats, got: Floats) -> Comparison:
+    return Comparison(
+        question.fmt,
+        (values,),
+        expected,
+        got,
+        rounding=question.rounding,
+        overflow=question.overflow,
+        detail=_detail(question),
+        noise=question.noise,
+    )
+
+
+def _detail(question: Question) -> str:
+    parts = [f"{question.x.dtype} to {question.dtype}".replace("torch.", "")]
+    if question.noise is not None or question.seed is not None:
+        parts.append(f"random_bits={question.random_bits}")
+    if question.seed is not None:
+        parts.append(f"seed={question.seed}, offset={question.offset}")
+    return ", ".join(parts)

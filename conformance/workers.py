@@ -1,0 +1,58 @@
+"""Spreads formats over processes, since qref's exact arithmetic holds Python's lock."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_WORKERS = 8
+
+_function: Callable[[Any], Any]
+
+
+def default_workers() -> int:
+    """Workers are forked, so that they judge the very code that is loaded. Only Linux forks safely."""
+    if sys.platform != "linux":
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+
+@contextmanager
+def map_in_workers(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int
+) -> Iterator[Iterator[Result]]:
+    workers = min(workers, len(items))
+    if workers < 2:
+        yield map(function, items)
+        return
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function,))
+    try:
+        with warnings.catch_warnings():
+            # Python warns of the parent's threads. They are torch's, which a worker never uses.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            results = pool.map(_call, items)
+        yield results
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interruption
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

@@ -1,0 +1,66 @@
+"""`qfast show`."""
+
+import textwrap
+from argparse import Namespace
+
+from qref._formats import Float, Format, format_names, overflow_rules
+from qref._formats.base import MAX_LISTED_BITS
+
+from ._dtypes import get_format
+from ._terminal import checking_usage, new_table, results_console
+
+_MOST_VALUES = 256
+_VALUES_AT_EACH_END = 16
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.format is None:
+        _list_names()
+    else:
+        with checking_usage():
+            fmt = get_format(arguments.format)
+        _show(fmt)
+    return 0
+
+
+def _list_names() -> None:
+    table = new_table("Name", "Format", ">Bits", ">Largest", ">Smallest")
+    for name in format_names():
+        fmt = get_format(name)
+        table.add_row(
+            name, str(fmt), str(fmt.bits), f"{fmt.max:.6g}", f"{fmt.smallest_subnormal:.6g}"
+        )
+    console = results_console()
+    console.print(table)
+    console.print("\nP3109 formats are binary<width>p<precision><s|u><e|f>.")
+    console.print("Others are text: 'float(4,3,bias=11)', 'fixed(8,4)', 'posit(9,1)'.")
+
+
+def _show(fmt: Format) -> None:
+    specials = {"infinity": fmt.has_infinity, "NaN": fmt.has_nan, "-0": fmt.has_negative_zero}
+    facts = {
+        "format": fmt,
+        "names": ", ".join(name for name in format_names() if get_format(name) == fmt) or "none",
+        "bits": fmt.bits,
+        **({"bias": fmt.bias} if isinstance(fmt, Float) else {}),
+        "max": fmt.max,
+        "min": fmt.min,
+        "smallest normal": fmt.smallest_normal,
+        "smallest positive": fmt.smallest_subnormal,
+        "eps": fmt.eps,
+        "special codes": ", ".join(name for name, has in specials.items() if has) or "none",
+        "overflow rules": ", ".join(overflow_rules(fmt)),
+    }
+    for name, value in facts.items():
+        print(f"{name:19}{value}")
+    if fmt.bits > MAX_LISTED_BITS:
+        return
+    values = fmt.values()
+    print(f"\n{len(values):,} finite values", end="")
+    if fmt.min == -fmt.max:
+        print(", symmetric about zero", end="")
+        values = [value for value in values if value >= 0]
+    words = list(map(repr, values))
+    if len(words) > _MOST_VALUES:
+        words[_VALUES_AT_EACH_END:-_VALUES_AT_EACH_END] = ["..."]
+    print(":", textwrap.fill(" ".join(words), 80, break_on_hyphens=False), sep="\n")

@@ -1,0 +1,61 @@
+"""What the commands share: results on stdout, progress on stderr, and usage errors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+# Wide enough that a table sent to a file is never folded.
+_FILE_WIDTH = 200
+
+
+class UsageError(Exception):
+    """Bad usage or input. The command line shows one line, and exits with 2."""
+
+
+@contextmanager
+def checking_usage() -> Iterator[None]:
+    """Errors inside the block are the user's. Anywhere else they are bugs, and keep a traceback."""
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(str(error)) from None
+
+
+def results_console() -> Console:
+    # Users' text is shown as it is, and long lines stay whole so that they can be copied.
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = _FILE_WIDTH
+    return console
+
+
+def new_table(*headings: str) -> Table:
+    """A heading that starts with ">" is aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        justify = "right" if heading.startswith(">") else "left"
+        table.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")  # type: ignore[arg-type]
+    return table
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function of what is running, how much is done, and the total."""
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label)
+    # No refresh thread: it would disturb timings, and could hold a lock across a fork.
+    with Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(description: str, done: int, total: int) -> None:
+            bar.update(task, description=description, completed=done, total=total, refresh=True)
+            if not console.is_terminal and done % max(total // 10, 1) == 0:
+                console.print(f"{done}/{total} {description}", markup=False, highlight=False)
+
+        yield show
+        bar.update(task, description="", completed=bar.tasks[0].total, refresh=True)
