@@ -6,8 +6,7 @@ from argparse import Namespace
 import qfast
 from qfast._backends import check_backend, default_backend
 from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
-from qref._formats import OVERFLOW_RULES, check_overflow, check_rounding, check_seed
-from qref._formats.checks import check_choice
+from qref._formats import OVERFLOW_RULES, check_choice, check_overflow, check_rounding, check_seed
 
 from .oracles import ORACLES, Oracle
 from .report import print_report

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from qref import Format
 from qref._exact import Exact, exact
-from qref._formats import STOCHASTIC_MODES, power_of_two
+from qref._formats import power_of_two
 from qref._overflow import apply_overflow
 from qref._round import Draw, chances, round_unbounded, takes_hi
 from qref._store import store
@@ -92,10 +92,13 @@ class Reference:
         bits: int = 32,
         noise: Integers | None = None,
     ) -> Floats:
-        """What `qref.quantize` gives for `x[part]`, stored in `dtype`."""
+        """What `qref.quantize` gives for `x[part]`, stored in `dtype`.
+
+        A stochastic mode needs `noise`, and any other takes none.
+        """
         if overflow in ("wrap", "ignore") and not self._far:
             raise ValueError(f"overflow={overflow!r} needs a reference with far=True")
-        if rounding in STOCHASTIC_MODES:
+        if noise is not None:
             up = self.chances(rounding, bits)[part] + noise >= 1 << bits
         else:
             up = _decisions(rounding)[self._place[part]]
@@ -133,7 +136,7 @@ class Reference:
 
     @cached_property
     def _shares(self) -> tuple[list[tuple[float, int, float]], Integers]:
-        """The distinct values of v, each as rest 2^exponent / step, and which one each input has."""
+        """Each distinct v, as rest 2^exponent / step, and which one each input has."""
         rest, rest_exponent = np.frexp(self._rest)
         step, step_exponent = np.frexp(np.where(self._rest == 0, 1, self._step))
         columns = np.stack([rest, rest_exponent - step_exponent, step])

@@ -51,8 +51,7 @@ class Selection:
 
     def kernel_formats(self) -> list[Format]:
         names = [name for name in qref.format_names() if name not in _LEFT_OUT]
-        specs = self.formats or (*names, *_UNNAMED)
-        formats = dict.fromkeys(map(qref.get_format, specs))
+        formats = dict.fromkeys(self.formats or map(qref.get_format, [*names, *_UNNAMED]))
         return [fmt for fmt in formats if self.overflows(fmt)]
 
     def oracle_formats(self) -> list[Format]:

@@ -21,7 +21,7 @@ _function: Callable[[Any], Any]
 
 
 def default_workers() -> int:
-    """Workers are forked, so that they judge the very code that is loaded. Only Linux forks safely."""
+    """Workers are forked, so they judge the very code that is loaded. Only Linux forks safely."""
     if sys.platform != "linux":
         return 1
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)

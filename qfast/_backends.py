@@ -19,9 +19,9 @@ def backends() -> list[str]:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run on one of `backends()` inside the block, in this thread. Every backend gives the same bits.
+    """Run on one of `backends()` inside the block, in this thread.
 
-    The environment variable QFAST_BACKEND sets the default for a whole process.
+    Every backend gives the same bits. The environment variable QFAST_BACKEND sets the default.
     """
     token = chosen_backend.set(check_backend(name))
     try:

@@ -34,7 +34,7 @@ def _load() -> Any:
         module = importlib.import_module("qfast._native")
     except ImportError as error:
         return _Missing(error)
-    # A handle on torch._C finds the symbols of the libraries behind it. Windows does not look there.
+    # A handle on torch._C finds the symbols of the libraries behind it, except on Windows.
     library = "torch_cpu.dll" if torch._C.__file__.endswith(".pyd") else torch._C.__file__
     try:
         function = ctypes.CDLL(library).torch_parallel_for

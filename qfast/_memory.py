@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+# Deciding overlap exactly can take exponential time. Past this effort, views count as overlapping.
+_OVERLAP_EFFORT: Any = 1_000_000
+
 
 class View(NamedTuple):
     address: int
@@ -61,7 +64,7 @@ def _overlap(a: View, b: View) -> bool:
         return False
     # Views may interleave without touching, as two columns of a matrix do.
     try:
-        return bool(np.shares_memory(_as_array(a), _as_array(b), max_work=1_000_000))
+        return bool(np.shares_memory(_as_array(a), _as_array(b), max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True
 

@@ -38,7 +38,7 @@ def quantize(
 ) -> Data:
     """Round each element of `x` to `fmt`, once, with the bits that `qref.quantize` gives.
 
-    The result keeps the shape, dtype and memory layout of `x`, and its gradient is straight-through.
+    The result keeps the shape, dtype and memory layout of `x`. Its gradient is straight-through.
     NaN stays NaN, infinity follows `overflow`, and -0 is kept where the format has it.
 
     Args:
@@ -112,11 +112,9 @@ def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
     if out.is_nested or x.is_nested:
         raise TypeError("neither out nor the input may be a nested tensor")
-    for quality in ("shape", "layout", "device"):
-        if getattr(out, quality) != getattr(x, quality):
-            raise ValueError(
-                f"out has {quality} {getattr(out, quality)}, but the input has {getattr(x, quality)}"
-            )
+    for name in ("shape", "layout", "device"):
+        if getattr(out, name) != getattr(x, name):
+            raise ValueError(f"out has {name} {getattr(out, name)}, but x has {getattr(x, name)}")
     if out.layout == torch.sparse_csr and out._nnz() != x._nnz():
         raise ValueError(f"out has {out._nnz()} entries, but the input has {x._nnz()}")
     if is_compiling():

@@ -3,8 +3,7 @@
 import textwrap
 from argparse import Namespace
 
-from qref._formats import Float, Format, format_names, overflow_rules
-from qref._formats.base import MAX_LISTED_BITS
+from qref._formats import MAX_LISTED_BITS, Float, Format, format_names, overflow_rules
 
 from ._dtypes import get_format
 from ._terminal import checking_usage, new_table, results_console

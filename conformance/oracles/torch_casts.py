@@ -1,4 +1,4 @@
-"""torch's casts from float32, float16 and bfloat16. It rounds float64 twice, so is not given any."""
+"""torch's casts from float32, float16 and bfloat16. It would round a float64 twice."""
 
 from collections.abc import Iterator
 

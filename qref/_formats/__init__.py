@@ -1,7 +1,7 @@
 """Format descriptions: parameters, limits, names and options. Nothing here rounds a number."""
 
-from .base import Format, power_of_two
-from .checks import check_int
+from .base import MAX_LISTED_BITS, Format, power_of_two
+from .checks import check_choice, check_int
 from .fixed import Fixed
 from .floating import Float
 from .names import format_names
@@ -23,6 +23,7 @@ for _family in (Format, Float, Fixed, Posit):
     _family.__module__ = "qref"
 
 __all__ = [
+    "MAX_LISTED_BITS",
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
     "STOCHASTIC_MODES",
@@ -30,6 +31,7 @@ __all__ = [
     "Float",
     "Format",
     "Posit",
+    "check_choice",
     "check_int",
     "check_overflow",
     "check_random_bits",

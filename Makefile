@@ -1,0 +1,36 @@
+# Each target creates or updates its own environment in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt csrc/CMakeLists.txt \
+	$(filter csrc/%,$(NATIVE))
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: conformance test bench lint
+
+conformance: .venv/installed
+	$(BIN)/qfast conformance $(ARGS)
+
+test: .venv/installed
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: .venv/installed
+	$(INSTALL) --quiet qtorch==0.3.0 qtorch_plus==0.2.0 setuptools
+	$(BIN)/qfast bench $(ARGS)
+
+# mypy and import-linter read the packages as they are installed, with conformance and bench
+# inside qfast. -S keeps the editable install's import hook out of the way.
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/lint && mkdir -p build/lint
+	cp -R qref qfast pyproject.toml build/lint && cp -R conformance bench build/lint/qfast
+	cd build/lint && ../../$(BIN)/mypy --cache-dir ../mypy
+	cd build/lint && PYTHONPATH=$$(echo ../../.venv/lib/python3*/site-packages) \
+		../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-cache
+
+.venv/installed: $(BUILD_INPUTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[conformance,bench,dev]'
+	touch $@

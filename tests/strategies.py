@@ -1,0 +1,84 @@
+"""Hypothesis strategies for formats and tensors."""
+
+import math
+
+import numpy as np
+import torch
+from hypothesis import reject
+from hypothesis import strategies as st
+
+from qfast.conformance.cases import brief_cases
+from qref import Fixed, Float, Posit
+
+from .helpers import DTYPES
+
+# Exponents that put a format's range across an end of float16's, float32's or float64's.
+_SHIFTS = st.one_of(*(st.integers(c - 30, c + 30) for c in (0, -125, 140, -1000, 1050)))
+
+
+def _build(family, *arguments, **options):
+    try:
+        return family(*arguments, **options)
+    except ValueError:
+        reject()
+
+
+@st.composite
+def floats(draw, max_exp_bits=11, max_man_bits=52):
+    man_bits = st.integers(0, min(3, max_man_bits)) | st.integers(0, max_man_bits)
+    usually = st.sampled_from([True, True, False])
+    return _build(
+        Float,
+        draw(st.integers(1, max_exp_bits)),
+        draw(man_bits),
+        bias=draw(st.none() | _SHIFTS),
+        specials=draw(st.sampled_from(["ieee", "fn", "none", "fnuz", "p3109"])),
+        subnormals=draw(usually),
+        signed=draw(usually),
+        zero=draw(usually),
+    )
+
+
+@st.composite
+def fixeds(draw, max_width=53):
+    flags = draw(st.sampled_from([{}, {"signed": False}, {"symmetric": True}]))
+    return _build(Fixed, draw(st.integers(1, max_width)), draw(_SHIFTS), **flags)
+
+
+def posits(max_width=32):
+    return st.builds(Posit, st.integers(2, max_width), st.integers(0, 4))
+
+
+formats = floats() | fixeds() | posits()
+small_formats = floats(4, 3) | fixeds(7) | posits(8)
+dtypes = st.sampled_from(DTYPES)
+seeds = st.integers(0, 2**64 - 1)
+
+
+def edge_cases(fmt, dtype):
+    """The ends of the format's range, and values and boundaries between, in ascending magnitude."""
+    return brief_cases(fmt, seed=0)[DTYPES.index(dtype)]
+
+
+@st.composite
+def shapes(draw):
+    """Of up to a few thousand elements, so that rows cross vectors and blocks."""
+    shape = draw(st.lists(st.integers(0, 5), max_size=3))
+    if draw(st.booleans()):
+        room = 3500 // max(math.prod(shape), 1)
+        shape.insert(draw(st.integers(0, len(shape))), draw(st.integers(1, room)))
+    return tuple(shape)
+
+
+@st.composite
+def laid_out(draw, values):
+    """A tensor equal to `values`, in any order of dimensions, with gaps and an offset."""
+    order = draw(st.permutations(range(values.ndim)))
+    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in order]
+    starts = [draw(st.integers(0, 1)) for _ in order]
+    sizes = [
+        start + step * values.shape[d] for d, start, step in zip(order, starts, steps, strict=True)
+    ]
+    view = torch.full(sizes, 7, dtype=values.dtype)
+    view = view[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
+    return view.permute(np.argsort(order).tolist()).copy_(values)

@@ -1,0 +1,121 @@
+"""Builds that Python cannot load here: another machine's under qemu, and sanitized ones."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+import qfast
+from qfast.conformance.run import run
+from qfast.conformance.selection import Selection
+from qfast.conformance.subjects import Subject, backend_subject
+
+from .helpers import DTYPES, ROOT, assert_same_bits, normal
+from .native.remote import remote_build
+
+pytestmark = [
+    pytest.mark.toolchain,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's tools"),
+]
+
+# Between them these take every path of the core.
+FORMATS = (
+    "e4m3",
+    "e5m2",
+    "e8m0",
+    "float(3,3,bias=1070)",
+    "fixed(8,4)",
+    "fixed(6,147)",
+    "posit(12,4)",
+)
+
+
+def require(tool):
+    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    path = shutil.which(tool, path=search)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
+    return path
+
+
+def build(folder, *options):
+    cmake, ninja = require("cmake"), f"-DCMAKE_MAKE_PROGRAM={require('ninja')}"
+    subprocess.run(
+        [cmake, "-S", ROOT / "tests/native", "-B", folder, "-GNinja", ninja, *options], check=True
+    )
+    subprocess.run([cmake, "--build", folder], check=True)
+    return folder / "runner"
+
+
+def sanitized(folder):
+    flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    # Some kernels randomize addresses more widely than ASan's shadow memory allows for.
+    return [
+        require("setarch"),
+        platform.machine(),
+        "-R",
+        build(folder, f"-DCMAKE_CXX_FLAGS={flags}"),
+    ]
+
+
+def emulated_neon(folder):
+    if "neon" in qfast.backends():
+        pytest.skip("NEON runs natively here, in every other test")
+    compiler, qemu = require("aarch64-linux-gnu-g++"), require("qemu-aarch64")
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+    options = [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+    return [qemu, build(folder, *target, *options, "-DCMAKE_BUILD_TYPE=Release")]
+
+
+@pytest.fixture(scope="module", params=[sanitized, emulated_neon])
+def builds(request, tmp_path_factory):
+    """Each build's name, with a context manager that puts it in use."""
+    command = request.param(tmp_path_factory.mktemp("build"))
+    names = subprocess.check_output(command, encoding="utf-8").split()
+    assert names == (qfast.backends() if request.param is sanitized else ["neon", "scalar"])
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(remote_build([*command, name])) for name in names}
+
+
+def test_conformance(builds, request):
+    subjects = [
+        Subject(name, in_use()(backend_subject("scalar").answer)) for name, in_use in builds.items()
+    ]
+    specs = () if request.config.getoption("all_formats") else FORMATS
+    tallies = run(Selection(tuple(map(qfast.get_format, specs))), subjects)
+    assert all(tally.cases for tally in tallies)
+    assert [mismatch for tally in tallies for mismatch in tally.mismatches] == []
+
+
+def layouts():
+    for dtype in DTYPES:
+        x = normal(7, 700, dtype=dtype)
+        noise = torch.arange(x.numel()).view(x.shape).to(torch.int16)
+        for view in (
+            lambda t: t,
+            torch.t,
+            lambda t: t[:, 1:],
+            lambda t: t[::2, 5:8],
+            lambda t: t[:0],
+        ):
+            yield view(x), {"seed": 1, "offset": 2**34 - 1001}
+            yield view(x), {"noise": view(noise), "random_bits": 4, "dtype": torch.float32}
+        for length in (1, 15, 16, 17, 63, 65, 1535, 1537):
+            yield x.view(-1)[:length], {"seed": 2, "offset": length}
+    yield np.linspace(-7, 7, 99)[::-1], {"seed": 3}
+    yield normal((1 << 22) + 3), {"seed": 4}  # large enough to be streamed
+
+
+def test_layouts(builds):
+    for x, options in layouts():
+        expected = qfast.quantize(x, "e2m1", "stochastic", **options)
+        for in_use in builds.values():
+            with in_use():
+                assert_same_bits(qfast.quantize(x, "e2m1", "stochastic", **options), expected)
