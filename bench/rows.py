@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -53,7 +54,16 @@ class Row:
 
 
 def rows(quick: bool) -> list[Row]:
-    return [*_modes(quick), *_dtypes(quick), *_allocating(), *_peers(), *_small()]
+    return [
+        *_modes(quick),
+        *_dtypes(quick),
+        *_scaled(quick),
+        *_allocating(),
+        *_peers(),
+        *_scaled_peers(),
+        *_codes(),
+        *_small(),
+    ]
 
 
 def _modes(quick: bool) -> Iterator[Row]:
@@ -72,6 +82,57 @@ def _dtypes(quick: bool) -> Iterator[Row]:
                 name = f"{fmt} {mode}, {str(dtype).removeprefix('torch.')}"
                 versus = Versus("float32", run, at_most=bound)
                 yield Row("2^24 other dtypes, out=", name, run, LARGE, versus, dtype)
+
+
+def _scaled(quick: bool) -> Iterator[Row]:
+    def row(name: str, fmt: str, bound: float | None, **options: Any) -> Row:
+        run = ours(fmt, allocates=False, **options)
+        return Row("4096 x 4096 float32, out=", name, run, LARGE, Versus("copy_", work.copy, bound))
+
+    def fp8(block: str) -> str:
+        return f"scaled(e4m3,{block},scale=float32,rule=absmax)"
+
+    for name in ("mxfp4",) if quick else ("mxfp4", "mxfp6_e3m2", "mxfp8", "mxint8"):
+        yield row(f"{name}, last axis", name, 1.3)
+        yield row(f"{name}, first axis", name, 1.6, axis=0)
+    yield row("nvfp4", "nvfp4", 2)
+    yield row("e4m3 per tensor", fp8("tensor"), 2)
+    yield row("nf4, a table of 16", "nf4", 2)
+    if not quick:
+        yield row("mxfp4 stochastic", "mxfp4", None, rounding="stochastic")
+        yield row("nvfp4 16 x 16", "scaled(e2m1,(16,16),scale=e4m3,rule=two_level)", None)
+        yield row("e4m3 per channel", fp8("channel"), None, axis=0)
+        yield row("e4m3 1 x 128", fp8("128"), None)
+        yield row("e4m3 128 x 128", fp8("(128,128)"), None)
+        yield row("nf4 in blocks of 64", "scaled(nf4,64,scale=float32,rule=absmax)", None)
+        yield row("uint8, given scale", "uint8", None, scale=0.02, zero_point=128)
+        for size in (256, 65536):
+            values = ",".join(str(8 * (i / size) - 4) for i in range(size))
+            yield row(f"a table of {size}", f"table([{values}])", None)
+
+
+def _scaled_peers() -> Iterator[Row]:
+    section = "1024 x 1024 float32, allocating"
+    for fmt, theirs, times in (
+        ("mxfp4", work.torchao_mxfp4, 50),
+        ("nvfp4", work.torchao_nvfp4, 40),
+    ):
+        yield Row(section, f"qfast {fmt}", ours(fmt), MEDIUM, Versus("clone", work.clone))
+        versus = Versus("qfast", ours(fmt), at_least=times)
+        yield Row(section, f"torchao {fmt}", theirs, MEDIUM, versus, peer="torchao")
+
+
+def _codes() -> Iterator[Row]:
+    for function, fmt in (
+        ("encode", "e4m3"),
+        ("decode", "e4m3"),
+        ("pack", "mxfp4"),
+        ("unpack", "mxfp4"),
+    ):
+        versus = Versus("quantize", ours(fmt))
+        yield Row(
+            "2^20 float32, codes", f"{function} {fmt}", work.codes(function, fmt), MEDIUM, versus
+        )
 
 
 def _allocating() -> Iterator[Row]:

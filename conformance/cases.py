@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qref import Fixed, Float, Format
+from qref import Fixed, Float, Format, Table
 
 from .gaps import gap_at, two_steps_past
 
 Floats = NDArray[np.float64]
+Codes = NDArray[np.uint64]
 
+_LISTED_CODES = 1024
 _SAMPLED_CODES = 600
 
 
@@ -35,7 +37,7 @@ def full_cases(fmt: Format, seed: int, exhaustive_bits: int) -> list[torch.Tenso
     random = generator_for(seed, fmt, "full")
     count = fmt._top_code + 1 if fmt.bits <= exhaustive_bits else _SAMPLED_CODES
     points = _points(fmt, magnitude_codes(fmt, count, random), random)
-    return [_around(points, dtype, random) for dtype in (torch.float32, torch.float64)]
+    return [around(points, dtype, random) for dtype in (torch.float32, torch.float64)]
 
 
 def brief_cases(fmt: Format, seed: int) -> list[torch.Tensor]:
@@ -43,7 +45,7 @@ def brief_cases(fmt: Format, seed: int) -> list[torch.Tensor]:
     random = generator_for(seed, fmt, "brief")
     points = _points(fmt, magnitude_codes(fmt, 16, random), random)
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    return [_around(points, dtype, random) for dtype in dtypes]
+    return [around(points, dtype, random) for dtype in dtypes]
 
 
 def magnitude_codes(fmt: Format, count: int, random: np.random.Generator) -> list[int]:
@@ -60,6 +62,41 @@ def magnitude_codes(fmt: Format, count: int, random: np.random.Generator) -> lis
     sample = random.integers(0, top, count, endpoint=True, dtype=np.uint64).tolist()
     near = [code + step for code in (1, top - 1, *chosen) for step in (-1, 0, 1)]
     return sorted({code for code in near + sample if 0 <= code <= top})
+
+
+def some_codes(fmt: Format, seed: int) -> Codes:
+    """Every code of a format of up to 10 bits. Otherwise the edges and a sample."""
+    bits = fmt.bits
+    if isinstance(fmt, Table):
+        return np.arange(0, fmt._top_code + 1, fmt._top_code // _LISTED_CODES + 1, dtype=np.uint64)
+    if 1 << bits <= _LISTED_CODES:
+        return _in_use(fmt, np.arange(1 << bits, dtype=np.uint64))
+    top, half = fmt._top_code, 1 << (bits - 1)
+    edges = [
+        (base + step) % (2 * half) for base in (0, top, half, half + top) for step in range(-2, 3)
+    ]
+    random = generator_for(seed, fmt, "codes")
+    sample = random.integers(0, 2 * half, _LISTED_CODES // 4, np.uint64)
+    return _in_use(fmt, np.concatenate([np.array(edges, np.uint64), sample]))
+
+
+def _in_use(fmt: Format, codes: Codes) -> Codes:
+    return (
+        codes[codes != 1 << (fmt.bits - 1)] if isinstance(fmt, Fixed) and fmt.symmetric else codes
+    )
+
+
+def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floats:
+    """About `count` values, and the boundary above each."""
+    codes = magnitude_codes(fmt, count, random)
+    if not isinstance(fmt, Table):
+        gaps = [gap_at(fmt, float(fmt._magnitude(code))) for code in codes]
+        return np.array([point for gap in gaps for point in (gap.lo, gap.lo + gap.half)])
+    values = np.array(fmt.values())
+    below = [code for code in codes if code < fmt._top_code]
+    midpoints = values[below] / 2 + values[1:][below] / 2
+    thresholds = midpoints if fmt.thresholds is None else np.array(fmt.thresholds)[below]
+    return np.concatenate([values[codes], midpoints, thresholds])
 
 
 def _points(fmt: Format, codes: list[int], random: np.random.Generator) -> Floats:
@@ -80,13 +117,20 @@ def _points(fmt: Format, codes: list[int], random: np.random.Generator) -> Float
     return np.array(points + [share * fmt.smallest_subnormal for share in shares_of_smallest])
 
 
-def _around(points: Floats, dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
+def around(
+    points: Floats, dtype: torch.dtype, random: np.random.Generator, noise: int = 32
+) -> torch.Tensor:
     """The points and their neighbours in `dtype`, its own extremes, and noise, with both signs."""
     info = torch.finfo(dtype)
     integers = {16: torch.int16, 32: torch.int32, 64: torch.int64}[info.bits]
     extremes = [0.0, info.smallest_normal, 1.0, info.max, np.inf, np.nan]
     centres = torch.from_numpy(np.append(points, extremes)).to(dtype).view(integers).numpy()
     largest = np.iinfo(centres.dtype).max
-    patterns = [centres - 1, centres, centres + 1, random.integers(0, largest, 32, centres.dtype)]
+    patterns = [
+        centres - 1,
+        centres,
+        centres + 1,
+        random.integers(0, largest, noise, centres.dtype),
+    ]
     magnitudes = np.unique(np.concatenate(patterns) & largest)
     return torch.from_numpy(np.concatenate([magnitudes, magnitudes | ~largest])).view(dtype)

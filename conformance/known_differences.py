@@ -1,6 +1,6 @@
 """Every place where an oracle is known to differ from qref, and why. Any other difference fails.
 
-Each entry says which cases it covers, and what the oracle gives there.
+Each entry says which cases it covers and, where that is simple, what the oracle gives there.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import qref
-from qref import Float, Posit
+from qref import Float, Posit, Scaled
+from qref._formats import POWER_OF_TWO_RULES
 
+from .cases import Floats
 from .results import Comparison
 
 Mask = NDArray[np.bool_]
@@ -54,7 +56,70 @@ def _one_code_apart(c: Comparison) -> Mask:
     return np.equal(np.abs(ours - theirs), 1)
 
 
+def _has_rule(*rules: str) -> Callable[[Comparison], bool]:
+    return lambda c: isinstance(c.fmt, Scaled) and c.fmt.rule in rules
+
+
+def _amax(c: Comparison) -> Floats:
+    return c.operands[1]
+
+
+def _reciprocal_rounds_otherwise(c: Comparison) -> Mask:
+    x, scale = (operand.astype(np.float32) for operand in c.operands)
+    one_step = np.abs(np.abs(c.got - c.expected) / scale - 1) < 0.01
+    return (np.rint(x * (1 / scale)) != np.rint(x / scale)) & one_step
+
+
+def _tensor_scale_has_no_reciprocal(c: Comparison) -> bool:
+    tensor_scale = np.float32(_amax(c).max() / 2688)
+    return _has_rule("two_level_torchao")(c) and bool(
+        np.isinf(1 / tensor_scale / np.float32(2**-6))
+    )
+
+
 KNOWN_DIFFERENCES = (
+    KnownDifference(
+        ("torch",),
+        "fake-quantizes with the scale's reciprocal, which differs near a tie",
+        lambda c: c.operation == "fake_quantize",
+        _reciprocal_rounds_otherwise,
+    ),
+    KnownDifference(
+        ("torch",),
+        "fake-quantizes through an integer, which has no NaN or infinity",
+        lambda c: c.operation == "fake_quantize",
+        lambda c: ~np.isfinite(c.x),
+    ),
+    KnownDifference(
+        ("gfloat",),
+        "takes log2 of amax in float64, which rounds up just below a power of two",
+        _has_rule("floor"),
+        lambda c: np.floor(np.log2(_amax(c))) == np.frexp(_amax(c))[1],
+    ),
+    KnownDifference(
+        ("torchao",),
+        "divides blocks at the lowest scale by twice that scale",
+        _has_rule(*POWER_OF_TWO_RULES),
+        lambda c: _amax(c) < np.ldexp(1, np.frexp(c.fmt.max)[1] - 127),
+    ),
+    KnownDifference(
+        ("torchao",),
+        "takes rceil one too low just above a boundary",
+        _has_rule("rceil"),
+        lambda c: np.abs(np.frexp(_amax(c) / c.fmt.max)[0] - (0.5 + 2**-19)) < 2**-19,
+    ),
+    KnownDifference(
+        ("torchao",),
+        "overflows float32 where the largest finite input rounds up",
+        _has_rule(*POWER_OF_TWO_RULES),
+        lambda c: np.isinf(c.got) & (np.abs(c.expected) == np.finfo(np.float32).max),
+    ),
+    KnownDifference(
+        ("torchao",),
+        "multiplies zeros by infinity in an NVFP4 tensor that is tiny or all zero",
+        _tensor_scale_has_no_reciprocal,
+        lambda c: (c.x == 0) & (c.expected == 0),
+    ),
     KnownDifference(
         ("gfloat",),
         "adds v and R in float64, which can round up to 1 below the smallest value",

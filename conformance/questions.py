@@ -7,10 +7,13 @@ from itertools import starmap
 import numpy as np
 import torch
 
-import qref
+from qref import Scaled, Table
 from qref._formats import STOCHASTIC_MODES
 
+from .block_questions import block_questions
 from .cases import Floats, generator_for
+from .code_questions import affine_questions, code_questions, table_questions
+from .direct import ask_qref
 from .selection import Selection
 from .suite import Question, Suite
 
@@ -26,6 +29,18 @@ _OTHER_DTYPE = {
 
 def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
     """Each call, with qref's answers."""
+    if isinstance(suite.fmt, Scaled):
+        yield from block_questions(suite.fmt, selection)
+        return
+    if isinstance(suite.fmt, Table):
+        yield from table_questions(suite.fmt, selection)
+    else:
+        yield from _rounding_questions(suite, selection)
+    yield from code_questions(suite, selection)
+    yield from affine_questions(suite.fmt, selection)
+
+
+def _rounding_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
     for rounding in selection.modes():
         stochastic = rounding in STOCHASTIC_MODES
         for overflow in selection.overflows(suite.fmt):
@@ -43,22 +58,6 @@ def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Fl
                     )
             if overflow == "standard" and stochastic:
                 yield _seeded(suite, rounding)
-
-
-def ask_qref(question: Question) -> Floats:
-    """The answers by qref's own front door."""
-    answers = qref.quantize(
-        question.x.double().numpy(),
-        question.fmt,
-        question.rounding,
-        overflow=question.overflow,
-        random_bits=question.random_bits,
-        seed=question.seed,
-        offset=question.offset,
-        noise=question.noise,
-        dtype=question.dtype,
-    )
-    return np.asarray(answers, dtype=np.float64)
 
 
 def pick(question: Question, indices: np.typing.NDArray[np.intp]) -> Question:

@@ -9,9 +9,10 @@ import numpy as np
 from qref import Format
 
 from .cases import Floats, generator_for
+from .direct import ask_qref
 from .known_differences import explain
 from .oracles import Oracle
-from .questions import ask_qref, pick, questions
+from .questions import pick, questions
 from .results import Comparison, Tally
 from .selection import Selection
 from .subjects import Subject
@@ -38,6 +39,7 @@ def run(
     kernel_formats = selection.kernel_formats()
     formats = selection.oracle_formats() if oracles else kernel_formats
 
+    @np.errstate(all="ignore")  # cases overflow and hold NaN on purpose
     def check(fmt: Format) -> list[Tally]:
         tallies = deepcopy(blank)
         suite = Suite(fmt, selection.seed, thorough=fmt in kernel_formats)
@@ -59,25 +61,30 @@ def run(
 
 
 def _consult(oracle: Oracle, suite: Suite, selection: Selection, tally: Tally) -> None:
-    with np.errstate(all="ignore"):
-        for comparison in oracle.comparisons(suite, selection):
-            wrong = comparison.differs()
-            for reason, explained in explain(oracle.name, comparison) if wrong.any() else ():
-                tally.known += Counter({reason: int(np.count_nonzero(wrong & explained))})
-                wrong &= ~explained
-            tally.record(comparison, wrong)
+    for comparison in oracle.comparisons(suite, selection):
+        wrong = comparison.differs()
+        for reason, explained in explain(oracle.name, comparison) if wrong.any() else ():
+            tally.known += Counter({reason: int(np.count_nonzero(wrong & explained))})
+            wrong &= ~explained
+        tally.record(comparison, wrong)
 
 
 def _judge(
     suite: Suite, selection: Selection, subjects: list[tuple[Subject, Tally]], audit: Tally
 ) -> None:
     for question, expected in questions(suite, selection):
-        values = question.x.double().numpy()
+        # A block's scale has no one input, so it is shown beside its index.
+        values = (
+            question.x.double().numpy().ravel()
+            if question.via != "scales"
+            else np.arange(float(expected.size))
+        )
+        expected = expected.ravel()
         for subject, tally in subjects:
-            got = subject.answer(question).double().numpy()
+            got = subject.answer(question).double().numpy().ravel()
             comparison = _compare(question, values, expected, got)
             tally.record(comparison, comparison.differs())
-        if question.seed is None:
+        if question.looked_up:
             labels = (suite.fmt, question.rounding, question.overflow, _detail(question))
             indices = generator_for(suite.seed, *labels).integers(0, len(expected), _AUDITED)
             sample = pick(question, indices)
@@ -91,10 +98,11 @@ def _compare(question: Question, values: Floats, expected: Floats, got: Floats) 
         (values,),
         expected,
         got,
+        operation=question.via,
         rounding=question.rounding,
         overflow=question.overflow,
         detail=_detail(question),
-        noise=question.noise,
+        noise=None if question.noise is None else question.noise.ravel(),
     )
 
 
@@ -104,4 +112,8 @@ def _detail(question: Question) -> str:
         parts.append(f"random_bits={question.random_bits}")
     if question.seed is not None:
         parts.append(f"seed={question.seed}, offset={question.offset}")
+    if question.x.ndim > 1:
+        parts.append(f"shape={tuple(question.x.shape)}, axis={question.axis}")
+    if question.scale is not None:
+        parts.append("with scale" if question.zero_point is None else "with scale and zero_point")
     return ", ".join(parts)

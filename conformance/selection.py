@@ -6,8 +6,8 @@ import qref
 from qref import Format
 from qref._formats import overflow_rules
 
-# These differ from int2, int4 and int8 in nothing but width.
-_LEFT_OUT = {f"{prefix}int{width}" for prefix in ("", "u") for width in (3, 5, 6, 7)}
+# These differ from their neighbours in nothing but width.
+_LEFT_OUT = {f"{prefix}int{width}" for prefix in ("", "u") for width in (3, 5, 6, 7)} | {"uint16"}
 
 # Formats with no name, for the parameters that the named ones leave alone.
 _UNNAMED = (
@@ -37,6 +37,17 @@ _UNNAMED = (
     "posit(10,3)",
     "posit(12,4)",
     "posit(16,1)",
+    "table([-3,-1,1,1.5,100])",
+    "table([0.25,1,4,16],thresholds=[0.5,2,8])",
+    "scaled(e4m3,32,rule=rceil)",
+    "scaled(e2m1,32,rule=ceil)",
+    "scaled(e2m1,32,rule=even)",
+    "scaled(e2m1,(16,16),scale=e4m3,rule=two_level)",
+    "scaled(e4m3,tensor,scale=float32,rule=absmax)",
+    "scaled(e5m2,channel,scale=bfloat16,rule=absmax)",
+    "scaled(fixed(8,6,symmetric=true),axis)",
+    "scaled(posit(6,1),5,scale=e5m2,rule=rceil)",
+    "scaled(nf4,64,scale=float32,rule=absmax)",
 )
 
 

@@ -17,20 +17,22 @@ class Subject(NamedTuple):
 
 def backend_subject(name: str) -> Subject:
     def answer(question: Question) -> torch.Tensor:
-        # Poisoned, so that an element that is never written cannot pass.
-        out = torch.full_like(question.x, 0.2734375, dtype=question.dtype)
+        q, options = question, question.options()
         with qfast.use_backend(name):
-            return qfast.quantize(
-                question.x,
-                question.fmt,
-                question.rounding,
-                overflow=question.overflow,
-                random_bits=question.random_bits,
-                seed=question.seed,
-                offset=question.offset,
-                noise=None if question.noise is None else torch.from_numpy(question.noise),
-                dtype=question.dtype,
-                out=out,
-            )
+            if q.via == "encode":
+                return qfast.encode(q.x, q.fmt, q.rounding, **options)
+            options |= {"axis": q.axis, "dtype": q.dtype}
+            if q.via == "quantize":
+                # Poisoned, so that an element that is never written cannot pass.
+                out = torch.full_like(q.x, 0.2734375, dtype=q.dtype)
+                return qfast.quantize(q.x, q.fmt, q.rounding, out=out, **options)
+            if q.via == "decode":
+                return qfast.decode(q.x, q.fmt, q.dtype)
+            packed = qfast.pack(q.x, q.fmt, q.rounding, **options)
+            if q.via == "pack":
+                return packed.unpack()
+            if q.via == "scales" and isinstance(q.fmt, qfast.Scaled) and packed.scales is not None:
+                return qfast.decode(packed.scales, q.fmt.scale, torch.float64)
+            raise ValueError(f"{q.fmt} has no {q.via}")
 
     return Subject(name, answer)

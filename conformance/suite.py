@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from .reference import Integers, Reference
 
 @dataclass(frozen=True)
 class Question:
-    """A call of `quantize`."""
+    """A call of the function `via`. "pack" unpacks again, and "scales" gives a pack's scales."""
 
     x: torch.Tensor
     fmt: Format
@@ -27,6 +28,17 @@ class Question:
     noise: Integers | None = None
     seed: int | None = None
     offset: int = 0
+    looked_up: bool = False  # its answers came from a `Reference`
+    axis: int = -1
+    scale: torch.Tensor | None = None
+    zero_point: torch.Tensor | None = None
+    via: Literal["quantize", "encode", "decode", "pack", "scales"] = "quantize"
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that qref and qfast share."""
+        names = ("overflow", "random_bits", "seed", "offset", "scale", "zero_point")
+        noise = None if self.noise is None else torch.from_numpy(self.noise)
+        return {name: getattr(self, name) for name in names} | {"noise": noise}
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,10 @@ class Inputs:
             noises = [np.clip(first_up - below, 0, (1 << bits) - 1) for below in (side, 1 - side)]
         for noise in noises:
             answers = self.reference.results(self.part, rounding, overflow, dtype, bits, noise)
-            yield Question(self.x, fmt, rounding, overflow, dtype, bits, noise), answers
+            yield (
+                Question(self.x, fmt, rounding, overflow, dtype, bits, noise, looked_up=True),
+                answers,
+            )
 
 
 class Suite:

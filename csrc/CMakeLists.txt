@@ -5,7 +5,8 @@ add_library(qfast_options INTERFACE)
 target_compile_features(qfast_options INTERFACE cxx_std_17)
 target_include_directories(qfast_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 if(NOT MSVC)
-  target_compile_options(qfast_options INTERFACE -Wall -Wextra -Wno-psabi -fvisibility=hidden)
+  target_compile_options(qfast_options INTERFACE -Wall -Wextra -Wno-psabi -fvisibility=hidden
+    -ffp-contract=off)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports the deliberately undefined operands inside its own AVX-512 intrinsics.
@@ -15,13 +16,16 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
 endif()
 
-add_library(qfast_cpu STATIC cpu/noise.cpp cpu/quantize.cpp cpu/system.cpp)
+add_library(qfast_cpu STATIC
+  cpu/blocks.cpp cpu/codes.cpp cpu/job.cpp cpu/noise.cpp cpu/plan.cpp cpu/stage.cpp cpu/system.cpp
+  cpu/worker.cpp)
 target_link_libraries(qfast_cpu PUBLIC qfast_options)
 set_target_properties(qfast_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 function(qfast_add_build name vector_bytes)
   add_library(qfast_${name} OBJECT
-    cpu/conversions.cpp cpu/kernels.cpp cpu/random_words.cpp cpu/round_loops.cpp)
+    cpu/conversions.cpp cpu/kernels.cpp cpu/random_words.cpp cpu/round_loops.cpp
+    cpu/fused_loops.cpp cpu/scale_loops.cpp cpu/table_loops.cpp)
   target_link_libraries(qfast_${name} PRIVATE qfast_options)
   set_target_properties(qfast_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_definitions(qfast_${name} PRIVATE

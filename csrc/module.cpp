@@ -1,21 +1,20 @@
 // qfast._native. It sees addresses and sizes, and no torch type. Python has checked them all.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
 #include <stdexcept>
 
-#include "cpu/quantize.h"
+#include "cpu/codes.h"
+#include "cpu/job.h"
 #include "cpu/system.h"
 
 namespace nb = nanobind;
 
 namespace qfast {
 namespace {
-
-using Sizes = std::vector<int64_t>;
 
 template <class T>
 T* pointer(uintptr_t address) {
@@ -32,40 +31,38 @@ const Kernels& usable_kernels(const std::string& name) {
 // A plan, bound to one build.
 class Kernel {
  public:
-  Kernel(const std::string& build, const nb::bytes& plan) : kernels_(usable_kernels(build)) {
-    if (plan.size() != sizeof plan_) {
-      throw std::runtime_error("qfast's compiled module is out of date: install qfast again");
-    }
-    std::memcpy(&plan_, plan.c_str(), sizeof plan_);
-  }
+  Kernel(const std::string& build, const nb::bytes& plan)
+      : kernels_(usable_kernels(build)), plan_(plan.c_str(), plan.size()) {}
 
   void contiguous(uintptr_t src, uintptr_t dst, int64_t count, uint64_t key, uint64_t offset,
                   bool fresh) const {
-    const Layout layout(count, {bytes_of(plan_.input), bytes_of(plan_.output), 1});
-    run(layout, src, dst, {nullptr, 0, false, key, offset}, fresh);
+    const Layout layout(count, {plan_.input_bytes(), plan_.output_bytes(), 1, 0});
+    const Noise noise{nullptr, 0, false, key, offset};
+    run(kernels_, plan_, layout,
+        {pointer<char>(src), pointer<char>(dst), noise, {}, 0, nullptr, fresh});
   }
 
-  void strided(const Sizes& shape, uintptr_t src, const Sizes& src_strides, uintptr_t dst,
-               const Sizes& dst_strides, const Noise& noise, const Sizes& noise_strides,
+  // qfast/_native.pyi describes the arguments.
+  bool strided(const std::vector<std::array<int64_t, 6>>& dims, uintptr_t src, uintptr_t dst,
+               const std::array<uint64_t, 5>& noise, const std::array<uintptr_t, 4>& scales,
                bool fresh) const {
-    std::vector<Dim> dims;
-    for (size_t d = 0; d < shape.size(); ++d) {
-      dims.push_back({shape[d], {src_strides.at(d), dst_strides.at(d), noise_strides.at(d)}});
-    }
-    run(Layout(std::move(dims)), src, dst, noise, fresh);
+    std::vector<Dim> all;
+    for (const auto& d : dims) all.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
+    const auto [data, bytes, is_signed, key, offset] = noise;
+    const auto [scale, zero_point, blocks, block_scales] = scales;
+    return run(kernels_, plan_, Layout(std::move(all)),
+               {pointer<char>(src),
+                pointer<char>(dst),
+                {pointer<char>(data), static_cast<int>(bytes), is_signed != 0, key, offset},
+                {pointer<char>(scale), pointer<char>(scale), pointer<char>(zero_point)},
+                static_cast<int64_t>(blocks),
+                pointer<char>(block_scales),
+                fresh});
   }
 
  private:
-  void run(const Layout& layout, uintptr_t src, uintptr_t dst, const Noise& noise,
-           bool fresh) const {
-    if (layout.count() > 0 && (src == 0 || dst == 0 || (noise.bytes > 0 && !noise.data))) {
-      throw std::invalid_argument("a tensor has elements but no memory: its storage was freed");
-    }
-    quantize({kernels_, plan_, layout, pointer<char>(src), pointer<char>(dst), noise, fresh});
-  }
-
   const Kernels& kernels_;
-  Plan plan_;
+  const Program plan_;
 };
 
 }  // namespace
@@ -93,12 +90,18 @@ NB_MODULE(_native, m) {
       },
       without_gil());
 
-  nb::class_<Noise>(m, "Noise")
-      .def_static("seeded", [](uint64_t key,
-                               uint64_t offset) { return Noise{nullptr, 0, false, key, offset}; })
-      .def_static("given", [](uintptr_t data, int bytes, bool is_signed) {
-        return Noise{pointer<char>(data), bytes, is_signed};
-      });
+  m.def(
+      "pack_bits",
+      [](uintptr_t codes, int bytes, int bits, int64_t count, uintptr_t stream) {
+        pack_bits(pointer<char>(codes), bytes, bits, count, pointer<uint8_t>(stream));
+      },
+      without_gil());
+  m.def(
+      "unpack_bits",
+      [](uintptr_t stream, int bytes, int bits, int64_t count, uintptr_t codes) {
+        unpack_bits(pointer<uint8_t>(stream), bytes, bits, count, pointer<char>(codes));
+      },
+      without_gil());
 
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<const std::string&, const nb::bytes&>())

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ._affine import check_shapes, checked_values
 from ._call import Call
-from ._dense import round_strided
+from ._dense import Extras, round_strided
 from ._dtypes import dtype_name
 from ._memory import check_writable, view_of
+from ._operator import check_axis_of
 from ._randomness import check_noise, draw_key
 
 
@@ -19,28 +21,49 @@ def round_array(
     dtype: Any,
     generator: torch.Generator | None,
     seed: int | None,
-    offset: int,
-    noise: Any,
+    extras: Extras,
     out: Any,
 ) -> Any:
+    """`extras` holds what the caller gave, unchecked and with no key yet."""
     array = _native_order(np.asanyarray(x))
     dtype = _numpy_dtype(dtype)
+    noise = None if extras.noise is None else _native_order(np.asarray(extras.noise))
     if noise is not None:
-        noise = _native_order(np.asarray(noise))
         check_noise(noise, array.shape)
+    check_axis_of(call, array.shape, extras.axis)
+    check_shapes(array.shape, torch.device("cpu"), extras.scale, extras.zero_point)
+    wide = array.dtype == np.float64
+    affine = checked_values(call.options.fmt, wide, extras.scale, extras.zero_point)
     if out is not None:
         _check_out(out, array.shape, dtype)
-        check_writable(view_of(out), view_of(array), None if noise is None else view_of(noise))
+        check_writable(
+            view_of(out),
+            view_of(array),
+            {"noise": noise, "scale": affine[0], "zero_point": affine[1]},
+        )
 
     key = draw_key(generator, seed) if call.stochastic and noise is None else 0
     fresh = out is None or not out.dtype.isnative
     result = np.empty_like(array, dtype=dtype.newbyteorder("=")) if fresh else out
-    round_strided(call, array, result, key, offset, noise, fresh)
+    round_strided(
+        call, array, result, Extras(key, extras.offset, noise, extras.axis, *affine), fresh
+    )
     if out is not None:
         if fresh:
             out[...] = result
         return out
     return result[()] if isinstance(x, np.generic) else result.astype(dtype, copy=False)
+
+
+def to_tensor(x: NDArray[Any] | np.generic) -> torch.Tensor:
+    array = np.require(_native_order(np.asarray(x)), requirements=["C", "A", "W"])
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_array(x: torch.Tensor) -> NDArray[Any]:
+    return x.view(getattr(torch, f"uint{8 * x.itemsize}")).numpy().view(_numpy_dtype(x.dtype))
 
 
 def _native_order(array: NDArray[Any]) -> NDArray[Any]:

@@ -1,43 +1,61 @@
 """Checks the options of a call and derives its kernel, once for each combination."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from qref._formats import STOCHASTIC_MODES, check_overflow, check_random_bits, check_rounding
+import torch
+
+from qref._formats import (
+    STOCHASTIC_MODES,
+    Scaled,
+    check_overflow,
+    check_random_bits,
+    check_rounding,
+    check_scaling,
+)
 
 from ._backends import chosen_backend, default_backend
 from ._constants import Options
 from ._dtypes import DType, get_format, kernel_dtype
 from ._loader import native
-from ._plan import make_plan
+from ._plan import Task, make_plan
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
     options: Options
     output: DType
     stochastic: bool
+    elementwise: bool  # no scale is involved
+    carrier: torch.dtype  # of the scales that the kernel takes
     backend: str
     kernel: "native.Kernel"
 
 
+def task_for(scale: object, zero_point: object) -> Task | None:
+    if scale is None and zero_point is None:
+        return None
+    return Task(scale=True, zero_point=zero_point is not None)
+
+
 def prepare(
-    fmt: Any, rounding: Any, overflow: Any, random_bits: Any, source: Any, output: Any
+    fmt: Any,
+    rounding: Any,
+    overflow: Any,
+    random_bits: Any,
+    source: Any,
+    output: Any,
+    task: Task | None = None,
 ) -> Call:
     """`source` and `output` are dtypes of torch or NumPy."""
     backend = chosen_backend.get()
     try:
-        return _cached(backend, fmt, rounding, overflow, random_bits, source, output)
+        return _cached(backend, fmt, rounding, overflow, random_bits, source, output, task)
     except TypeError:
         pass
     # An argument that cannot be hashed gets the error that names it.
-    return _derive(backend, fmt, rounding, overflow, random_bits, source, output)
-
-
-def check_options(fmt: Any, rounding: Any, overflow: Any, random_bits: Any) -> Options:
-    fmt = get_format(fmt)
-    return Options(
-        fmt, check_rounding(rounding), check_overflow(overflow, fmt), check_random_bits(random_bits)
-    )
+    return _derive(backend, fmt, rounding, overflow, random_bits, source, output, task)
 
 
 def _derive(
@@ -48,13 +66,22 @@ def _derive(
     random_bits: Any,
     source: Any,
     output: Any,
+    task: Task | None,
 ) -> Call:
-    options = check_options(fmt, rounding, overflow, random_bits)
+    fmt, task = get_format(fmt), task or Task()
+    rounding = check_rounding(rounding)
+    options = Options(fmt, rounding, check_overflow(overflow, fmt), check_random_bits(random_bits))
+    check_scaling(fmt, task.scale, task.zero_point)
     source, output = kernel_dtype("the input's dtype", source), kernel_dtype("dtype", output)
     backend = backend or default_backend()
-    kernel = native.Kernel(backend, make_plan(options, source, output))
-    return Call(options, output, options.rounding in STOCHASTIC_MODES, backend, kernel)
+    plan = make_plan(options, source, output, task)
+    elementwise = not task.scale and not isinstance(fmt, Scaled)
+    carrier, kernel = getattr(torch, plan.carrier.name), native.Kernel(backend, plan.data)
+    return Call(
+        options, output, rounding in STOCHASTIC_MODES, elementwise, carrier, backend, kernel
+    )
 
 
-# Typed, or random_bits=True would find the entry of random_bits=1.
-_cached = lru_cache(maxsize=4096, typed=True)(_derive)
+# Typed, or random_bits=True would find the entry of random_bits=1. A kernel holds its table, which
+# can take megabytes.
+_cached = lru_cache(maxsize=512, typed=True)(_derive)

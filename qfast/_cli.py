@@ -40,7 +40,7 @@ def _parser() -> _Parser:
         ("--format", "a name, or text such as 'posit(9,1)'"),
         ("--rounding", "a rounding mode"),
         ("--backend", "a backend. If any backend or oracle is named, no other runs"),
-        ("--oracle", "softposit, gfloat, ml_dtypes, mpfr or torch"),
+        ("--oracle", "softposit, gfloat, ml_dtypes, mpfr, torch or torchao"),
     ):
         conformance.add_argument(flag, action="append", default=[], help=f"{summary} (repeatable)")
     conformance.add_argument("--overflow", help="one overflow rule")

@@ -1,5 +1,6 @@
 """Dtypes: those that tensors may have, and those that name a format."""
 
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,17 @@ FormatSpec = Format | str | torch.dtype
 
 
 class Dyadic(NamedTuple):
-    """The magnitude count * 2^exponent. Python's floats would obey flush-to-zero."""
+    """The magnitude steps * 2^exponent. Python's floats would obey flush-to-zero."""
 
     steps: int
     exponent: int
+
+    @staticmethod
+    def of(value: float) -> "Dyadic":
+        """A float's magnitude, from its bits."""
+        (bits,) = struct.unpack("<Q", struct.pack("<d", value))
+        field, mantissa = divmod(bits % (1 << 63), 1 << 52)
+        return Dyadic(mantissa | (field > 0) << 52, max(field, 1) - 1075)
 
     @property
     def scale(self) -> int:
@@ -72,6 +80,14 @@ class DType(NamedTuple):
         exponent = max(magnitude.scale - self.man_bits, self.quantum)
         shift = magnitude.exponent - exponent
         return Dyadic(magnitude.steps << max(shift, 0) >> max(-shift, 0), exponent)
+
+    def nearest(self, magnitude: Dyadic) -> Dyadic:
+        """To nearest even, but never past the largest finite value."""
+        steps, exponent = self.floor(magnitude)
+        shift = exponent - magnitude.exponent
+        if shift > 0:
+            steps += 2 * (magnitude.steps - (steps << shift)) + steps % 2 > 1 << shift
+        return self.floor(Dyadic(steps, exponent))
 
     def pattern(self, magnitude: Dyadic) -> int:
         """The bits of `floor(magnitude)`."""

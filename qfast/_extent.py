@@ -5,7 +5,7 @@ qref derives the same limits in its own way. Sharing them would let one mistake 
 
 from typing import NamedTuple
 
-from qref._formats import Fixed, Float, Format, Posit
+from qref._formats import Fixed, Float, Format, Posit, Table
 
 from ._dtypes import Dyadic
 
@@ -28,7 +28,29 @@ def extent_of(fmt: Format) -> Extent:
         scale = (fmt.width - 2) << fmt.es
         maxpos = Dyadic(1, scale)
         return Extent(max(fmt.width - 2 - fmt.es, 1), -scale, -scale, (maxpos, maxpos))
+    if isinstance(fmt, Table):
+        return _table_extent(fmt)
     raise TypeError(f"{type(fmt).__name__} is not a format family that qfast has kernels for")
+
+
+def has_zero(fmt: Format) -> bool:
+    if isinstance(fmt, Table):
+        return 0 in fmt.values()
+    return not isinstance(fmt, Float) or fmt.zero
+
+
+def _table_extent(fmt: Table) -> Extent:
+    """A table's `smallest` is only a bound, which covers its thresholds too."""
+    values = fmt.values()
+    magnitudes = [m for m in map(Dyadic.of, values) if m.steps]
+    thresholds = [m for m in map(Dyadic.of, fmt.thresholds or ()) if m.steps]
+    last_bits = [(m.steps & -m.steps).bit_length() - 1 + m.exponent for m in magnitudes]
+    precision = max(
+        (m.scale - last + 1 for m, last in zip(magnitudes, last_bits, strict=True)), default=1
+    )
+    smallest = min((m.scale for m in magnitudes + thresholds), default=0)
+    limits = Dyadic.of(max(values[-1], 0)), Dyadic.of(min(values[0], 0))
+    return Extent(precision, min(last_bits, default=0), smallest, limits)
 
 
 def _float_extent(fmt: Float) -> Extent:

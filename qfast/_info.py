@@ -17,6 +17,7 @@ _OPTIONAL = (
     "gfloat",
     "ml_dtypes",
     "gmpy2",
+    "torchao",
     "pytest-benchmark",
     "qtorch",
     "qtorch_plus",

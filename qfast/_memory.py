@@ -25,7 +25,7 @@ def view_of(x: torch.Tensor | NDArray[Any]) -> View:
     return View(x.data_ptr(), x.shape, tuple([step * itemsize for step in x.stride()]), itemsize)
 
 
-def check_writable(out: View, x: View, noise: View | None) -> None:
+def check_writable(out: View, x: View, others: dict[str, Any]) -> None:
     """Refuse an output that would be written twice, or before an input under it is read."""
     if 0 in out.shape:
         return
@@ -42,8 +42,9 @@ def check_writable(out: View, x: View, noise: View | None) -> None:
         raise ValueError(
             "out partly overlaps the input. It must be the input itself, or apart from it"
         )
-    if noise is not None and _overlap(out, noise):
-        raise ValueError("out overlaps noise")
+    for name, other in others.items():
+        if other is not None and _overlap(out, view_of(other)):
+            raise ValueError(f"out overlaps {name}")
 
 
 def _moving_dims(view: View) -> list[tuple[int, int]]:

@@ -1,14 +1,16 @@
 """torch.ops.qfast.quantize: the rounding as autograd, the compiler and tracers see it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qref._formats import STOCHASTIC_MODES, check_seed
+from qref._formats import STOCHASTIC_MODES, Scaled, check_axis, check_seed
 
-from ._call import Call, prepare
-from ._dense import round_tensor
+from ._affine import check_shapes, checked_values
+from ._call import Call, prepare, task_for
+from ._dense import Extras, round_tensor
+from ._dtypes import get_format
 from ._randomness import check_noise, key_of
 from ._sparse import SPARSE_LAYOUTS, check_sparse, round_sparse
 
@@ -17,13 +19,40 @@ _library = torch.library.Library("qfast", "DEF")
 # The operator is pure: a stochastic mode takes its Philox key or its noise as a tensor.
 _library.define(
     "quantize(Tensor x, str fmt, str rounding, str overflow, int random_bits, Tensor? key, "
-    "SymInt offset, Tensor? noise, ScalarType dtype) -> Tensor",
+    "SymInt offset, Tensor? noise, ScalarType dtype, int axis, Tensor? scale, Tensor? zero_point) "
+    "-> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 quantize_op = torch.ops.qfast.quantize.default
 
 
-def check_tensors(call: Call, x: Tensor, noise: Any) -> None:
+class _Arguments(NamedTuple):
+    x: Tensor
+    fmt: str
+    rounding: str
+    overflow: str
+    random_bits: int
+    key: Tensor | None
+    offset: int
+    noise: Tensor | None
+    dtype: torch.dtype
+    axis: int
+    scale: Tensor | None
+    zero_point: Tensor | None
+
+
+_TENSORS = ("x", "key", "noise", "scale", "zero_point")
+_SCALE = _Arguments._fields.index("scale")
+
+
+def check_axis_of(call: Call, shape: tuple[int, ...], axis: Any) -> None:
+    if isinstance(call.options.fmt, Scaled):
+        # Only the rank matters, so that a compiled graph's sizes stay symbolic.
+        call.options.fmt._block_shape([1] * len(shape), axis)
+    check_axis(axis)
+
+
+def check_tensors(call: Call, x: Tensor, noise: Any, axis: Any) -> None:
     if x.is_nested or (x.layout != torch.strided and x.layout not in SPARSE_LAYOUTS):
         kind = "a nested tensor" if x.is_nested else x.layout
         raise TypeError(f"the input must be strided, sparse COO or sparse CSR, got {kind}")
@@ -31,6 +60,7 @@ def check_tensors(call: Call, x: Tensor, noise: Any) -> None:
         raise ValueError(f"the input is on {x.device}, and qfast has kernels for the CPU only")
     if x.layout != torch.strided:
         check_sparse(call)
+    check_axis_of(call, x.shape, axis)
     if noise is None:
         return
     if not isinstance(noise, Tensor) or noise.layout != torch.strided or noise.is_nested:
@@ -40,55 +70,70 @@ def check_tensors(call: Call, x: Tensor, noise: Any) -> None:
         raise ValueError(f"noise is on {noise.device}, but the input is on {x.device}")
 
 
-def _checked(x: Tensor, *arguments: Any) -> Call:
-    fmt, rounding, overflow, random_bits, key, _, noise, dtype = arguments
-    call = prepare(fmt, rounding, overflow, random_bits, x.dtype, dtype)
-    check_tensors(call, x, noise)
-    if call.stochastic and key is None and noise is None:
-        raise ValueError(f"rounding={rounding!r} needs a key or noise")
+def _checked(a: _Arguments) -> Call:
+    task = task_for(a.scale, a.zero_point)
+    call = prepare(a.fmt, a.rounding, a.overflow, a.random_bits, a.x.dtype, a.dtype, task)
+    check_tensors(call, a.x, a.noise, a.axis)
+    check_shapes(a.x.shape, a.x.device, a.scale, a.zero_point)
+    if call.stochastic and a.key is None and a.noise is None:
+        raise ValueError(f"rounding={a.rounding!r} needs a key or noise")
     return call
 
 
-def _run(x: Tensor, *arguments: Any) -> Tensor:
-    call = _checked(x, *arguments)
-    key, offset, noise, dtype = arguments[-4:]
-    check_seed(None, offset)
-    seed = 0 if key is None else key_of(key)
-    if x.layout == torch.strided:
-        return round_tensor(call, x, dtype, seed, offset, noise, None)
-    return round_sparse(call, x, dtype, seed, offset, noise)
+def _run(*arguments: Any) -> Tensor:
+    a = _Arguments(*arguments)
+    call = _checked(a)
+    check_seed(None, a.offset)
+    affine = checked_values(call.options.fmt, a.x.dtype == torch.float64, a.scale, a.zero_point)
+    extras = Extras(0 if a.key is None else key_of(a.key), a.offset, a.noise, a.axis, *affine)
+    run = round_tensor if a.x.layout == torch.strided else round_sparse
+    return run(call, a.x, a.dtype, extras)
 
 
-def _fake(x: Tensor, *arguments: Any) -> Tensor:
-    _checked(x, *arguments)
-    return torch.empty_like(x, dtype=arguments[-1])
+def _fake(*arguments: Any) -> Tensor:
+    a = _Arguments(*arguments)
+    _checked(a)
+    return torch.empty_like(a.x, dtype=a.dtype)
 
 
 def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int | None]:
-    x, fmt, rounding, overflow, random_bits, key, offset, noise, dtype = arguments
-    x_dim, key_dim, noise_dim = in_dims[0], in_dims[5], in_dims[7]
+    a, dims = _Arguments(*arguments), dict(zip(_Arguments._fields, in_dims, strict=True))
 
-    def batch_first(tensor: Tensor, dim: int | None) -> Tensor:
+    def batch_first(name: str) -> Tensor:
+        tensor, dim = getattr(a, name), dims[name]
         return (
             tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         )
 
-    def run(x: Tensor, key: Tensor | None, noise: Tensor | None) -> Tensor:
-        result: Tensor = quantize_op(
-            x, fmt, rounding, overflow, random_bits, key, offset, noise, dtype
-        )
-        return result
-
-    x = batch_first(x, x_dim)
-    if noise is not None:
-        return run(x, None, batch_first(noise, noise_dim)), 0
-    if rounding not in STOCHASTIC_MODES:
-        return run(x, None, None), 0
+    counts_elements = a.rounding in STOCHASTIC_MODES and a.noise is None
+    shared_scales = dims["scale"] is None and dims["zero_point"] is None
+    if shared_scales and not counts_elements and not isinstance(get_format(a.fmt), Scaled):
+        noise = None if a.noise is None else batch_first("noise")
+        return quantize_op(*a._replace(x=batch_first("x"), key=None, noise=noise)), 0
     if info.batch_size == 0:
-        return x.to(dtype, copy=True), 0
-    # Each sample counts its elements from zero, as it would alone.
-    samples = zip(x, batch_first(key, key_dim), strict=True)
-    return torch.stack([run(sample, sample_key, None) for sample, sample_key in samples]), 0
+        return batch_first("x").to(a.dtype, copy=True), 0
+    # Each sample has blocks of its own, and counts its elements from zero, as it would alone.
+    batched: dict[str, Any] = {
+        name: batch_first(name) for name in _TENSORS if dims[name] is not None
+    }
+    samples = (
+        {name: tensor[i] for name, tensor in batched.items()} for i in range(info.batch_size)
+    )
+    return torch.stack([quantize_op(*a._replace(**sample)) for sample in samples]), 0
+
+
+def _scale_derivative(ctx: Any) -> Tensor:
+    """Of learned step size quantization: q - x / scale inside the range, and q outside it."""
+    a = ctx.arguments._replace(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)))
+    working = torch.promote_types(a.x.dtype, torch.float32)
+    quotient = a.x.to(working) / a.scale.to(working)
+    q = quantize_op(
+        *a._replace(x=quotient.detach(), dtype=working, scale=quotient.new_ones(()).detach())
+    )
+    fmt = get_format(a.fmt)
+    position = quotient if a.zero_point is None else quotient + a.zero_point
+    inside = (position > fmt.min) & (position < fmt.max) | (a.overflow == "ignore")
+    return torch.where(inside, q - quotient, q)
 
 
 class StraightThrough(torch.autograd.Function):
@@ -98,24 +143,41 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
-        result: Tensor = quantize_op(*arguments)
-        return result
+        return quantize_op(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.dtype = output.dtype
+        a = _Arguments(*inputs)
+        tensors = [getattr(a, name) for name in _TENSORS]
+        absent: dict[str, Any] = dict.fromkeys(_TENSORS)
+        ctx.arguments = a._replace(**absent)
+        if a.scale is not None:
+            ctx.scale_shape = a.scale.shape
+            ctx.save_for_forward(*tensors)
+            if a.scale.requires_grad:
+                ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        # Autograd itself casts the gradient to the input's dtype.
-        return (gradients[0], *[None] * 8)
+        # Autograd itself casts each gradient to its input's dtype.
+        results: list[Tensor | None] = [gradients[0]] + [None] * (len(_Arguments._fields) - 1)
+        if ctx.needs_input_grad[_SCALE]:
+            results[_SCALE] = (gradients[0] * _scale_derivative(ctx)).sum_to_size(ctx.scale_shape)
+        return tuple(results)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return tangents[0].to(ctx.dtype, copy=True)
+        tangent = tangents[0]
+        if tangents[_SCALE] is not None:
+            tangent = tangent + (tangents[_SCALE] * _scale_derivative(ctx)).where(
+                tangents[_SCALE] != 0, 0
+            )
+        return tangent.to(ctx.arguments.dtype, copy=True)
 
 
 _library.impl("quantize", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(quantize_op, _fake, lib=_library)
 torch.library.register_vmap(quantize_op, _vmap, lib=_library)
-torch.library.register_autograd(quantize_op, StraightThrough.backward, lib=_library)
+torch.library.register_autograd(
+    quantize_op, StraightThrough.backward, setup_context=StraightThrough.setup_context, lib=_library
+)

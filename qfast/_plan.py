@@ -1,68 +1,117 @@
-"""Chooses the lanes and the passes for a rounding, and packs a `Plan` of csrc/cpu/quantize.h."""
+"""Chooses the lanes and the passes for a call, and packs a `Plan` of csrc/cpu/plan.h."""
 
 import struct
 from functools import lru_cache
+from typing import NamedTuple
 
-from qref._formats import Fixed, Float, Format, Posit
+from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Float, Scaled, Table
 
+from ._carriers import float32_serves, float32_serves_scaled, results_fit
+from ._coding import coding_words
 from ._constants import Options, rounding_words
 from ._dtypes import FLOAT32, FLOAT64, DType
-from ._extent import extent_of
+from ._scaling import scaling_words
+from ._tables import table_arrays
+
+
+class Task(NamedTuple):
+    """What a call does beside rounding."""
+
+    scale: bool = False
+    zero_point: bool = False
+    reads_codes: int = 0  # their size in bytes
+    writes_codes: int = 0
+
+
+class Plan(NamedTuple):
+    data: bytes
+    carrier: DType
+
+
+class _Passes(NamedTuple):
+    work: DType  # what the rounding runs on
+    held: DType  # what an element must fit once it is rounded
+    stores: bool  # whether a second rounding takes it to the output
+    single: bool = False  # whether 64-bit lanes stand in for float32 arithmetic
 
 
 @lru_cache(maxsize=256)
-def make_plan(options: Options, source: DType, output: DType) -> bytes:
-    stores = not _results_fit(options, source, output)
-    carrier = FLOAT32 if _float32_serves(options, source, output) else FLOAT64
-    work = source if source == output and carrier == FLOAT32 and not stores else carrier
-    storing = Options(Float(output.exp_bits, output.man_bits), "nearest_even", "standard", 32)
+def make_plan(options: Options, source: DType, output: DType, task: Task) -> Plan:
+    """With codes, `source` is still the dtype that sets a recipe's precision."""
+    fmt = options.fmt
+    element = (
+        options._replace(fmt=fmt.element, overflow="saturate")
+        if isinstance(fmt, Scaled)
+        else options
+    )
+    output = FLOAT64 if task.writes_codes else output
+    if isinstance(fmt, Scaled) or task.scale:
+        passes = _scaled_passes(options, element, source, output, task)
+    else:
+        passes = _unscaled_passes(options, FLOAT64 if task.reads_codes else source, output)
+    carrier = FLOAT64 if passes.work == FLOAT64 else FLOAT32
+    working = FLOAT32 if passes.single else carrier
+
+    first = shifted = element
+    if task.zero_point and not task.reads_codes:
+        # The rule waits for the zero point. Wrapping early is harmless, and keeps the sum exact.
+        first = element._replace(overflow="wrap" if element.overflow == "wrap" else "ignore")
+        if element.rounding in STOCHASTIC_MODES:
+            shifted = element._replace(rounding="nearest_even")
+    storing = Options(
+        Float(output.exp_bits, output.man_bits), "nearest_even", "saturate_finite", 32
+    )
+    to_scale = (
+        storing._replace(fmt=fmt.scale, overflow="saturate") if isinstance(fmt, Scaled) else storing
+    )
+
+    levels, arrays = -1, [b""] * 3
+    if isinstance(element.fmt, Table):
+        levels, arrays = table_arrays(
+            element.fmt, element.rounding, carrier, passes.held, bool(task.writes_codes)
+        )
+        # Of a table's `Rounding`, the kernel reads only the mode and the random bits.
+        first = shifted = element._replace(fmt=storing.fmt)
+
     words = [
-        source.code,
+        (FLOAT64 if task.reads_codes else source).code,
         output.code,
-        work.code,
-        stores,
+        passes.work.code,
+        task.reads_codes,
+        task.writes_codes,
+        passes.stores,
         options.random_bits,
-        *rounding_words(options, carrier, output),
+        levels,
+        len(arrays[0]),
+        *rounding_words(first, carrier, passes.held),
         *rounding_words(storing, carrier, carrier),
+        *rounding_words(shifted, carrier, passes.held),
+        *rounding_words(to_scale, carrier, working),
+        *scaling_words(options, task.scale, carrier, working, bool(task.writes_codes)),
+        *coding_words(element.fmt, bool(task.writes_codes)),
     ]
-    return struct.pack(f"={len(words)}Q", *(word % 2**64 for word in words))
+    packed = struct.pack(f"={len(words)}Q", *(word % 2**64 for word in words))
+    return Plan(b"".join([packed, *arrays]), carrier)
 
 
-def _float32_serves(options: Options, source: DType, output: DType) -> bool:
-    """Whether 32-bit lanes hold every input, constant and result."""
-    extent = extent_of(options.fmt)
-    if FLOAT64 in (source, output) or extent.smallest > FLOAT32.bias:
-        return False
-    if options.overflow == "wrap" and extent.smallest + options.fmt.bits - 1 > FLOAT32.bias:
-        return False
-    return _results_fit(options, source, FLOAT32) and not _limit_vanishes(options.fmt, output)
+def _unscaled_passes(options: Options, source: DType, output: DType) -> _Passes:
+    carrier = FLOAT32 if float32_serves(options, source, output) else FLOAT64
+    if isinstance(options.fmt, Table):
+        return _Passes(carrier, output, stores=False)
+    stores = not results_fit(options, source, output)
+    narrow = source == output and carrier == FLOAT32 and not stores
+    return _Passes(source if narrow else carrier, output, stores)
 
 
-def _results_fit(options: Options, source: DType, output: DType) -> bool:
-    """Whether `output` holds every result exactly, once the largest are capped."""
-    fmt, extent = options.fmt, extent_of(options.fmt)
-    if _limit_vanishes(fmt, output):
-        return False
-    unbounded = isinstance(fmt, Fixed) and options.overflow == "ignore"
-    if (
-        extent.precision <= output.man_bits + 1
-        and extent.quantum >= output.quantum
-        and not unbounded
-    ):
-        return True
-    # A result is the input or a coarser neighbour, so the input's own dtype holds it, unless it
-    # wrapped around or is a posit that fell many binades.
-    if not output.holds(source) or options.overflow == "wrap":
-        return False
-    return not isinstance(fmt, Posit) or _posit_floor(fmt, source.quantum) >= output.quantum
-
-
-def _limit_vanishes(fmt: Format, output: DType) -> bool:
-    return any(limit.steps and not output.pattern(limit) for limit in extent_of(fmt).limits)
-
-
-def _posit_floor(fmt: Posit, exponent: int) -> int:
-    """The exponent of the least result for 2^exponent, which is below 1."""
-    regime_bits = 1 - (exponent >> fmt.es)
-    cut = min(max(fmt.es - (fmt.width - 1 - regime_bits), 0), fmt.es)
-    return max(exponent >> cut << cut, extent_of(fmt).smallest)
+def _scaled_passes(
+    options: Options, element: Options, source: DType, output: DType, task: Task
+) -> _Passes:
+    fmt = options.fmt
+    exact = isinstance(fmt, Scaled) and fmt.rule in POWER_OF_TWO_RULES
+    wide = FLOAT64 in (source, output) or task.reads_codes > 0
+    if not wide and float32_serves_scaled(fmt, element, output, task.zero_point):
+        return _Passes(FLOAT32, FLOAT32, stores=output != FLOAT32)
+    single = source != FLOAT64 and not exact
+    product = FLOAT32 if single else FLOAT64
+    held = FLOAT64 if task.writes_codes or task.zero_point else product
+    return _Passes(FLOAT64, held, not output.holds(product), single)

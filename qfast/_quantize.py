@@ -10,9 +10,10 @@ from torch.compiler import is_compiling
 
 from qref._formats import STOCHASTIC_MODES
 
+from ._affine import as_tensor, check_shapes, checked_values
 from ._arrays import round_array
-from ._call import prepare
-from ._dense import round_tensor
+from ._call import Call, prepare, task_for
+from ._dense import NO_EXTRAS, Extras, round_tensor
 from ._dtypes import FormatSpec, dtype_name
 from ._eager import is_plain, transforms_active, unobserved
 from ._memory import check_writable, view_of
@@ -28,6 +29,9 @@ def quantize(
     rounding: str = "nearest_even",
     *,
     overflow: str = "standard",
+    axis: int = -1,
+    scale: Any = None,
+    zero_point: Any = None,
     random_bits: int = 32,
     generator: torch.Generator | None = None,
     seed: int | None = None,
@@ -46,6 +50,10 @@ def quantize(
         fmt: a format, a name, text such as "posit(9,1)", or a torch dtype.
         rounding: one of `ROUNDING_MODES`.
         overflow: one of `OVERFLOW_RULES`.
+        axis: where a scaled format's blocks run. Other formats do not use it.
+        scale, zero_point: numbers, or tensors that broadcast to `x`, for an unscaled format. Then
+            q = round(x / scale) + zero_point, and the result is (q - zero_point) * scale. A scale
+            that requires a gradient gets that of learned step size quantization.
         random_bits: N, the width of a stochastic mode's random integer R, from 1 to 32.
         generator: where the Philox key is drawn. By default, torch's global generator.
         seed: the key itself, from 0 to 2^64 - 1. The bits then depend on nothing else.
@@ -69,10 +77,20 @@ def quantize(
     ):
         seed, offset = check_sources(generator, seed, offset, noise)
 
+    task = task_for(scale, zero_point)
+    if task is not None:
+        device = x.device if isinstance(x, Tensor) else "cpu"
+        scale, zero_point = (
+            as_tensor("scale", scale, device),
+            as_tensor("zero_point", zero_point, device),
+        )
+    extras = NO_EXTRAS
+    if task is not None or noise is not None or offset or type(axis) is not int or axis != -1:
+        extras = Extras(0, offset, noise, axis, scale, zero_point)
+
     if not isinstance(x, Tensor):
-        call = prepare(fmt, rounding, overflow, random_bits, source, dtype)
-        array: Data = round_array(call, x, dtype, generator, seed, offset, noise, out)
-        return array
+        call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task)
+        return round_array(call, x, dtype, generator, seed, extras, out)
 
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype for a tensor, got {dtype!r}")
@@ -81,28 +99,49 @@ def quantize(
 
     # The compiler cannot follow the caches. The operator makes the same checks.
     if not is_compiling():
-        call = prepare(fmt, rounding, overflow, random_bits, source, dtype)
-        plain = (
-            is_plain(x) and (noise is None or is_plain(noise)) and (out is None or is_plain(out))
-        )
-        if not plain or noise is not None:
-            check_tensors(call, x, noise)
-        eager = plain and unobserved()
-        if eager and out is not None:
-            check_writable(view_of(out), view_of(x), None if noise is None else view_of(noise))
-        needs_grad = x.requires_grad or (out is not None and out.requires_grad)
+        call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task)
+        eager, needs_grad = is_plain(x) and unobserved(), x.requires_grad
+        if not (eager and extras is NO_EXTRAS and out is None and call.elementwise):
+            eager, needs_grad, extras = _check_operands(call, x, extras, out, eager)
         if eager and not (needs_grad and torch.is_grad_enabled()):
-            key = draw_key(generator, seed) if call.stochastic and noise is None else 0
+            if call.stochastic and noise is None:
+                extras = Extras(draw_key(generator, seed), *extras[1:])
             if out is not None:
                 torch.autograd.graph.increment_version(out)
-            return round_tensor(call, x, dtype, key, offset, noise, out)
+            return round_tensor(call, x, dtype, extras, out)
 
     keyed = rounding in STOCHASTIC_MODES and noise is None
     text = fmt if isinstance(fmt, str) else dtype_name(fmt)
     run = StraightThrough.apply if not is_compiling() and transforms_active() else quantize_op
-    tensor_key = key_tensor(generator, seed, x.device) if keyed else None
-    result: Tensor = run(x, text, rounding, overflow, random_bits, tensor_key, offset, noise, dtype)
+    key = key_tensor(generator, seed, x.device) if keyed else None
+    if out is not None and scale is not None and scale.requires_grad:
+        x = x.clone()  # the scale's gradient needs the input, which `out` may be
+    result = run(
+        x, text, rounding, overflow, random_bits, key, offset, noise, dtype, axis, scale, zero_point
+    )
     return result if out is None else out.copy_(result)
+
+
+def _check_operands(
+    call: Call, x: Tensor, extras: Extras, out: Tensor | None, eager: bool
+) -> tuple[bool, bool, Extras]:
+    """Whether a kernel can take them directly, whether one needs a gradient, and their values."""
+    _, _, noise, axis, scale, zero_point, _ = extras
+    if eager and extras is NO_EXTRAS and out is None and x.ndim > 1:
+        return True, x.requires_grad, extras  # every block fits the last axis of a matrix
+    check_tensors(call, x, noise, axis)
+    check_shapes(x.shape, x.device, scale, zero_point)
+    others: list[Any] = [tensor for tensor in (noise, scale, zero_point, out) if tensor is not None]
+    if not (eager and all(map(is_plain, others))):
+        return False, True, extras
+    if scale is not None or zero_point is not None:
+        affine = checked_values(call.options.fmt, x.dtype == torch.float64, scale, zero_point)
+        extras = Extras(0, extras.offset, noise, axis, *affine)
+    if out is not None:
+        check_writable(
+            view_of(out), view_of(x), {"noise": noise, "scale": scale, "zero_point": zero_point}
+        )
+    return True, x.requires_grad or any(tensor.requires_grad for tensor in others), extras
 
 
 def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:

@@ -8,7 +8,7 @@ from qref._formats import check_seed
 
 from ._dtypes import dtype_name
 
-_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
 def check_sources(generator: Any, seed: Any, offset: Any, noise: Any) -> tuple[int | None, int]:
@@ -22,7 +22,7 @@ def check_sources(generator: Any, seed: Any, offset: Any, noise: Any) -> tuple[i
 
 def check_noise(noise: Any, shape: tuple[int, ...]) -> None:
     """`noise` is a tensor or an array."""
-    if dtype_name(noise.dtype) not in _INTEGERS:
+    if dtype_name(noise.dtype) not in INTEGER_DTYPES:
         raise TypeError(f"noise must have an integer dtype, got {dtype_name(noise.dtype)}")
     if noise.shape != shape:
         raise ValueError(

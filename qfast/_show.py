@@ -3,7 +3,16 @@
 import textwrap
 from argparse import Namespace
 
-from qref._formats import MAX_LISTED_BITS, Float, Format, format_names, overflow_rules
+from qref._formats import (
+    MAX_LISTED_BITS,
+    Float,
+    Format,
+    Scaled,
+    Table,
+    format_names,
+    overflow_rules,
+    short_name,
+)
 
 from ._dtypes import get_format
 from ._terminal import checking_usage, new_table, results_console
@@ -27,7 +36,7 @@ def _list_names() -> None:
     for name in format_names():
         fmt = get_format(name)
         table.add_row(
-            name, str(fmt), str(fmt.bits), f"{fmt.max:.6g}", f"{fmt.smallest_subnormal:.6g}"
+            name, _brief(fmt), str(fmt.bits), f"{fmt.max:.6g}", f"{fmt.smallest_subnormal:.6g}"
         )
     console = results_console()
     console.print(table)
@@ -35,13 +44,26 @@ def _list_names() -> None:
     console.print("Others are text: 'float(4,3,bias=11)', 'fixed(8,4)', 'posit(9,1)'.")
 
 
+def _brief(fmt: Format) -> str:
+    """Text with names for its parts, which keeps the list narrow."""
+    if isinstance(fmt, Scaled):
+        element, scale = (next(iter(_names(part)), str(part)) for part in (fmt.element, fmt.scale))
+        return f"scaled({element},{fmt.block},scale={scale},rule={fmt.rule})"
+    return f"a table of {len(fmt.values())} values" if isinstance(fmt, Table) else str(fmt)
+
+
+def _names(fmt: Format) -> list[str]:
+    return [name for name in format_names() if get_format(name) == fmt]
+
+
 def _show(fmt: Format) -> None:
     specials = {"infinity": fmt.has_infinity, "NaN": fmt.has_nan, "-0": fmt.has_negative_zero}
     facts = {
-        "format": fmt,
-        "names": ", ".join(name for name in format_names() if get_format(name) == fmt) or "none",
+        "format": short_name(fmt),
+        "names": ", ".join(_names(fmt)) or "none",
         "bits": fmt.bits,
         **({"bias": fmt.bias} if isinstance(fmt, Float) else {}),
+        **({"limits": "those of the element, at a scale of 1"} if isinstance(fmt, Scaled) else {}),
         "max": fmt.max,
         "min": fmt.min,
         "smallest normal": fmt.smallest_normal,
@@ -56,7 +78,7 @@ def _show(fmt: Format) -> None:
         return
     values = fmt.values()
     print(f"\n{len(values):,} finite values", end="")
-    if fmt.min == -fmt.max:
+    if values == [-value for value in reversed(values)]:
         print(", symmetric about zero", end="")
         values = [value for value in values if value >= 0]
     words = list(map(repr, values))

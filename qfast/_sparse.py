@@ -2,10 +2,11 @@
 
 import torch
 
-from qref._formats import Float
+from qref._formats import short_name
 
 from ._call import Call
-from ._dense import round_tensor, row_major_strides
+from ._dense import Extras, round_tensor, row_major_strides
+from ._extent import has_zero
 from ._loader import native
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
@@ -13,18 +14,16 @@ SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
 def check_sparse(call: Call) -> None:
     fmt = call.options.fmt
-    if isinstance(fmt, Float) and not fmt.zero:
-        raise ValueError(f"{fmt} has no zero, so a sparse result is impossible. Use to_dense()")
+    if not call.elementwise:
+        raise ValueError(
+            "a sparse tensor cannot have scales. Use to_dense(), or round its values()"
+        )
+    if not has_zero(fmt):
+        raise ValueError(f"{short_name(fmt)} has no zero, so no result is sparse. Use to_dense()")
 
 
-def round_sparse(
-    call: Call,
-    x: torch.Tensor,
-    dtype: torch.dtype,
-    key: int,
-    offset: int,
-    noise: torch.Tensor | None,
-) -> torch.Tensor:
+def round_sparse(call: Call, x: torch.Tensor, dtype: torch.dtype, extras: Extras) -> torch.Tensor:
+    key, offset, noise = extras[:3]
     # Entries with one index are one number, their sum, which must be rounded once.
     x = x.coalesce() if x.is_sparse else x
     values = x.values().detach()
@@ -34,7 +33,7 @@ def round_sparse(
         noise = noise[tuple(_indices(x))].reshape(values.shape)
     else:
         noise = _seeded_noise(call, x, key, offset).reshape(values.shape)
-    rounded = round_tensor(call, values, dtype, 0, 0, noise, None)
+    rounded = round_tensor(call, values, dtype, Extras(noise=noise))
     if x.is_sparse:
         return torch.sparse_coo_tensor(
             x.indices().clone(), rounded, x.shape, is_coalesced=True, check_invariants=False

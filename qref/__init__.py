@@ -10,6 +10,8 @@ from ._formats import (
     Float,
     Format,
     Posit,
+    Scaled,
+    Table,
     format_names,
     get_format,
 )
@@ -23,6 +25,8 @@ __all__ = [
     "Float",
     "Format",
     "Posit",
+    "Scaled",
+    "Table",
     "add",
     "decode",
     "div",

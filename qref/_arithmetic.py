@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ._exact import NAN, Exact, exact, finite, infinity
+from ._exact import NAN, Exact, exact, finite, infinity, product, reciprocal
 from ._formats import Format, Posit
 from ._request import Options, Request, as_array
 from ._round import Draw
@@ -37,7 +37,7 @@ def mul(
     a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
 ) -> Any:
     """a * b, correctly rounded. Zero times infinity is NaN."""
-    return _rounded(Request(fmt, rounding, **options), _product, a, b)
+    return _rounded(Request(fmt, rounding, **options), product, a, b)
 
 
 def div(
@@ -45,7 +45,7 @@ def div(
 ) -> Any:
     """a / b, correctly rounded. 0 / 0 is NaN, and any other number over 0 is infinite."""
     request = Request(fmt, rounding, **options)
-    return _rounded(request, lambda x, y: _product(x, _reciprocal(y)), a, b)
+    return _rounded(request, lambda x, y: product(x, reciprocal(y)), a, b)
 
 
 def fma(
@@ -58,7 +58,7 @@ def fma(
 ) -> Any:
     """a * b + c, with one rounding."""
     request = Request(fmt, rounding, **options)
-    return _rounded(request, lambda x, y, z: _sum([_product(x, y), z], request.rounding), a, b, c)
+    return _rounded(request, lambda x, y, z: _sum([product(x, y), z], request.rounding), a, b, c)
 
 
 def dot(
@@ -72,7 +72,7 @@ def dot(
             f"dot needs two sequences of one length, got shapes {left.shape} and {right.shape}"
         )
     xs, ys = (as_operands(map(exact, side.tolist()), request.fmt) for side in (left, right))
-    total = _sum(list(map(_product, xs, ys)), request.rounding)
+    total = _sum(list(map(product, xs, ys)), request.rounding)
     return request.round_and_store(total, next(iter(request.draws(()))))
 
 
@@ -99,20 +99,3 @@ def _sum(terms: Sequence[Exact], rounding: str) -> Exact:
     # Zeros of one sign keep it. Terms that cancel give +0, or -0 when rounding down.
     signs = {term.negative for term in terms}
     return Exact(rounding == "toward_negative" if len(signs) == 2 else True in signs)
-
-
-def _product(x: Exact, y: Exact) -> Exact:
-    if x.is_nan or y.is_nan:
-        return NAN
-    negative = x.negative != y.negative
-    if x.is_infinite or y.is_infinite:
-        return NAN if x.is_zero or y.is_zero else infinity(negative)
-    return Exact(negative, x.magnitude * y.magnitude)
-
-
-def _reciprocal(x: Exact) -> Exact:
-    if x.is_nan:
-        return NAN
-    if x.is_infinite:
-        return Exact(x.negative)
-    return infinity(x.negative) if x.is_zero else Exact(x.negative, 1 / x.magnitude)

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from ._exact import NAN, Exact, finite, infinity
-from ._formats import Fixed, Float, Format, check_int, get_format
+from ._formats import Fixed, Float, Format, Table, check_int, check_unscaled, get_format
 from ._request import as_array, is_array
 
 
 def decode(codes: Any, fmt: Format | str) -> Any:
     """The value of a code as a float, or of an array of codes as a float64 array.
 
-    A code is an unsigned integer of `fmt.bits` bits. NaR is NaN. Codes that a format leaves
-    unused decode as their bits say: a subnormal's as zero with `subnormals=False`, and the
-    dropped lowest code of a symmetric Fixed as its two's complement value.
+    A code is an unsigned integer of `fmt.bits` bits. NaR is NaN. With `subnormals=False` a
+    subnormal's code decodes as zero. A code past a table's end, or that `symmetric` drops, is
+    refused.
     """
-    fmt = get_format(fmt)
+    fmt = check_unscaled(get_format(fmt), "decode")
     if not is_array(codes):
         return float(_value(codes, fmt))
     array = as_array(codes)
@@ -25,6 +25,8 @@ def decode(codes: Any, fmt: Format | str) -> Any:
 
 
 def _value(code: Any, fmt: Format) -> Exact:
+    if isinstance(fmt, Table):
+        return finite(fmt._magnitude(check_int("a code of the table", code, 0, fmt._top_code)))
     code = check_int(f"a code of {fmt}", code, 0, (1 << fmt.bits) - 1)
     sign_bit = 1 << (fmt.bits - 1)
     if isinstance(fmt, Float):
@@ -36,7 +38,10 @@ def _value(code: Any, fmt: Format) -> Exact:
         return finite(fmt._magnitude(code))
     if code == sign_bit and fmt.has_nan:
         return NAN
-    return finite(-fmt._magnitude((1 << fmt.bits) - code))  # two's complement
+    value = -fmt._magnitude((1 << fmt.bits) - code)  # two's complement
+    if value < fmt._lowest:
+        raise ValueError(f"{code} is not a code of {fmt}")
+    return finite(value)
 
 
 def _float_value(negative: bool, code: int, fmt: Float) -> Exact:

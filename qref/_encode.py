@@ -1,11 +1,12 @@
 """From values to codes."""
 
+from bisect import bisect_left
 from typing import Any, Unpack
 
 import numpy as np
 
 from ._exact import Exact
-from ._formats import Float, Format, Posit
+from ._formats import Float, Format, Posit, Table, short_name
 from ._neighbours import neighbours
 from ._request import Options, Request
 
@@ -29,6 +30,8 @@ def encode(
 def _code(x: Exact, fmt: Format) -> int:
     if x.is_nan:
         return _nan_code(fmt)
+    if isinstance(fmt, Table):
+        return bisect_left(fmt._values, x.value)
     if x.is_infinite and fmt.has_infinity:
         code = fmt._top_code + 1
     elif x.is_infinite or not fmt._lowest <= x.value <= fmt._highest:
@@ -48,7 +51,7 @@ def _nan_code(fmt: Format) -> int:
     if isinstance(fmt, Posit):
         return 1 << (fmt.bits - 1)
     if not (isinstance(fmt, Float) and fmt.has_nan):
-        raise ValueError(f"{fmt} has no code for NaN")
+        raise ValueError(f"{short_name(fmt)} has no code for NaN")
     if fmt._nan_is_sign_bit:
         return 1 << (fmt.bits - 1)
     if fmt.specials == "ieee":

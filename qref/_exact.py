@@ -87,3 +87,20 @@ def floor_log2(magnitude: Fraction) -> int:
     """The e with 2^e <= magnitude < 2^(e+1)."""
     estimate = magnitude.numerator.bit_length() - magnitude.denominator.bit_length()
     return estimate if magnitude >= power_of_two(estimate) else estimate - 1
+
+
+def product(x: Exact, y: Exact) -> Exact:
+    if x.is_nan or y.is_nan:
+        return NAN
+    negative = x.negative != y.negative
+    if x.is_infinite or y.is_infinite:
+        return NAN if x.is_zero or y.is_zero else infinity(negative)
+    return Exact(negative, x.magnitude * y.magnitude)
+
+
+def reciprocal(x: Exact) -> Exact:
+    if x.is_nan:
+        return NAN
+    if x.is_infinite:
+        return Exact(x.negative)
+    return infinity(x.negative) if x.is_zero else Exact(x.negative, 1 / x.magnitude)

@@ -13,9 +13,10 @@ import numpy as np
 
 from ._arithmetic import as_operands
 from ._exact import NAN, Exact, finite, infinity
-from ._formats import Format, power_of_two
+from ._formats import Format, Table, power_of_two
 from ._request import Options, Request
 from ._round import Draw, round_unbounded
+from ._table import round_to_table
 
 # Bounds on a result, from a working precision in bits.
 Enclosure = Callable[[int], tuple[Fraction, Fraction]]
@@ -73,7 +74,9 @@ def _close_enough(enclosure: Enclosure, request: Request, draw: Draw) -> Exact:
     precision = 128
     while True:
         ends = [finite(end) for end in enclosure(precision)]
-        low, high = (round_unbounded(end, request.fmt, request.rounding, draw) for end in ends)
+        # Wrapping is not monotonic, so the ends are compared before any overflow rule.
+        step = round_to_table if isinstance(request.fmt, Table) else round_unbounded
+        low, high = (step(end, request.fmt, request.rounding, draw) for end in ends)  # type: ignore[arg-type]
         if low == high:
             return ends[0]
         precision *= 2

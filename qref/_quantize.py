@@ -3,10 +3,16 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ._formats import Format
-from ._request import Request
-from ._store import STORAGE
+from ._blocks import round_blocks
+from ._element import round_affine
+from ._exact import Exact, exact
+from ._formats import Format, Scaled, check_axis, check_scaling
+from ._request import Request, as_array, is_array
+from ._round import Draw
+from ._store import STORAGE, store
+from ._working import Working
 
 
 def quantize(
@@ -15,6 +21,9 @@ def quantize(
     rounding: str = "nearest_even",
     *,
     overflow: str = "standard",
+    axis: int = -1,
+    scale: Any = None,
+    zero_point: Any = None,
     random_bits: int = 32,
     seed: int | None = None,
     offset: int = 0,
@@ -29,6 +38,9 @@ def quantize(
     A stochastic mode needs a `seed`, or `noise` with each element's R, taken modulo
     2^random_bits. The result is stored in `dtype`: by default a floating-point array's own, and
     otherwise float64. NumPy has no bfloat16, so that name gives its values as float32.
+
+    `axis` is where a scaled format's blocks run. `scale` and `zero_point` broadcast to `x`. Scaling
+    recipes work in float32 if `x` has a narrower dtype than float64, and otherwise in float64.
     """
     request = Request(
         fmt,
@@ -38,15 +50,53 @@ def quantize(
         seed=seed,
         offset=offset,
         noise=noise,
+        scaled=True,
     )
-    if dtype is None:
-        dtype = x.dtype if _dtype_name(getattr(x, "dtype", "")) in STORAGE else "float64"
+    check_axis(axis)
+    check_scaling(request.fmt, scale is not None, zero_point is not None)
+    own = x.dtype if _dtype_name(getattr(x, "dtype", "")) in STORAGE else "float64"
+    working = Working(_dtype_name(own))
+    dtype = own if dtype is None else dtype
     name = _dtype_name(dtype)
     if name not in STORAGE:
         raise TypeError(f"dtype must be one of {', '.join(STORAGE)}, got {name}")
     if not isinstance(dtype, np.dtype | type):
         dtype = "float32" if name == "bfloat16" else name
+    if isinstance(request.fmt, Scaled):
+        values = _scaled(x, request, request.fmt, axis, working, name)
+        return values.astype(dtype) if is_array(x) else float(values)
+    if scale is not None or zero_point is not None:
+        return _affine(x, request, 1 if scale is None else scale, zero_point, working, name, dtype)
     return request.map(lambda draw, value: request.round_and_store(value, draw, name), [x], dtype)
+
+
+def _scaled(
+    x: Any, request: Request, fmt: Scaled, axis: int, working: Working, dtype: str
+) -> NDArray[np.float64]:
+    array = as_array(x)
+    numbers = [exact(number) for number in array.ravel().tolist()]
+    draws = request.draws(array.shape)
+    blocks = round_blocks(numbers, array.shape, fmt, axis, request.rounding, draws, working)
+    stored = [float(store(value, fmt, "ignore", dtype)) for value in blocks.values]
+    return np.array(stored, dtype=np.float64).reshape(array.shape)
+
+
+def _affine(
+    x: Any, request: Request, scale: Any, zero_point: Any, working: Working, name: str, dtype: Any
+) -> Any:
+    given = {"scale": scale} | ({} if zero_point is None else {"zero_point": zero_point})
+    for role, operand in given.items():
+        try:
+            np.broadcast_to(as_array(operand), as_array(x).shape)
+        except ValueError:
+            raise ValueError(f"{role} does not broadcast to the input's shape") from None
+    fmt, rounding, overflow = request.fmt, request.rounding, request.overflow
+
+    def element(draw: Draw, value: Exact, scale: Exact, zero: Exact | None = None) -> float:
+        _, result = round_affine(value, scale, zero, fmt, rounding, overflow, draw, working)
+        return float(store(result, fmt, "ignore", name))
+
+    return request.map(element, [x, *given.values()], dtype)
 
 
 def _dtype_name(dtype: Any) -> str:

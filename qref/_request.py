@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from ._element import round_element
 from ._exact import Exact, exact
 from ._formats import (
     STOCHASTIC_MODES,
@@ -15,11 +16,11 @@ from ._formats import (
     check_random_bits,
     check_rounding,
     check_seed,
+    check_unscaled,
     get_format,
 )
-from ._overflow import apply_overflow
 from ._philox import seeded_draws
-from ._round import Draw, round_unbounded
+from ._round import Draw
 from ._store import store
 
 
@@ -55,8 +56,11 @@ class Request:
         seed: int | None = None,
         offset: int = 0,
         noise: Any = None,
+        scaled: bool = False,
     ) -> None:
         self.fmt = get_format(fmt)
+        if not scaled:
+            check_unscaled(self.fmt, "this function")
         self.rounding = check_rounding(rounding)
         self.overflow = check_overflow(overflow, self.fmt)
         self.random_bits = check_random_bits(random_bits)
@@ -69,8 +73,7 @@ class Request:
 
     def round(self, x: Exact, draw: Draw) -> Exact:
         """One rounding, from the exact number, and then the overflow rule."""
-        unbounded = round_unbounded(x, self.fmt, self.rounding, draw)
-        return apply_overflow(unbounded, self.fmt, self.rounding, self.overflow)
+        return round_element(x, self.fmt, self.rounding, self.overflow, draw)
 
     def round_and_store(self, x: Exact, draw: Draw, dtype: str = "float64") -> float:
         return float(store(self.round(x, draw), self.fmt, self.overflow, dtype))

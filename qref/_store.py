@@ -14,7 +14,7 @@ def store(result: Exact, fmt: Format, overflow: str, dtype: str) -> Exact:
     storage = STORAGE[dtype]
     limit = storage._highest
     if overflow != "ignore":
-        limit = min(limit, -fmt._lowest if result.negative else fmt._highest)
+        limit = min(limit, abs(fmt._lowest if result.negative else fmt._highest))
     nearest = round_unbounded(result, storage, "nearest_even", Draw())
     if nearest.magnitude <= limit:
         return nearest

@@ -35,7 +35,8 @@ def assert_same_bits(got, expected):
 def reference(x, fmt, rounding="nearest_even", **options):
     """qref's result for a tensor."""
     options.setdefault("dtype", x.dtype)
-    return qref.quantize(as_float64(x), fmt, rounding, **options)
+    x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    return qref.quantize(x.numpy(), fmt, rounding, **options)
 
 
 def normal(*shape, dtype=torch.float32, seed=0):

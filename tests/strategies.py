@@ -1,6 +1,7 @@
 """Hypothesis strategies for formats and tensors."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -8,7 +9,8 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 from qfast.conformance.cases import brief_cases
-from qref import Fixed, Float, Posit
+from qref import Fixed, Float, Posit, Scaled, Table, get_format
+from qref._formats import RULES
 
 from .helpers import DTYPES
 
@@ -51,6 +53,42 @@ def posits(max_width=32):
 
 formats = floats() | fixeds() | posits()
 small_formats = floats(4, 3) | fixeds(7) | posits(8)
+
+
+@st.composite
+def tables(draw):
+    numbers = st.integers(-8, 8).map(lambda n: n / 2) | st.floats(-4, 4, width=32)
+    numbers = draw(st.sampled_from([numbers, st.floats(allow_nan=False, allow_infinity=False)]))
+    values = sorted(draw(st.sets(numbers, min_size=1, max_size=40)))
+    thresholds = [draw(st.sampled_from([lo, lo / 2 + hi / 2])) for lo, hi in pairwise(values)]
+    return _build(Table, values, thresholds=draw(st.sampled_from([None, thresholds])))
+
+
+elements = formats | tables() | st.sampled_from(["e2m1", "e4m3", "int8", "nf4"]).map(get_format)
+
+
+@st.composite
+def scaled_formats(draw):
+    block = draw(st.sampled_from([1, 3, 16, 32, (2, 5), (16, 16), "axis", "channel", "tensor"]))
+    scale = draw(st.sampled_from(["e8m0", "e4m3", "bfloat16", "float32", "float64", "int8"]))
+    return _build(Scaled, draw(elements), block, scale=scale, rule=draw(st.sampled_from(RULES)))
+
+
+@st.composite
+def wide_ranging(draw, shape, dtype):
+    """Of any size that the dtype has, with few significant bits so that there are ties."""
+    generator, info = torch.Generator().manual_seed(draw(st.integers(0, 99))), torch.finfo(dtype)
+    size = draw(st.sampled_from([1, 1, 100, info.max / 4, info.tiny, info.tiny / 1000]))
+    x = torch.randn(shape, generator=generator).bfloat16().double() * size
+    x *= (
+        2.0
+        ** -torch.randint(draw(st.sampled_from([1, 5, 150])), shape, generator=generator).double()
+    )
+    for special in draw(st.sets(st.sampled_from([0.0, math.inf, math.nan]), max_size=1)):
+        x[torch.rand(shape, generator=generator) < draw(st.sampled_from([0.03, 0.9]))] = special
+    return x.to(dtype)
+
+
 dtypes = st.sampled_from(DTYPES)
 seeds = st.integers(0, 2**64 - 1)
 

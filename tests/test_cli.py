@@ -11,7 +11,20 @@ def test_show_prints_limits_and_values(capsys):
     assert "0.0 0.5 1.0 1.5 2.0 3.0 4.0 6.0" in report
 
 
-@pytest.mark.parametrize("spec", ["float64", "float16", "e8m0", "int1", "posit(2,4)", "fixed(8,8)"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "float64",
+        "float16",
+        "e8m0",
+        "int1",
+        "posit(2,4)",
+        "fixed(8,8)",
+        "nf4",
+        "nvfp4",
+        "table([5])",
+    ],
+)
 def test_show_is_short_for_any_format(spec, capsys):
     assert main(["show", spec]) == 0
     report = capsys.readouterr().out

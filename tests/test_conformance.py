@@ -1,5 +1,6 @@
 """The checker is itself checked: planted faults must fail a run."""
 
+import dataclasses
 import shlex
 import sys
 
@@ -14,12 +15,13 @@ from qfast._call import _cached
 from qfast._cli import main
 from qfast._plan import make_plan
 from qfast.conformance import reference
+from qfast.conformance.direct import ask_qref
 from qfast.conformance.oracles import ORACLES
-from qfast.conformance.questions import ask_qref
 from qfast.conformance.run import run
 from qfast.conformance.selection import Selection
 from qfast.conformance.subjects import backend_subject
 from qfast.conformance.suite import Suite
+from qref import _scale_rules
 from qref._formats import names, overflow_rules
 
 from .helpers import assert_same_bits
@@ -55,7 +57,7 @@ def draws_differently(name, change):
 
 
 def skips_the_last_element(x, fmt, rounding, *, out, **options):
-    out[:-1] = quantize(x, fmt, rounding, **options)[:-1]
+    out[..., :-1] = quantize(x, fmt, rounding, **options)[..., :-1]
     return out
 
 
@@ -139,7 +141,7 @@ def reference_ties_away(monkeypatch):
     reference._decisions.cache_clear()
 
 
-@pytest.mark.parametrize("oracle", ORACLES, ids=lambda oracle: oracle.name)
+@pytest.mark.parametrize("oracle", ORACLES[:-1], ids=lambda oracle: oracle.name)
 def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):
     pytest.importorskip(oracle.package)
     fmt = "posit(9,2)" if oracle.name == "softposit" else "e5m2"
@@ -199,3 +201,50 @@ def test_a_missing_oracle_is_unavailable_and_not_passed(monkeypatch, capsys):
     assert ".[conformance]" in report
     assert main(["conformance", "--format", "e2m1", "--oracle", "gfloat"]) == 2
     assert "gfloat is not installed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("spec", "wrong"),
+    [
+        ("mxfp4", "scaled(e2m1,32,rule=even)"),
+        ("mxfp8", "scaled(e4m3,16)"),
+        ("scaled(e4m3,32,rule=rceil)", "scaled(e4m3,32,rule=ceil)"),
+        ("nvfp4", "nvfp4_torchao"),
+        ("table([1,4,16],thresholds=[2,8])", "table([1,4,16],thresholds=[2,8.000001])"),
+    ],
+)
+def test_a_neighbouring_format_fails(spec, wrong, monkeypatch):
+    monkeypatch.setattr(
+        qfast, "quantize", lambda x, _, *rest, **options: quantize(x, wrong, *rest, **options)
+    )
+    assert (
+        main(["conformance", "--format", spec, "--rounding", "nearest", "--backend", "scalar"]) == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "function", "fault"),
+    [
+        ("e5m2", "encode", lambda codes: codes & 0x7F),
+        ("posit8", "decode", torch.nan_to_num),
+        (
+            "mxfp4",
+            "pack",
+            lambda packed: dataclasses.replace(packed, scales=packed.scales.clamp(min=1)),
+        ),
+    ],
+)
+def test_wrong_codes_fail(spec, function, fault, monkeypatch):
+    right = getattr(qfast, function)
+    monkeypatch.setattr(qfast, function, lambda *rest, **options: fault(right(*rest, **options)))
+    assert (
+        main(["conformance", "--format", spec, "--rounding", "nearest", "--backend", "scalar"]) == 1
+    )
+
+
+@pytest.mark.parametrize("oracle", ["gfloat", "torchao"])
+def test_the_block_oracles_catch_a_wrong_rule(oracle, monkeypatch):
+    pytest.importorskip(oracle)
+    exponent = _scale_rules._exponent
+    monkeypatch.setattr(_scale_rules, "_exponent", lambda fmt, amax: exponent(fmt, amax * 9 / 8))
+    assert main(["conformance", "--format", "mxfp4", "--oracle", oracle]) == 1

@@ -19,14 +19,15 @@ from .helpers import DTYPES, ROOT, assert_same_bits, normal, run_python
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 
+@pytest.mark.parametrize("fmt", ["e2m1", "nf4", "nvfp4", "scaled(e2m1,channel)"])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t(), lambda x: x[:, 3:]])
-def test_the_thread_count_changes_nothing(backend, view):
+def test_the_thread_count_changes_nothing(backend, view, fmt):
     x, before = view(normal(601, 499)), torch.get_num_threads()
     results = []
     try:
         for threads in (1, 2, 3, 7):
             torch.set_num_threads(threads)
-            results.append(qfast.quantize(x, "e2m1", "stochastic", seed=1, offset=2))
+            results.append(qfast.quantize(x, fmt, "stochastic", seed=1, offset=2))
     finally:
         torch.set_num_threads(before)
     for result in results[1:]:
@@ -59,11 +60,21 @@ def test_python_threads_keep_their_own_backend():
 
 @pytest.mark.parametrize(
     "spec",
-    ["e8m0", "bfloat16", "float(11,4)", "float(3,2,bias=1070)", "fixed(6,148)", "posit(12,4)"],
+    [
+        "e8m0",
+        "bfloat16",
+        "float(11,4)",
+        "float(3,2,bias=1070)",
+        "fixed(6,148)",
+        "posit(12,4)",
+        "scaled(e4m3,4)",
+        "scaled(nf4,4,scale=float32,rule=absmax)",
+    ],
 )
 def test_flush_to_zero_changes_nothing(backend, spec):
     fmt = qfast.get_format(spec)
-    inputs = [strategies.edge_cases(fmt, dtype) for dtype in DTYPES]
+    edges = qfast.get_format("bfloat16") if isinstance(fmt, qfast.Scaled) else fmt
+    inputs = [strategies.edge_cases(edges, dtype) for dtype in DTYPES]
 
     def results():
         _cached.cache_clear()  # the constants must not depend on it either
@@ -113,6 +124,9 @@ def test_no_memory_beyond_the_output(tmp_path):
         for view in (x, x.t(), x[:, 1:]):
             qfast.quantize(view, "e4m3", "stochastic")
             qfast.quantize(view, "e4m3", dtype=torch.half)
+            qfast.quantize(view, "uint8", scale=view[0], zero_point=3)
+            for fmt in ("mxfp4", "nvfp4", "nf4", "scaled(e4m3,1)", "scaled(e4m3,channel)"):
+                qfast.quantize(view, fmt, axis=0)
         print((peak() - before) // 1024)
     """
     assert 60 <= int(run_python(code, tmp_path)) <= 68

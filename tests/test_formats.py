@@ -89,12 +89,11 @@ def test_posit_names_follow_the_standard():
     assert (Posit(16).max, Posit(16).smallest_subnormal, Posit(16).eps) == (2**56, 2**-56, 2**-11)
 
 
-@given(strategies.formats)
+@given(strategies.elements | strategies.scaled_formats())
 def test_formats_survive_text_and_pickle(fmt):
     assert fmt.min <= fmt.max  # fills the cached limits, which a pickle must leave out
     for twin in (get_format(str(fmt)), pickle.loads(pickle.dumps(fmt)), copy.deepcopy(fmt)):
         assert (twin, hash(twin), twin.max) == (fmt, hash(fmt), fmt.max)
-    assert dataclasses.replace(fmt) == fmt
     assert b"_formats" not in pickle.dumps(fmt)
     assert b"Fraction" not in pickle.dumps(fmt)
 

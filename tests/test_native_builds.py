@@ -34,6 +34,11 @@ FORMATS = (
     "fixed(8,4)",
     "fixed(6,147)",
     "posit(12,4)",
+    "nf4",
+    "mxfp4",
+    "nvfp4",
+    "scaled(posit(6,1),5,scale=e5m2,rule=rceil)",
+    "scaled(nf4,64,scale=float32,rule=absmax)",
 )
 
 
@@ -119,3 +124,19 @@ def test_layouts(builds):
         for in_use in builds.values():
             with in_use():
                 assert_same_bits(qfast.quantize(x, "e2m1", "stochastic", **options), expected)
+
+
+def test_layouts_of_scales(builds):
+    x = normal(70, 2112)
+    large_table = qfast.Table(torch.linspace(-3, 3, 1000))
+    calls = [(x, large_table, {}), (x[:, 1:], "uint8", {"scale": x[0, 1:].abs(), "zero_point": 9})]
+    for block in (1, 7, 16, 32, 64, (16, 16), (128, 128), "axis", "channel", "tensor"):
+        for view in (x, x.t(), x[:, 3:], x[:9].half(), x[:9].double()):
+            calls += [(view, qfast.Scaled("e2m1", block), {"axis": axis}) for axis in (0, 1)]
+    for view, fmt, options in calls:
+        expected = qfast.quantize(view, fmt, "stochastic", seed=1, **options)
+        for in_use in builds.values():
+            with in_use():
+                assert_same_bits(
+                    qfast.quantize(view, fmt, "stochastic", seed=1, **options), expected
+                )

@@ -23,7 +23,20 @@ def e2m1(x):
     ],
 )
 def test_opcheck(x, rounding, key, noise, dtype):
-    arguments = (x.requires_grad_(), "e4m3", rounding, "standard", 8, key, 3, noise, dtype)
+    arguments = (
+        x.requires_grad_(),
+        "e4m3",
+        rounding,
+        "standard",
+        8,
+        key,
+        3,
+        noise,
+        dtype,
+        -1,
+        None,
+        None,
+    )
     results = torch.library.opcheck(torch.ops.qfast.quantize.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

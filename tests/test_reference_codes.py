@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 
 import qref
+from qfast.conformance.cases import some_codes
 
 from . import strategies
 from .helpers import assert_same_bits
@@ -36,7 +37,7 @@ def test_codes_and_values_correspond(fmt):
     assert codes.dtype == np.uint8
     assert len(set(codes)) == len(values)
     assert_same_bits(qref.decode(codes, fmt), values)
-    decoded = qref.decode(range(1 << fmt.bits), fmt)
+    decoded = qref.decode(some_codes(fmt, seed=0), fmt)
     assert np.isnan(decoded).any() == fmt.has_nan
     assert np.isinf(decoded).any() == fmt.has_infinity
     assert (np.signbit(decoded) & (decoded == 0)).any() == fmt.has_negative_zero

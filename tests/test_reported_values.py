@@ -89,3 +89,27 @@ def test_every_posit_width_trains(width):
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 100
+
+
+RCEIL = "scaled(e4m3,32,rule=rceil)"
+
+SCALED_CASES = {
+    "floor clips the largest": ("mxfp8", [957, 1], [896, 1]),
+    "rceil does not": (RCEIL, [957, 1], [960, 1]),
+    "amax just under a power of two": ("mxfp8", [256 - 2**-16], [224]),
+    "amax just over a boundary": (RCEIL, [7168 + 2**-11, 2**-5], [7168, 0]),
+    "amax is not rounded first": ("mxfp8", [1.999], [1.75]),
+    "a tiny block": ("mxfp8", [2**-120, 0], [2**-120, 0]),
+    "blocks end with the row": ("mxfp4", [[1000] * 33, [1] * 33], [[768] * 33, [1] * 33]),
+    "NaN spoils one block": ("mxfp8", [NAN] + [1] * 32, [NAN] * 32 + [1]),
+    "all zeros": ("nvfp4", [0] * 16, [0] * 16),
+    "zeros beside a full block": ("nvfp4", [0] * 16 + [2688] * 16, [0] * 16 + [2688] * 16),
+}
+
+
+@pytest.mark.parametrize("case", SCALED_CASES)
+def test_scaled(backend, case):
+    fmt, x, expected = SCALED_CASES[case]
+    x = torch.tensor(x, dtype=torch.float32)
+    check(x, fmt, {}, expected)
+    assert_same_bits(qfast.pack(x, fmt).unpack(), expected)

@@ -1,13 +1,26 @@
 """Other people's implementations, which qref is checked against."""
 
 import importlib
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from typing import NamedTuple
 
 from ..results import Comparison
 from ..selection import Selection
 from ..suite import Suite
+
+
+@contextmanager
+def _no_warnings_logged() -> Iterator[None]:
+    """torchao logs each GPU library of its own that it cannot load, and none is needed here."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 class Oracle(NamedTuple):
@@ -18,8 +31,9 @@ class Oracle(NamedTuple):
     def status(self) -> tuple[str, str | None]:
         """The package's version, and why it cannot be used, if it cannot."""
         try:
-            importlib.import_module(self.package)
-            importlib.import_module(self.adapter, __name__)
+            with _no_warnings_logged():
+                importlib.import_module(self.package)
+                importlib.import_module(self.adapter, __name__)
             return metadata.version(self.package), None
         except Exception as error:  # a broken package can raise anything
             if isinstance(error, ModuleNotFoundError) and error.name == self.package:
@@ -36,4 +50,5 @@ ORACLES = (
     Oracle("ml_dtypes", "ml_dtypes", ".numpy_casts"),
     Oracle("mpfr", "gmpy2", ".mpfr"),
     Oracle("torch", "torch", ".torch_casts"),
+    Oracle("torchao", "torchao", ".torchao_blocks"),
 )

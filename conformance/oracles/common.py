@@ -5,19 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import qref
-from qref import Format
+from qref import Format, Scaled
 
-from ..cases import Floats, generator_for
+from ..block_cases import block_rows
+from ..cases import Codes, Floats, generator_for, some_codes
 from ..results import Comparison
 from ..selection import Selection
 from ..suite import Inputs, Question, Suite
 
-Codes = NDArray[np.uint64]
-
-_LISTED_CODES = 1024
 _OPERAND_SETS = 48
 _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "dot": 8}
 
@@ -51,18 +48,22 @@ def compare_rounding(
         )
 
 
-def some_codes(suite: Suite) -> Codes:
-    """Every code of a format of up to 10 bits. Otherwise the edges and a sample."""
-    bits = suite.fmt.bits
-    if 1 << bits <= _LISTED_CODES:
-        return np.arange(1 << bits, dtype=np.uint64)
-    top, half = suite.fmt._top_code, 1 << (bits - 1)
-    edges = [
-        (base + step) % (2 * half) for base in (0, top, half, half + top) for step in range(-2, 3)
-    ]
-    random = generator_for(suite.seed, suite.fmt, "codes")
-    sample = random.integers(0, 2 * half, _LISTED_CODES // 4, np.uint64)
-    return np.concatenate([np.array(edges, np.uint64), sample])
+def compare_blocks(
+    fmt: Scaled, selection: Selection, dtype: torch.dtype, ask: Callable[[Any], Any], finite: bool
+) -> Iterator[Comparison]:
+    """`ask` takes an array with a block in each row. The operands are each element and its amax."""
+    if not selection.covers("nearest_even", "standard"):
+        return
+    for rows in block_rows(fmt, dtype, selection.seed):
+        x = (rows[rows.isfinite().all(1)] if finite else rows).numpy()
+        amax = np.broadcast_to(np.abs(x).max(1, keepdims=True), x.shape)
+        x64, amax, expected, got = (
+            np.asarray(array, dtype=np.float64).ravel()
+            for array in (x, amax, qref.quantize(x, fmt), ask(x))
+        )
+        yield Comparison(
+            fmt, (x64, amax), expected, got, detail=f"{x.dtype}, with its block's amax"
+        )
 
 
 def compare_codes(
@@ -74,7 +75,8 @@ def compare_codes(
     """What each code is worth, and each value's code. Codes are shown as numbers."""
     if not selection.covers("nearest_even", "standard"):
         return
-    fmt, codes = suite.fmt, some_codes(suite)
+    fmt = suite.fmt
+    codes = some_codes(fmt, suite.seed)
     values = qref.decode(codes, fmt)
     decoded = np.asarray(decode(codes), dtype=np.float64)
     yield Comparison(fmt, (codes.astype(np.float64),), values, decoded, "decode")
@@ -97,7 +99,9 @@ def compare_operation(
         return
     fmt, arity = suite.fmt, _ARITY.get(operation, 1)
     random = generator_for(suite.seed, fmt, operation, rounding)
-    anywhere = qref.decode(random.choice(some_codes(suite), (arity, _OPERAND_SETS // 2)), fmt)
+    anywhere = qref.decode(
+        random.choice(some_codes(fmt, suite.seed), (arity, _OPERAND_SETS // 2)), fmt
+    )
     # Operands of one size are the ones whose sums cancel and whose low bits matter.
     nearby = qref.quantize(random.normal(0, 2, (arity, _OPERAND_SETS // 2)), fmt)
     operands = np.concatenate([anywhere, nearby], axis=1)

@@ -6,17 +6,18 @@ from functools import partial
 
 import gfloat
 import numpy as np
+import torch
 from gfloat import formats
 from gfloat.types import Domain, Signedness
 
 import qref
-from qref import Float, Format
+from qref import Float, Format, Scaled
 
 from ..cases import Floats
 from ..results import Comparison
 from ..selection import Selection
 from ..suite import Question, Suite
-from .common import compare_codes, compare_rounding
+from .common import compare_blocks, compare_codes, compare_rounding
 
 _MODES = {
     "nearest_even": gfloat.RoundMode.TiesToEven,
@@ -66,7 +67,20 @@ def _round(info: gfloat.FormatInfo, question: Question) -> Floats:
     return gfloat.round_ndarray(info, x, mode, saturates, noise, question.random_bits)
 
 
+def _compare_mx(fmt: Scaled, selection: Selection) -> Iterator[Comparison]:
+    for name in ("mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4_e2m1", "mxint8"):
+        if qref.get_format(name.removesuffix("_e2m1")) == fmt:
+            info = getattr(formats, f"format_info_{name}")
+            ask = partial(gfloat.quantize_block, info, compute_scale=gfloat.compute_scale_amax)
+            # It has no rule for a block that is not finite.
+            yield from compare_blocks(
+                fmt, selection, torch.float64, partial(np.apply_along_axis, ask, 1), finite=True
+            )
+
+
 def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
+    if isinstance(suite.fmt, Scaled):
+        yield from _compare_mx(suite.fmt, selection)
     info = _description(suite.fmt)
     if info is None:
         return

@@ -1,4 +1,4 @@
-// What a kernel is told about a rounding. qfast/_constants.py derives it, in the same order.
+// What a kernel is told about a rounding. Python derives it, in the same order.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,10 @@
 namespace qfast {
 
 enum class DType : uint64_t { float16, bfloat16, float32, float64 };
+
+constexpr int64_t bytes_of(DType dtype) {
+  return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+}
 
 // Floats and fixed point differ only in where their step stops shrinking, so both are grids.
 enum class Shape : uint64_t { grid, posit };
@@ -70,6 +74,48 @@ struct Rounding {
   uint64_t normalizes;  // the carrier's subnormals need their true exponents
   uint64_t wraps;
   Constants<T> constants;
+};
+
+// Each array is padded, so that a lookup may load whole vectors from anywhere in use.
+struct Table {
+  int levels;  // of the search, which covers 2^levels values
+  // Level l of the search starts at entry 2^l. An input above a threshold goes up.
+  const char* thresholds;
+  const char* results;  // each value, as the output holds it
+  const char* exact;    // each value in float64, and then the largest again
+};
+
+enum class Rule : uint64_t { none, given, power_of_two, absmax, two_level, two_level_torchao };
+
+struct Scaling {
+  Rule rule;
+  uint64_t single;   // the recipe is in float32, although the carrier is float64
+  uint64_t guarded;  // the element needs `guard_quotient`
+  // Patterns of the carrier.
+  uint64_t largest;      // what a value is limited to
+  uint64_t element_max;  // the element's largest value
+  uint64_t reach;        // that, times the largest scale
+  uint64_t least;        // the least scale
+  // Powers of two.
+  uint64_t carry;  // added to amax before its exponent is taken
+  uint64_t emax;
+  uint64_t lowest_field, highest_field;  // the range of the scale's exponent field
+
+  // Whether an input is divided by its first factor, and not multiplied.
+  constexpr bool divides() const { return rule == Rule::given || rule == Rule::absmax; }
+};
+
+enum class Family : uint64_t { floating, fixed, posit, table };
+
+struct Coding {
+  Family family;
+  int64_t bits;
+  int64_t man_bits, es;
+  int64_t quantum;  // the exponent of the finest step
+  uint64_t is_signed, has_zero, has_subnormals, has_infinity;
+  uint64_t top_code;
+  uint64_t nan_code;       // all ones if there is none
+  BySign<uint64_t> limit;  // the largest magnitudes, as float64 patterns
 };
 
 }  // namespace qfast

@@ -7,10 +7,12 @@
 
 #if defined(_MSC_VER)
 #define QFAST_INLINE __forceinline
+#define QFAST_INLINE_LAMBDA
 #define QFAST_RARELY(condition) (condition)
 #define QFAST_UNROLL
 #else
 #define QFAST_INLINE inline __attribute__((always_inline))
+#define QFAST_INLINE_LAMBDA __attribute__((always_inline))
 #define QFAST_RARELY(condition) __builtin_expect(!!(condition), 0)
 #define QFAST_UNROLL _Pragma("GCC unroll 16")
 #endif
@@ -28,12 +30,19 @@ struct ScalarLanes {
   using Signed = S;        // the same bits, signed
   using Real = R;          // the same bits, floating point
   using Doubles = double;  // as many lanes of float64
+  using Singles = float;   // and of float32
   static constexpr int count = 1;
 
   // A shift by the lane's width or more, or by a negative count, gives zero.
   static QFAST_INLINE W shl(W x, W n) { return n < 8 * sizeof(W) ? x << n : 0; }
   static QFAST_INLINE W shr(W x, W n) { return n < 8 * sizeof(W) ? x >> n : 0; }
   static QFAST_INLINE bool any_less(S a, S b) { return a < b; }
+  // An entry of an array of `size` words, which is readable for 16 words at least.
+  static QFAST_INLINE W lookup(const char* array, int64_t /*size*/, W index) {
+    W word;
+    std::memcpy(&word, array + index * sizeof word, sizeof word);
+    return word;
+  }
   template <class To, class From>
   static QFAST_INLINE To convert(From x) {
     return static_cast<To>(x);

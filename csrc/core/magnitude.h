@@ -47,9 +47,7 @@ QFAST_INLINE V draw_across_binades(V rest, V step, V noise, const Constants<V>& 
                          (mode == Mode::stochastic ? 1.0 : 0.5);
   const auto margin = L::template convert<typename L::Real>((x_over_lo - 1.0) * draws -
                                                             needed * (hi_over_lo - 1.0));
-  // stochastic_c takes a tie up only when R is even, and so `room` is odd.
-  const V on_tie = mode == Mode::stochastic_c ? step & (0 - (room & 1)) : step;
-  return margin > 0 ? step : margin == 0 ? on_tie : V{};
+  return by_margin<mode>(margin, room, step);
 }
 
 // The result for a magnitude below a grid's smallest value, whose v is its significand shifted

@@ -53,6 +53,14 @@ QFAST_INLINE V headroom(V noise, const Constants<V>& k) {
   return shr(~noise, k.unused_bits);
 }
 
+// `step` if K + R >= 2^N, and otherwise zero. `margin` has the sign of v + u - 1, taking u as it is
+// for `stochastic_b` in `stochastic_c`, which takes a tie up only when R is even and so `room` odd.
+template <Mode mode, class Real, class V>
+QFAST_INLINE V by_margin(Real margin, V room, V step) {
+  const V on_tie = mode == Mode::stochastic_c ? step & (0 - (room & 1)) : step;
+  return margin > 0 ? step : margin == 0 ? on_tie : V{};
+}
+
 // Whether K + R >= 2^N, for a v of any length: fraction / 2^(lane_bits + zeros).
 template <Mode mode, class V>
 QFAST_INLINE auto draws_up(V fraction, V zeros, V noise, const Constants<V>& k) {

@@ -14,20 +14,62 @@ constexpr int64_t whole_granules(int64_t count) {
   return (count + granule - 1) / granule * granule;
 }
 
-constexpr int64_t bytes_of(DType dtype) {
-  return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
-}
-
 // Philox reads and fills whole batches of counters. Every build's batch divides this one.
 constexpr int64_t philox_batch = 48;
 
-// With `stream`, `dst` is aligned to a cache line and bypasses the cache where the build can.
-using RoundLoop = void (*)(const Rounding<uint64_t>& rounding, const char* src, char* dst,
-                           const uint32_t* words, int64_t count, bool stream);
+// The processor's own prefetcher stops at each page boundary.
+constexpr int64_t prefetch_distance = 4096;
+
+struct Run {
+  const char* src;
+  char* dst;
+  const uint32_t* words;  // a random word for each element, in a stochastic mode
+  int64_t count;
+  bool stream;      // `dst` is aligned to a cache line, and bypasses the cache where the build can
+  uintptr_t ahead;  // as many bytes are prefetched from here. It need not be a valid address
+};
+
+using RoundLoop = void (*)(const Rounding<uint64_t>& rounding, const Run& run);
+using TableLoop = void (*)(const Table& table, const Rounding<uint64_t>& rounding, const Run& run);
+
+// Element i takes data[i >> shift]. A shift is zero, or spans a granule at least.
+struct Spread {
+  static constexpr int constant = 62;
+  const char* data;
+  int shift;
+};
+
+// `after` is spread as `before` is.
+using FusedLoop = void (*)(const Rounding<uint64_t>& rounding, const Scaling& scaling,
+                           const Spread& before, const char* after, const Run& run);
+
+// An entry for each block.
+struct BlockScales {
+  char *amax, *scale, *before, *after;
+};
+
+// These work on one carrier, float32 or float64.
+struct ScaleLoops {
+  // Blocks of `length`, of which the first has `phase` elements behind it. `count` may be ragged.
+  void (*raise_maxima)(const char* src, int64_t count, int64_t length, int64_t phase,
+                       bool finite_only, char* maxima);
+  // Fills in the rest from each amax, and returns the tensor scale.
+  uint64_t (*choose)(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
+                     uint64_t tensor_amax, const BlockScales& blocks, int64_t count);
+  void (*divide)(const Scaling& scaling, const Spread& before, const char* src, char* dst,
+                 int64_t count);
+  void (*multiply)(const Scaling& scaling, const Spread& after, const char* src, char* dst,
+                   int64_t count, bool stream);
+  void (*shift)(const Spread& zero_point, bool subtracts, char* data, int64_t count);
+};
 
 struct Kernels {
   const char* name;
   RoundLoop (*round_loop)(Shape shape, Mode mode, DType dtype);
+  TableLoop (*table_loop)(Mode mode, DType carrier);
+  const ScaleLoops& (*scale_loops)(DType carrier);
+  // For float32 and a grid, with no guard or zero point. Null for a mode that has none.
+  FusedLoop (*fused_loop)(Mode mode, bool divides, int shift);
   // Exact conversions between float32 and another dtype.
   void (*to_float32)(DType from, const char* src, char* dst, int64_t count);
   void (*from_float32)(DType to, const char* src, char* dst, int64_t count);

@@ -9,6 +9,13 @@ namespace qfast::QFAST_ISA {
 
 template <>
 struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE V32 lookup(const char* array, int64_t size, V32 index) {
+    if (size > 16) return lookup_each(array, index);
+    const auto pick = [=](int at) {
+      return V32(_mm256_permutevar8x32_epi32(load<__m256i>(array + at), __m256i(index)));
+    };
+    return size <= 8 ? pick(0) : Signed(index) > 7 ? pick(32) : pick(0);
+  }
   static QFAST_INLINE V32 shl(V32 x, V32 n) {
     return V32(_mm256_sllv_epi32(__m256i(x), __m256i(n)));
   }
@@ -22,6 +29,9 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE V64 lookup(const char* array, int64_t, V64 index) {
+    return lookup_each(array, index);
+  }
   static QFAST_INLINE V64 shl(V64 x, V64 n) {
     return V64(_mm256_sllv_epi64(__m256i(x), __m256i(n)));
   }
@@ -60,6 +70,12 @@ QFAST_INLINE __m128i pack_bfloat16(V32 x) {
 QFAST_INLINE __m128i pack_words(V64 x) {
   const V32 low_words{0, 2, 4, 6, 0, 2, 4, 6};
   return _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(__m256i(x), __m256i(low_words)));
+}
+
+QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
+  const V32 even = V32(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));
+  const V32 odd = V32(_mm256_shuffle_ps(__m256(a), __m256(b), 0xDD));
+  return V32(_mm256_permute4x64_epi64(__m256i(max(even, odd)), 0xD8));
 }
 
 using PhiloxLanes = V64;

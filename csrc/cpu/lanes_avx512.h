@@ -9,6 +9,10 @@ namespace qfast::QFAST_ISA {
 
 template <>
 struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE V32 lookup(const char* array, int64_t size, V32 index) {
+    if (size <= 16) return V32(_mm512_permutexvar_epi32(__m512i(index), load<__m512i>(array)));
+    return V32(_mm512_i32gather_epi32(__m512i(index), array, 4));
+  }
   static QFAST_INLINE V32 shl(V32 x, V32 n) {
     return V32(_mm512_sllv_epi32(__m512i(x), __m512i(n)));
   }
@@ -22,6 +26,11 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE V64 lookup(const char* array, int64_t size, V64 index) {
+    if (size > 16) return V64(_mm512_i64gather_epi64(__m512i(index), array, 8));
+    return V64(
+        _mm512_permutex2var_epi64(load<__m512i>(array), __m512i(index), load<__m512i>(array + 64)));
+  }
   static QFAST_INLINE V64 shl(V64 x, V64 n) {
     return V64(_mm512_sllv_epi64(__m512i(x), __m512i(n)));
   }
@@ -55,6 +64,14 @@ QFAST_INLINE V64 load_words(const void* src) {
 QFAST_INLINE __m256i pack_float16(V32 x) { return _mm512_cvtps_ph(__m512(x), _MM_FROUND_TO_ZERO); }
 QFAST_INLINE __m256i pack_bfloat16(V32 x) { return _mm512_cvtepi32_epi16(__m512i(x >> 16)); }
 QFAST_INLINE __m256i pack_words(V64 x) { return _mm512_cvtepi64_epi32(__m512i(x)); }
+
+QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
+  const V32 even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  const auto pick = [=](V32 lanes) {
+    return V32(_mm512_permutex2var_epi32(__m512i(a), __m512i(lanes), __m512i(b)));
+  };
+  return max(pick(even), pick(even + 1));
+}
 
 using PhiloxLanes = V64;
 constexpr int philox_ways = 6;

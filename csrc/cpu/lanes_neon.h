@@ -10,6 +10,12 @@ namespace qfast::QFAST_ISA {
 // NEON reads only the low byte of a shift count, as signed, so counts are capped first.
 template <>
 struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE V32 lookup(const char* array, int64_t size, V32 index) {
+    if (size > 16) return lookup_each(array, index);
+    const uint8x16_t bytes = uint8x16_t(index * 0x04040404 + 0x03020100);
+    return V32(size <= 4 ? vqtbl1q_u8(load<uint8x16_t>(array), bytes)
+                         : vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(array)), bytes));
+  }
   static QFAST_INLINE int32x4_t capped(V32 n) { return int32x4_t(vminq_u32(n, vdupq_n_u32(32))); }
   static QFAST_INLINE V32 shl(V32 x, V32 n) { return vshlq_u32(x, capped(n)); }
   static QFAST_INLINE V32 shr(V32 x, V32 n) { return vshlq_u32(x, -capped(n)); }
@@ -18,6 +24,9 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE V64 lookup(const char* array, int64_t, V64 index) {
+    return lookup_each(array, index);
+  }
   static QFAST_INLINE int64x2_t capped(V64 n) { return int64x2_t(n < 64 ? n : V64{64, 64}); }
   static QFAST_INLINE V64 shl(V64 x, V64 n) { return V64(vshlq_u64(uint64x2_t(x), capped(n))); }
   static QFAST_INLINE V64 shr(V64 x, V64 n) { return V64(vshlq_u64(uint64x2_t(x), -capped(n))); }
@@ -39,6 +48,8 @@ QFAST_INLINE V64 load_words(const void* src) { return V64(vmovl_u32(load<uint32x
 QFAST_INLINE float16x4_t pack_float16(V32 x) { return vcvt_f16_f32(float32x4_t(x)); }
 QFAST_INLINE uint16x4_t pack_bfloat16(V32 x) { return vshrn_n_u32(x, 16); }
 QFAST_INLINE uint32x2_t pack_words(V64 x) { return vmovn_u64(uint64x2_t(x)); }
+
+QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) { return vpmaxq_u32(a, b); }
 
 using PhiloxLanes = V32;
 constexpr int philox_ways = 4;

@@ -10,9 +10,10 @@
 namespace qfast {
 
 // Strides and positions. `src` and `dst` count bytes. `noise` counts bytes of given noise, or
-// elements in row-major order when the noise is seeded.
+// elements in row-major order when the noise is seeded. `scale` counts scales, and moves once a
+// block.
 struct Offsets {
-  int64_t src, dst, noise;
+  int64_t src, dst, noise, scale;
 
   void add(const Offsets& step, int64_t times) {
     src += step.src * times;
@@ -24,6 +25,7 @@ struct Offsets {
 struct Dim {
   int64_t size;
   Offsets stride;
+  int64_t block;  // how many elements in a row share a scale, from 1 to `size`
 };
 
 class Layout {
@@ -31,7 +33,7 @@ class Layout {
   // Dimensions of size 1 are dropped, and 2^63 elements cannot fill more of the others than this.
   static constexpr int max_dims = 64;
 
-  Layout(int64_t size, Offsets stride) : count_(size), ndim_(1) { dims_[0] = {size, stride}; }
+  Layout(int64_t size, Offsets stride) : count_(size), ndim_(1) { dims_[0] = {size, stride, size}; }
 
   explicit Layout(std::vector<Dim> dims) {
     for (const Dim& dim : dims) count_ = dim.size == 0 ? 0 : count_;
@@ -41,13 +43,9 @@ class Layout {
     for (const Dim& dim : dims) {
       if (count_ == 0 || dim.size == 1) continue;
       count_ *= dim.size;
-      if (ndim_ > 0 && continues(dims_[ndim_ - 1], dim)) {
-        dims_[ndim_ - 1].size *= dim.size;
-      } else {
-        dims_[ndim_++] = dim;
-      }
+      append(dim);
     }
-    if (ndim_ == 0) dims_[ndim_++] = {count_, {}};
+    if (ndim_ == 0) dims_[ndim_++] = {count_, {}, 1};
   }
 
   int64_t count() const { return count_; }
@@ -65,12 +63,42 @@ class Layout {
     return true;
   }
 
+  // The same elements, sharing one scale.
+  Layout as_one_block() const {
+    std::vector<Dim> dims(dims_.begin(), dims_.begin() + ndim_);
+    for (Dim& dim : dims) dim.block = dim.size;
+    return Layout(std::move(dims));
+  }
+
+  // Shortens a dimension, and gives it scales at another stride.
+  void cut(int d, int64_t size, int64_t scale_stride) {
+    count_ = count_ / dims_[d].size * size;
+    dims_[d].size = size;
+    dims_[d].stride.scale = scale_stride;
+  }
+
  private:
-  static bool continues(const Dim& inner, const Dim& outer) {
-    Offsets end{};
-    end.add(inner.stride, inner.size);
-    return end.src == outer.stride.src && end.dst == outer.stride.dst &&
-           end.noise == outer.stride.noise;
+  // Merges a dimension into the last where every operand, the scales too, simply goes on.
+  void append(const Dim& outer) {
+    if (ndim_ > 0) {
+      Dim& inner = dims_[ndim_ - 1];
+      Offsets end{};
+      end.add(inner.stride, inner.size);
+      const bool goes_on = end.src == outer.stride.src && end.dst == outer.stride.dst &&
+                           end.noise == outer.stride.noise;
+      const bool one_scale = inner.block == inner.size;
+      const bool scales_go_on = outer.block == 1 && inner.size % inner.block == 0 &&
+                                outer.stride.scale == inner.size / inner.block * inner.stride.scale;
+      if (goes_on && (one_scale || scales_go_on)) {
+        if (one_scale) {
+          inner.block *= outer.block;
+          inner.stride.scale = outer.stride.scale;
+        }
+        inner.size *= outer.size;
+        return;
+      }
+    }
+    dims_[ndim_++] = outer;
   }
 
   int64_t count_ = 1;
@@ -95,6 +123,15 @@ class Cursor {
   int64_t position() const { return position_; }
   const Offsets& at() const { return at_; }
   int64_t left_in_run() const { return layout_[0].size - index_[0]; }
+
+  // The current element's scale, and how many elements before it in this run share that.
+  int64_t scale() const {
+    int64_t offset = 0;
+    for (int d = 0; d < layout_.ndim(); ++d)
+      offset += index_[d] / layout_[d].block * layout_[d].stride.scale;
+    return offset;
+  }
+  int64_t phase() const { return index_[0] % layout_[0].block; }
 
   // Moves over `count` elements. Calls `visit(offsets, done, length)` for each run along dimension
   // 0.

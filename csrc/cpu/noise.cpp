@@ -68,7 +68,7 @@ const uint32_t* NoiseReader::read(Cursor cursor, int64_t count) {
       given_reader(noise_)(noise_.data + at.noise, stride_, length, unused_bits_, words_ + done);
     });
   } else {
-    uint64_t indices[block];
+    uint64_t indices[chunk];
     cursor.walk(count, [&](const Offsets& at, int64_t done, int64_t length) {
       const uint64_t first = noise_.offset + at.noise;
       for (int64_t i = 0; i < length; ++i) indices[done + i] = first + i * stride_;

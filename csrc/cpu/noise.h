@@ -1,4 +1,4 @@
-// Each element's random word, from a seed or from the caller, a block at a time.
+// Each element's random word, from a seed or from the caller, a chunk at a time.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,8 @@
 
 namespace qfast {
 
-// Elements handled at a time. The buffers of a block stay in the first-level cache.
-constexpr int64_t block = 1536;
+// Elements handled at a time. The buffers of a chunk stay in the first-level cache.
+constexpr int64_t chunk = 1536;
 
 struct Noise {
   // Given: integers that hold R in their low bits.
@@ -19,6 +19,11 @@ struct Noise {
   // Seeded, when there is no data.
   uint64_t key = 0;
   uint64_t offset = 0;
+
+  // The same noise, for a walk that starts at this offset.
+  Noise from(int64_t at) const {
+    return {data ? data + at : nullptr, bytes, is_signed, key, offset + at};
+  }
 };
 
 // The word of each listed element of a seed's stream.
@@ -29,7 +34,7 @@ class NoiseReader {
  public:
   NoiseReader(const Kernels& kernels, const Noise& noise, const Layout& layout, int random_bits);
 
-  // The words of up to a block of elements from `cursor` on, readable up to a whole granule.
+  // The words of up to a chunk of elements from `cursor` on, readable up to a whole granule.
   const uint32_t* read(Cursor cursor, int64_t count);
 
  private:
@@ -38,7 +43,7 @@ class NoiseReader {
   const int64_t stride_;
   const int unused_bits_;
   const bool row_major_;
-  alignas(64) uint32_t words_[block + 4 * philox_batch + granule];
+  alignas(64) uint32_t words_[chunk + 4 * philox_batch + granule];
 };
 
 }  // namespace qfast

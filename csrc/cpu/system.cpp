@@ -61,6 +61,16 @@ void run_ranges(int64_t count, int64_t grain, RangeFunction function, void* cont
   }
 }
 
+DefaultFloatingPoint::DefaultFloatingPoint(bool needed) : needed_(needed) {
+  if (!needed_) return;
+  std::fegetenv(&saved_);
+  std::fesetenv(FE_DFL_ENV);
+}
+
+DefaultFloatingPoint::~DefaultFloatingPoint() {
+  if (needed_) std::fesetenv(&saved_);
+}
+
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t huge_page = 2 << 20;

@@ -1,6 +1,7 @@
 // What the kernels ask of the machine: its instruction sets, threads and memory.
 #pragma once
 
+#include <cfenv>
 #include <cstdint>
 #include <vector>
 
@@ -36,6 +37,18 @@ void parallel_for(int64_t count, int64_t grain, Body body) {
   };
   run_ranges(count, grain, function, &body);
 }
+
+// While one lives, this thread rounds to nearest and keeps subnormals, whatever torch has set.
+class DefaultFloatingPoint {
+ public:
+  explicit DefaultFloatingPoint(bool needed);
+  DefaultFloatingPoint(const DefaultFloatingPoint&) = delete;
+  ~DefaultFloatingPoint();
+
+ private:
+  const bool needed_;
+  std::fenv_t saved_;
+};
 
 // Page faults cost more than rounding does, and one huge page takes the place of 512 of them.
 void advise_huge_pages(char* data, int64_t bytes);

@@ -34,11 +34,22 @@ QFAST_INLINE auto pack_carrier(LanesOf<dtype> x) {
   }
 }
 
-// The address may lie past the end of the input, so it is formed as an integer.
-QFAST_INLINE void prefetch([[maybe_unused]] const char* at, [[maybe_unused]] int64_t ahead) {
+template <class V>
+constexpr DType carrier_of = lane_bits<V> == 64 ? DType::float64 : DType::float32;
+
+// The address may lie past the end of the input, so it is an integer.
+template <int64_t span>
+QFAST_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
 #ifndef _MSC_VER
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + ahead));
+  QFAST_UNROLL
+  for (int64_t line = 0; line < span; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line));
+  }
 #endif
+}
+
+QFAST_INLINE uintptr_t address_ahead(const char* at) {
+  return reinterpret_cast<uintptr_t>(at) + prefetch_distance;
 }
 
 template <class V>
@@ -49,9 +60,6 @@ QFAST_INLINE V load_noise(const uint32_t* noise) {
     return load<V>(noise);
   }
 }
-
-// The processor's own prefetcher stops at each page boundary.
-constexpr int64_t prefetch_distance = 4096;
 
 template <DType dtype, int count, class V>
 QFAST_INLINE void store_all(char* dst, const V (&y)[count], bool stream) {

@@ -9,6 +9,15 @@ using V32 = uint32_t __attribute__((vector_size(QFAST_VECTOR_BYTES)));
 using V64 = uint64_t __attribute__((vector_size(QFAST_VECTOR_BYTES)));
 
 struct VectorLanes {
+  template <class V>
+  static QFAST_INLINE V lookup_each(const char* array, V index) {
+    V found{};
+    for (int lane = 0; lane < Lanes<V>::count; ++lane) {
+      found[lane] = load<Word<V>>(array + index[lane] * sizeof(Word<V>));
+    }
+    return found;
+  }
+
   template <class To, class From>
   static QFAST_INLINE To convert(From x) {
     return __builtin_convertvector(x, To);
@@ -20,6 +29,7 @@ struct VectorLanes32 : VectorLanes {
   using Signed = int32_t __attribute__((vector_size(QFAST_VECTOR_BYTES)));
   using Real = float __attribute__((vector_size(QFAST_VECTOR_BYTES)));
   using Doubles = double __attribute__((vector_size(2 * QFAST_VECTOR_BYTES)));
+  using Singles = Real;
   static constexpr int count = QFAST_VECTOR_BYTES / 4;
 };
 
@@ -28,6 +38,7 @@ struct VectorLanes64 : VectorLanes {
   using Signed = int64_t __attribute__((vector_size(QFAST_VECTOR_BYTES)));
   using Real = double __attribute__((vector_size(QFAST_VECTOR_BYTES)));
   using Doubles = Real;
+  using Singles = float __attribute__((vector_size(QFAST_VECTOR_BYTES / 2)));
   static constexpr int count = QFAST_VECTOR_BYTES / 8;
 };
 

@@ -6,6 +6,8 @@ from .base import Format
 from .fixed import Fixed
 from .floating import Float
 from .posit import Posit
+from .scaled import Scaled
+from .table import Table
 
 _OCP: dict[str, Format] = {
     "e4m3": Float(4, 3, specials="fn"),
@@ -31,6 +33,16 @@ _ML_DTYPES: dict[str, Format] = {
     "float8_e5m3fnu": Float(5, 3, specials="fn", signed=False),
 }
 
+# NormalFloat4, from QLoRA (Dettmers, Pagnoni, Holtzman and Zettlemoyer, 2023).
+_NF4 = Table(
+    [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ]
+)
+
 _INTEGER_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32)
 
 _NAMED: dict[str, Format] = {
@@ -44,6 +56,20 @@ _NAMED: dict[str, Format] = {
     **{f"int{width}": Fixed(width) for width in _INTEGER_WIDTHS},
     **{f"uint{width}": Fixed(width, signed=False) for width in _INTEGER_WIDTHS},
     **{f"posit{width}": Posit(width) for width in (8, 16, 32)},
+    "nf4": _NF4,
+}
+
+# Element, block, scale and rule.
+_SCALED: dict[str, tuple[Format, int, str, str]] = {
+    "mxfp8": (_OCP["e4m3"], 32, "e8m0", "floor"),
+    "mxfp8_e4m3": (_OCP["e4m3"], 32, "e8m0", "floor"),
+    "mxfp8_e5m2": (_OCP["e5m2"], 32, "e8m0", "floor"),
+    "mxfp6_e2m3": (_OCP["e2m3"], 32, "e8m0", "floor"),
+    "mxfp6_e3m2": (_OCP["e3m2"], 32, "e8m0", "floor"),
+    "mxfp4": (_OCP["e2m1"], 32, "e8m0", "floor"),
+    "mxint8": (Fixed(8, 6), 32, "e8m0", "floor"),
+    "nvfp4": (_OCP["e2m1"], 16, "e4m3", "two_level"),
+    "nvfp4_torchao": (_OCP["e2m1"], 16, "e4m3", "two_level_torchao"),
 }
 
 # binary<width>p<precision><signed or unsigned><extended or finite>
@@ -52,7 +78,7 @@ _P3109 = re.compile(r"binary([1-9][0-9]?)p([1-9][0-9]?)([su])([ef])")
 
 def format_names() -> list[str]:
     """The names that `get_format` knows, with the 8-bit signed, extended ones of P3109's family."""
-    return [*_NAMED, *(f"binary8p{precision}se" for precision in range(1, 8))]
+    return [*_NAMED, *(f"binary8p{precision}se" for precision in range(1, 8)), *_SCALED]
 
 
 def named_format(name: str) -> Format | None:
@@ -62,4 +88,13 @@ def named_format(name: str) -> Format | None:
         return Float(
             width - signed - (precision - 1), precision - 1, specials=specials, signed=signed
         )
+    if name in _SCALED:
+        element, block, scale, rule = _SCALED[name]
+        return Scaled(element, block, scale=scale, rule=rule)
     return _NAMED.get(name)
+
+
+def short_name(fmt: Format) -> str:
+    """For messages, since a table's text can be very long."""
+    text = str(fmt)
+    return text if len(text) <= 120 else f"{text[:60]}...{text[-50:]}"

@@ -3,7 +3,10 @@
 from .base import Format
 from .checks import check_choice, check_int
 from .fixed import Fixed
+from .names import short_name
 from .posit import Posit
+from .scaled import Scaled
+from .table import Table
 
 STOCHASTIC_MODES = ("stochastic", "stochastic_b", "stochastic_c")
 ROUNDING_MODES = (
@@ -26,7 +29,7 @@ def check_rounding(rounding: object) -> str:
 
 
 def overflow_rules(fmt: Format) -> tuple[str, ...]:
-    if isinstance(fmt, Posit):
+    if isinstance(fmt, Posit | Table | Scaled):
         return ("standard", "saturate")
     if isinstance(fmt, Fixed) and not fmt.symmetric:
         return OVERFLOW_RULES
@@ -38,7 +41,8 @@ def check_overflow(overflow: object, fmt: Format) -> str:
     allowed = overflow_rules(fmt)
     if rule not in allowed:
         raise ValueError(
-            f"overflow={rule!r} does not apply to {fmt}. Choose from: {', '.join(allowed)}"
+            f"overflow={rule!r} does not apply to {short_name(fmt)}. "
+            f"Choose from: {', '.join(allowed)}"
         )
     return rule
 
@@ -51,3 +55,25 @@ def check_seed(seed: object, offset: object) -> tuple[int | None, int]:
     """Return the seed, which may be None, and the offset."""
     key = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
     return key, check_int("offset", offset, 0, 2**63 - 1)
+
+
+def check_axis(axis: object) -> int:
+    """A scaled format checks it against the tensor too. Any other does not use it."""
+    return check_int("axis", axis, -(2**31), 2**31 - 1)
+
+
+def check_scaling(fmt: Format, has_scale: bool, has_zero_point: bool) -> None:
+    if has_scale and isinstance(fmt, Scaled):
+        raise ValueError("a scaled format chooses its own scales. Give scale= with its element")
+    # The sum of two values must be exact in float64.
+    if has_zero_point and not (isinstance(fmt, Fixed) and fmt.width <= 52):
+        raise ValueError(f"zero_point is for a Fixed of up to 52 bits, not {short_name(fmt)}")
+
+
+def check_unscaled(fmt: Format, function: str) -> Format:
+    if isinstance(fmt, Scaled):
+        raise ValueError(
+            f"{function} takes an unscaled format, not {short_name(fmt)}. "
+            "Use its element, or quantize or qfast.pack"
+        )
+    return fmt

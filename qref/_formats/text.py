@@ -1,7 +1,8 @@
 """Format text. It is parsed, never evaluated.
 
 text     = name | family "(" argument {"," argument} ")"
-argument = [keyword "="] (integer | word | text)
+argument = [keyword "="] value
+value    = number | word | text | "[" value {"," value} "]" | "(" value {"," value} ")"
 """
 
 import inspect
@@ -16,13 +17,24 @@ from .fixed import Fixed
 from .floating import Float
 from .names import named_format
 from .posit import Posit
+from .scaled import Scaled
+from .table import Table
 
 MAX_LENGTH = 1000
+MAX_TABLE_LENGTH = 4_000_000  # room for every value and threshold
 MAX_DEPTH = 4
 
-_FAMILIES: dict[str, Callable[..., Format]] = {"float": Float, "fixed": Fixed, "posit": Posit}
-_TOKEN = re.compile(r"[(),=]|[^(),=]+")
-_INTEGER = re.compile(r"[+-]?[0-9]+")
+_FAMILIES: dict[str, Callable[..., Format]] = {
+    "float": Float,
+    "fixed": Fixed,
+    "posit": Posit,
+    "table": Table,
+    "scaled": Scaled,
+}
+_TOKEN = re.compile(r"[][(),=]|[^][(),=]+")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,1000}")
+_REAL = re.compile(r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|nan)")
+_CLOSING = {"[": "]", "(": ")"}
 
 
 def get_format(spec: Format | str) -> Format:
@@ -34,12 +46,13 @@ def get_format(spec: Format | str) -> Format:
         return spec
     if not isinstance(spec, str):
         raise TypeError(f"a format must be a format object, a name or text, got {quote(spec)}")
-    if len(spec) > MAX_LENGTH:
-        raise ValueError(f"format text is too long: {len(spec)} characters, over {MAX_LENGTH}")
+    limit = MAX_TABLE_LENGTH if "table" in spec[:MAX_LENGTH].lower() else MAX_LENGTH
+    if len(spec) > limit:
+        raise ValueError(f"format text is too long: {len(spec)} characters, over {limit}")
     return _parse("".join(spec.split()).lower())
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _parse(text: str) -> Format:
     try:
         fmt = _parse_call(text) if "(" in text else named_format(text)
@@ -71,23 +84,22 @@ def _parse_call(text: str) -> Format:
 
 
 def _call(family: str, tokens: deque[str], depth: int) -> Format:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it is nested too deeply, over {MAX_DEPTH} levels")
     if family not in _FAMILIES:
         raise ValueError(f"unknown family {quote(family)}. Choose from: {', '.join(_FAMILIES)}")
     _expect(tokens, "(")
     positional: list[object] = []
     keywords: dict[str, object] = {}
     while True:
-        word = _word(tokens)
-        if _accept(tokens, "="):
+        if len(tokens) > 1 and tokens[1] == "=":
+            word = _word(tokens)
+            _expect(tokens, "=")
             if word in keywords:
                 raise ValueError(f"{quote(word)} is given twice")
-            keywords[word] = _value(_word(tokens), tokens, depth)
+            keywords[word] = _value(tokens, depth)
         elif keywords:
-            raise ValueError(f"{quote(word)} follows a keyword argument, so it needs a keyword")
+            raise ValueError(f"{_next(tokens)} follows a keyword argument, so it needs a keyword")
         else:
-            positional.append(_value(word, tokens, depth))
+            positional.append(_value(tokens, depth))
         if not _accept(tokens, ","):
             break
     _expect(tokens, ")")
@@ -96,18 +108,30 @@ def _call(family: str, tokens: deque[str], depth: int) -> Format:
     return _FAMILIES[family](*positional, **keywords)
 
 
-def _value(word: str, tokens: deque[str], depth: int) -> object:
+def _value(tokens: deque[str], depth: int) -> object:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested too deeply, over {MAX_DEPTH} levels")
+    if tokens and tokens[0] in _CLOSING:
+        closing = _CLOSING[tokens.popleft()]
+        items = [] if tokens and tokens[0] == closing else [_value(tokens, depth + 1)]
+        while _accept(tokens, ","):
+            items.append(_value(tokens, depth + 1))
+        _expect(tokens, closing)
+        return items
+    word = _word(tokens)
     if tokens and tokens[0] == "(":
         return _call(word, tokens, depth + 1)
     if _INTEGER.fullmatch(word):
         return int(word)
+    if _REAL.fullmatch(word):
+        return float(word)
     if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
         return word[1:-1]
     return {"true": True, "false": False}.get(word, word)
 
 
 def _word(tokens: deque[str]) -> str:
-    if not tokens or tokens[0] in "(),=":
+    if not tokens or tokens[0] in "[](),=":
         raise ValueError(f"expected a name or a number, found {_next(tokens)}")
     return tokens.popleft()
 

@@ -1,13 +1,15 @@
 """Stands in for the compiled module, and sends each call to runner.cpp."""
 
 import ctypes
+import math
 import struct
 import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from qfast import _call, _dense
+from qfast import _call
+from qfast._dense import grid_shape
 from qfast._memory import View, _bounds
 
 _ITEMSIZES = (2, 2, 4, 8)
@@ -33,50 +35,53 @@ def _memory(view):
 class _Kernel:
     def __init__(self, process, plan):
         self.process, self.plan = process, plan
-        self.src_bytes, self.dst_bytes = (
-            _ITEMSIZES[code] for code in struct.unpack_from("=2Q", plan)
-        )
+        source, output, work, source_codes, output_codes = struct.unpack_from("=5Q", plan)
+        self.src_bytes = source_codes or _ITEMSIZES[source]
+        self.dst_bytes = output_codes or _ITEMSIZES[output]
+        self.scale_bytes = _ITEMSIZES[work]
 
     def contiguous(self, src, dst, count, key, offset, fresh):
-        noise = (0, 0, 0, key, offset)
-        self.strided([count], src, [self.src_bytes], dst, [self.dst_bytes], noise, [1], fresh)
+        dims = [(count, self.src_bytes, self.dst_bytes, 1, 0, count)]
+        self.strided(dims, src, dst, (0, 0, 0, key, offset), (0, 0, 0, 0), fresh)
 
-    def strided(self, shape, src, src_strides, dst, dst_strides, noise, noise_strides, fresh):
-        out = View(dst, shape, dst_strides, self.dst_bytes)
-        dims = zip(shape, src_strides, dst_strides, noise_strides, strict=True)
-        request = [
-            b"!" + _words(0, len(self.plan)) + self.plan,
-            _words(len(shape), *(word for dim in dims for word in dim), *noise[1:]),
-            _memory(View(src, shape, src_strides, self.src_bytes)),
-            _memory(out),
-            _memory(View(noise[0], shape, noise_strides, noise[1])),
+    def strided(self, dims, src, dst, noise, scales, fresh):
+        shape, src_strides, dst_strides, noise_strides, _, lengths = (
+            list(zip(*dims, strict=True)) or [()] * 6
+        )
+        scale, zero_point, blocks, kept = scales
+        grid = 0 if 0 in shape else math.prod(grid_shape(shape, lengths))
+
+        def array(address, count):
+            return View(address, [count if address else 0], [self.scale_bytes], self.scale_bytes)
+
+        out, block_scales = View(dst, shape, dst_strides, self.dst_bytes), array(kept, 2 * grid + 1)
+        views = [
+            View(src, shape, src_strides, self.src_bytes),
+            out,
+            View(noise[0], shape, noise_strides, noise[1]),
         ]
-        self.process.stdin.write(b"".join(request))
+        views += [array(scale, grid), array(zero_point, grid), block_scales]
+        header = _words(len(shape), *(word for dim in dims for word in dim), *noise[1:], blocks)
+        self.process.stdin.write(
+            b"".join([b"!", _words(0, len(self.plan)), self.plan, header, *map(_memory, views)])
+        )
         self.process.stdin.flush()
-        low, size = _span(out)
-        answer = self.process.stdout.read(size)
-        assert len(answer) == size, "the runner died: see its report on stderr"
-        ctypes.memmove(low, answer, size)
+        accepted = self.process.stdout.read(1)
+        assert accepted, "the runner died: see its report on stderr"
+        for low, size in map(_span, (out, block_scales)):
+            ctypes.memmove(low, self.process.stdout.read(size), size)
+        return accepted == b"\1"
 
 
 @contextmanager
 def remote_build(command):
     """Gives a context manager, inside which `qfast.quantize` runs in that process."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        native = SimpleNamespace(
-            Kernel=lambda build, plan: _Kernel(process, plan),
-            Noise=SimpleNamespace(
-                seeded=lambda key, offset: (0, 0, 0, key, offset),
-                given=lambda data, itemsize, is_signed: (data, itemsize, is_signed, 0, 0),
-            ),
-        )
+        native = SimpleNamespace(Kernel=lambda build, plan: _Kernel(process, plan))
 
         @contextmanager
         def in_use():
-            with (
-                mock.patch.multiple(_call, native=native, _cached=_call._derive),
-                mock.patch.object(_dense, "native", native),
-            ):
+            with mock.patch.multiple(_call, native=native, _cached=_call._derive):
                 yield
 
         yield in_use

@@ -1,11 +1,10 @@
 // Runs the kernels with no Python, for an emulator or a sanitizer. remote.py is the other end.
 #include <cstdio>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "cpu/quantize.h"
+#include "cpu/job.h"
 #include "cpu/system.h"
 
 namespace {
@@ -24,30 +23,37 @@ int64_t read_word() {
 // An allocation of exactly the bytes that an operand spans, so that ASan sees any stray access.
 struct Memory {
   Memory() : origin(read_word()), bytes(read_word()) { read_exactly(bytes.data(), bytes.size()); }
-  char* first_element() { return bytes.data() + origin; }
+  char* first_element() { return bytes.empty() ? nullptr : bytes.data() + origin; }
 
   int64_t origin;
   std::vector<char> bytes;
 };
 
+void write(const std::vector<char>& bytes) {
+  if (!bytes.empty()) std::fwrite(bytes.data(), 1, bytes.size(), stdout);
+}
+
 void serve(const qfast::Kernels& kernels) {
-  qfast::Plan plan;
   Memory packed;
-  if (packed.bytes.size() != sizeof plan) throw std::runtime_error("the plan has the wrong size");
-  std::memcpy(&plan, packed.bytes.data(), sizeof plan);
+  const qfast::Program plan(packed.bytes.data(), packed.bytes.size());
   std::vector<qfast::Dim> dims(read_word());
   read_exactly(dims.data(), dims.size() * sizeof(qfast::Dim));
-  qfast::Noise noise;
-  noise.bytes = static_cast<int>(read_word());
-  noise.is_signed = read_word();
-  noise.key = read_word();
-  noise.offset = read_word();
-  Memory src, dst, given;
-  if (noise.bytes > 0) noise.data = given.first_element();
+  qfast::Operands operands{};
+  operands.noise.bytes = static_cast<int>(read_word());
+  operands.noise.is_signed = read_word();
+  operands.noise.key = read_word();
+  operands.noise.offset = read_word();
+  operands.blocks = read_word();
+  Memory src, dst, noise, scale, zero_point, block_scales;
+  operands.src = src.first_element();
+  operands.dst = dst.first_element();
+  operands.noise.data = noise.first_element();
+  operands.scales = {scale.first_element(), scale.first_element(), zero_point.first_element()};
+  operands.block_scales = block_scales.first_element();
 
-  const qfast::Layout layout(dims);
-  qfast::quantize({kernels, plan, layout, src.first_element(), dst.first_element(), noise, false});
-  if (!dst.bytes.empty()) std::fwrite(dst.bytes.data(), 1, dst.bytes.size(), stdout);
+  std::putchar(qfast::run(kernels, plan, qfast::Layout(dims), operands));
+  write(dst.bytes);
+  write(block_scales.bytes);
   std::fflush(stdout);
 }
 

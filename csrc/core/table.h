@@ -1,0 +1,49 @@
+// Rounding to a table: a binary search, whose thresholds hold the whole of a deterministic mode.
+#pragma once
+
+#include "core/constants.h"
+#include "core/modes.h"
+#include "core/patterns.h"
+
+namespace qfast::QFAST_ISA {
+
+// Patterns as signed integers in the order of their values, with -0 just below +0.
+template <class V>
+QFAST_INLINE V ordered(V x) {
+  return x ^ (sar(x, lane_bits<V> - 1) >> 1);
+}
+
+// One level of the search. `index` counts from 0 within each level, and after the last it is the
+// number of thresholds below the input.
+template <class V>
+QFAST_INLINE V descend(V index, V key, const Table& table, int level) {
+  const int64_t width = int64_t{1} << level;
+  const V threshold = Lanes<V>::lookup(table.thresholds + width * sizeof(Word<V>), width, index);
+  return less(threshold, key) ? index + index + 1 : index + index;
+}
+
+// The thresholds of a stochastic mode find the value at or below `x`. This adds the draw, in 64-bit
+// lanes, and needs the default floating-point environment.
+template <Mode mode, class V>
+QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Constants<V>& k) {
+  const int64_t size = int64_t{1} << table.levels;
+  auto lo = as_real(Lanes<V>::lookup(table.exact, size, index));
+  auto hi = as_real(Lanes<V>::lookup(table.exact + sizeof(double), size, index));
+  // Halving is exact for neighbours so far apart that their distance would overflow.
+  const auto one = as_real(splat<V>(Carrier<V>::one));
+  const auto factor = hi - lo < as_real(splat<V>(Carrier<V>::infinity)) ? one : one * 0.5;
+  const auto v = (as_real(x) * factor - lo * factor) / (hi * factor - lo * factor);
+  const V room = headroom(noise, k);
+  const auto draws = as_real(splat<V>(Carrier<V>::one) + ((64 - k.unused_bits) << 52));
+  const auto margin = v * draws - (to_real(room) + (mode == Mode::stochastic ? 1.0 : 0.5));
+  return lo < hi ? index + by_margin<mode>(margin, room, splat<V>(1)) : index;
+}
+
+template <class V>
+QFAST_INLINE V table_value(V index, V x, const Table& table) {
+  using C = Carrier<V>;
+  const V value = Lanes<V>::lookup(table.results, int64_t{1} << table.levels, index);
+  return less(splat<V>(C::infinity), x & splat<V>(C::sign - 1)) ? splat<V>(C::nan) : value;
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,204 @@
+// Scaled formats: find each block's amax, choose its scale, and round with it.
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "cpu/stage.h"
+
+namespace qfast {
+namespace {
+
+// A panel is a box of whole blocks that goes through all three steps while it is in the cache.
+constexpr int64_t panel_elements = 4 * chunk;
+constexpr int64_t shortest_panel_run = 1024;
+constexpr int64_t largest_panel = 1 << 17;
+
+// Room for blocks' values in the carrier's dtype.
+class BlockArrays {
+ public:
+  BlockArrays(const Job& job, int64_t count)
+      : job_(job), bytes_(whole_granules(count) * bytes_of(job.plan.work)), words_(bytes_ / 2) {}
+
+  BlockScales arrays() {
+    char* first = reinterpret_cast<char*>(words_.data());
+    return {first, first + bytes_, first + 2 * bytes_, first + 3 * bytes_};
+  }
+
+  void clear_maxima() { std::memset(words_.data(), 0, bytes_); }
+
+  // Returns the tensor scale.
+  uint64_t choose(uint64_t tensor_amax) {
+    const Program& plan = job_.plan;
+    return job_.kernels.scale_loops(plan.work).choose(plan.scaling, plan.to_scale, tensor_amax,
+                                                      arrays(), bytes_ / bytes_of(plan.work));
+  }
+
+ private:
+  const Job& job_;
+  const int64_t bytes_;
+  std::vector<uint64_t> words_;
+};
+
+template <class T>
+void raise_strided(const char* candidates, int64_t count, char* maxima, int64_t stride) {
+  for (int64_t i = 0; i < count; ++i) {
+    T candidate, maximum;
+    std::memcpy(&candidate, candidates + i * sizeof(T), sizeof(T));
+    std::memcpy(&maximum, maxima + i * stride * sizeof(T), sizeof(T));
+    if (candidate > maximum) std::memcpy(maxima + i * stride * sizeof(T), &candidate, sizeof(T));
+  }
+}
+
+void raise_each(int64_t bytes, const char* candidates, int64_t count, char* maxima,
+                int64_t stride) {
+  (bytes == 4 ? raise_strided<uint32_t> : raise_strided<uint64_t>)(candidates, count, maxima,
+                                                                   stride);
+}
+
+void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, char* maxima) {
+  const auto raise = job.kernels.scale_loops(job.plan.work).raise_maxima;
+  const int64_t bytes = bytes_of(job.plan.work);
+  const Dim& dim = job.layout[0];
+  const bool adjacent = dim.stride.scale == 1 || dim.block >= dim.size;
+  Stage stage(job);
+  const bool direct = stage.reads_directly() && adjacent;
+  for (Cursor cursor(job.layout, begin); cursor.position() < end;) {
+    const int64_t count =
+        direct ? end - cursor.position() : std::min(end - cursor.position(), chunk);
+    if (!direct) stage.gather(cursor, count);
+    cursor.walk(count, [&](const Offsets& at, int64_t done, int64_t length) {
+      const char* src = direct ? job.src + at.src : stage.data() + done * bytes;
+      char* first = maxima + cursor.scale() * bytes;
+      if (adjacent) return raise(src, length, dim.block, cursor.phase(), finite_only, first);
+      char in_order[8 * (chunk + 1)];
+      const int64_t blocks = (cursor.phase() + length - 1) / dim.block + 1;
+      std::memset(in_order, 0, blocks * bytes);
+      raise(src, length, dim.block, cursor.phase(), finite_only, in_order);
+      raise_each(bytes, in_order, blocks, first, dim.stride.scale);
+    });
+  }
+}
+
+// Each thread finds maxima of its own, so the more blocks there are, the fewer threads are worth
+// it.
+void find_maxima(const Job& job, int64_t blocks, bool finite_only, char* maxima) {
+  const int64_t bytes = bytes_of(job.plan.work);
+  std::mutex merging;
+  for_ranges(job.layout.count(), std::max(parallel_grain, 8 * blocks),
+             [&](int64_t begin, int64_t end) {
+               std::vector<char> own(blocks * bytes);
+               raise_maxima(job, begin, end, finite_only, own.data());
+               const std::lock_guard<std::mutex> lock(merging);
+               raise_each(bytes, own.data(), blocks, maxima, 1);
+             });
+}
+
+Job with_layout(const Job& job, const Layout& layout) {
+  return {job, job.kernels, job.plan, layout, job.stream, job.prefetch_bytes, job.refused};
+}
+
+uint64_t find_tensor_amax(const Job& job) {
+  const Rule rule = job.plan.scaling.rule;
+  uint64_t amax = 0;  // little-endian, so a float32 fills its low half
+  if (rule == Rule::two_level || rule == Rule::two_level_torchao) {
+    const Layout whole = job.layout.as_one_block();
+    find_maxima(with_layout(job, whole), 1, true, reinterpret_cast<char*>(&amax));
+  }
+  return amax;
+}
+
+// Reads the input twice. It serves blocks too large for a panel, and callers who keep the scales.
+void round_in_two_passes(Job job, uint64_t tensor_amax) {
+  BlockArrays blocks(job, job.blocks);
+  const BlockScales arrays = blocks.arrays();
+  find_maxima(job, job.blocks, false, arrays.amax);
+  {
+    const DefaultFloatingPoint guard(true);
+    const uint64_t tensor_scale = blocks.choose(tensor_amax);
+    if (job.block_scales) {
+      const int64_t bytes = bytes_of(job.plan.work), all = job.blocks * bytes;
+      std::memcpy(job.block_scales, arrays.amax, all);
+      std::memcpy(job.block_scales + all, arrays.scale, all);
+      std::memcpy(job.block_scales + 2 * all, &tensor_scale, bytes);
+    }
+  }
+  job.scales = {arrays.before, arrays.after};
+  round_all(job);
+}
+
+class Panels {
+ public:
+  explicit Panels(const Layout& layout) : layout_(layout) {
+    for (int d = 0; d < layout.ndim(); ++d) elements_ *= sizes_[d] = layout[d].block;
+    for (int d = 0; d < layout.ndim(); ++d) {
+      const Dim& dim = layout[d];
+      const int64_t least = d == 0 ? (shortest_panel_run + dim.block - 1) / dim.block : 1;
+      sizes_[d] = std::min(std::max(panel_elements / elements_, least) * dim.block, dim.size);
+      elements_ = elements_ / dim.block * sizes_[d];
+      blocks_ *= (sizes_[d] + dim.block - 1) / dim.block;
+      count_ *= across(d);
+    }
+  }
+
+  int64_t count() const { return count_; }
+  int64_t elements() const { return elements_; }
+  int64_t blocks() const { return blocks_; }
+
+  // Where a panel starts. If `box` is given, it is cut down to the panel, with scales of its own.
+  Offsets locate(int64_t panel, Layout* box) const {
+    Offsets at{};
+    for (int64_t d = 0, blocks = 1; d < layout_.ndim(); panel /= across(d), ++d) {
+      const Dim& dim = layout_[d];
+      const int64_t start = panel % across(d) * sizes_[d];
+      at.add(dim.stride, start);
+      if (box) box->cut(d, std::min(sizes_[d], dim.size - start), blocks);
+      blocks *= (sizes_[d] + dim.block - 1) / dim.block;
+    }
+    return at;
+  }
+
+ private:
+  int64_t across(int d) const { return (layout_[d].size + sizes_[d] - 1) / sizes_[d]; }
+
+  const Layout& layout_;
+  int64_t sizes_[Layout::max_dims];
+  int64_t elements_ = 1, blocks_ = 1, count_ = 1;
+};
+
+void round_panels(const Job& job, const Panels& panels, uint64_t tensor_amax, int64_t begin,
+                  int64_t end) {
+  const DefaultFloatingPoint guard(true);
+  BlockArrays blocks(job, panels.blocks());
+  Layout box = job.layout;
+  Job part = with_layout(job, box);
+  part.scales = {blocks.arrays().before, blocks.arrays().after};
+  for (int64_t panel = begin; panel < end; ++panel) {
+    const Offsets at = panels.locate(panel, &box);
+    part.src = job.src + at.src;
+    part.dst = job.dst + at.dst;
+    part.noise = job.noise.from(at.noise);
+    // The next panel comes in from memory while this one is rounded.
+    part.prefetch_bytes = panels.locate(panel + 1, nullptr).src - at.src;
+    blocks.clear_maxima();
+    raise_maxima(part, 0, box.count(), false, blocks.arrays().amax);
+    blocks.choose(tensor_amax);
+    round_range(part, 0, box.count());
+  }
+  if (job.stream) job.kernels.fence();
+}
+
+}  // namespace
+
+void round_blocks(const Job& job) {
+  const uint64_t tensor_amax = find_tensor_amax(job);
+  const Panels panels(job.layout);
+  if (job.block_scales || panels.elements() > largest_panel) {
+    return round_in_two_passes(job, tensor_amax);
+  }
+  const int64_t grain = std::max<int64_t>(parallel_grain / panels.elements(), 1);
+  parallel_for(panels.count(), grain, [&](int64_t begin, int64_t end) {
+    round_panels(job, panels, tensor_amax, begin, end);
+  });
+}
+
+}  // namespace qfast

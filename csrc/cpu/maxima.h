@@ -1,0 +1,93 @@
+// The largest magnitude of each block of a run. As patterns, NaN is above infinity, so the maximum
+// also tells whether a block holds either.
+#pragma once
+
+#include "core/patterns.h"
+#include "cpu/transfer.h"
+
+namespace qfast::QFAST_ISA {
+
+template <bool finite_only, class V>
+QFAST_INLINE V load_magnitudes(const char* src) {
+  const V a = load<V>(src) & splat<V>(Carrier<V>::sign - 1);
+  return finite_only ? (less(a, splat<V>(Carrier<V>::infinity)) ? a : V{}) : a;
+}
+
+template <class V>
+QFAST_INLINE void raise(char* maxima, V candidates) {
+  store(maxima, max(load<V>(maxima), candidates));
+}
+
+// One block of any length.
+template <bool finite_only, class V>
+QFAST_INLINE Word<V> maximum_of(const char* src, int64_t count) {
+  using W = Word<V>;
+  constexpr int lanes = Lanes<V>::count;
+  int64_t i = 0;
+  W largest = 0;
+  if (count >= lanes) {
+    V even{}, odd{};
+    for (; i + 2 * lanes <= count; i += 2 * lanes) {
+      prefetch<2 * sizeof(V)>(address_ahead(src + i * sizeof(W)));
+      even = max(even, load_magnitudes<finite_only, V>(src + i * sizeof(W)));
+      odd = max(odd, load_magnitudes<finite_only, V>(src + (i + lanes) * sizeof(W)));
+    }
+    W each[lanes];
+    store(each, max(even, odd));
+    for (const W word : each) largest = max(largest, word);
+  }
+  for (; i < count; ++i)
+    largest = max(largest, load_magnitudes<finite_only, W>(src + i * sizeof(W)));
+  return largest;
+}
+
+// `blocks` blocks of whole vectors. Each takes lanes / blocks neighbouring lanes of the result, and
+// its maximum is among them. Folding pairs of blocks shares out the work of crossing lanes.
+template <int blocks, class V>
+QFAST_INLINE V fold_blocks(const char* src, int64_t block_bytes) {
+  if constexpr (blocks == 1) {
+    V largest = load_magnitudes<false, V>(src);
+    for (int64_t at = sizeof(V); at < block_bytes; at += sizeof(V)) {
+      largest = max(largest, load_magnitudes<false, V>(src + at));
+    }
+    return largest;
+  } else {
+    return max_of_pairs(fold_blocks<blocks / 2, V>(src, block_bytes),
+                        fold_blocks<blocks / 2, V>(src + blocks / 2 * block_bytes, block_bytes));
+  }
+}
+
+template <class V>
+void raise_maxima(const char* src, int64_t count, int64_t length, int64_t phase, bool finite_only,
+                  char* maxima) {
+  using W = Word<V>;
+  constexpr int lanes = Lanes<V>::count;
+  const auto in_vectors = [&](auto block_length, auto maxima_of) {
+    for (; count >= lanes * block_length; count -= lanes * block_length) {
+      raise(maxima, maxima_of());
+      src += sizeof(V) * block_length;
+      maxima += sizeof(V);
+    }
+  };
+  if (!finite_only && length == 1) {
+    in_vectors(1, [&] { return load_magnitudes<false, V>(src); });
+  } else if constexpr (lane_bits<V> == 32) {
+    // The lengths of NVFP4 and MX are spelled out, so that their loops unroll.
+    const auto folded = [&](auto n) {
+      in_vectors(n, [&] { return fold_blocks<lanes, V>(src, n * sizeof(W)); });
+    };
+    if (!finite_only && phase == 0 && length <= count && length % lanes == 0) {
+      if (length == 16) folded(std::integral_constant<int64_t, 16>{});
+      if (length == 32) folded(std::integral_constant<int64_t, 32>{});
+      folded(length);
+    }
+  }
+  for (; count > 0; phase = 0, maxima += sizeof(W)) {
+    const int64_t part = length - phase < count ? length - phase : count;
+    raise(maxima, finite_only ? maximum_of<true, V>(src, part) : maximum_of<false, V>(src, part));
+    src += part * sizeof(W);
+    count -= part;
+  }
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,18 @@
+#include "cpu/plan.h"
+
+#include <cstring>
+#include <stdexcept>
+
+namespace qfast {
+
+Program::Program(const char* data, size_t size) : Plan{} {
+  if (size >= sizeof(Plan)) std::memcpy(static_cast<Plan*>(this), data, sizeof(Plan));
+  if (size != sizeof(Plan) + 3 * table_bytes) {
+    throw std::runtime_error("qfast's compiled module is out of date: install qfast again");
+  }
+  arrays_.assign(data + sizeof(Plan), data + size);
+  const char* first = arrays_.data();
+  table = {static_cast<int>(table_levels), first, first + table_bytes, first + 2 * table_bytes};
+}
+
+}  // namespace qfast

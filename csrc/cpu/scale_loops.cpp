@@ -1,0 +1,97 @@
+// The loops over scales, compiled once for each instruction set.
+#include "core/scaling.h"
+#include "cpu/maxima.h"
+#include "cpu/transfer.h"
+
+namespace qfast::QFAST_ISA {
+namespace {
+
+// Calls `step(i, factor)` for each vector.
+template <class V, class Step>
+QFAST_INLINE void for_each_vector(const Spread& spread, int64_t count, Step step) {
+  constexpr int lanes = Lanes<V>::count;
+  const char* data = spread.data;
+  const int shift = spread.shift;
+  if (shift == 0) {
+    for (int64_t i = 0; i < count; i += lanes) step(i, load<V>(data + i * sizeof(Word<V>)));
+    return;
+  }
+  for (int64_t i = 0; i < count; i += granule) {
+    const V factor = splat<V>(load<Word<V>>(data + (i >> shift) * sizeof(Word<V>)));
+    QFAST_UNROLL
+    for (int j = 0; j < granule; j += lanes) step(i + j, factor);
+  }
+}
+
+template <class V>
+void divide(const Scaling& scaling, const Spread& before, const char* src, char* dst,
+            int64_t count) {
+  const Working<V> w{scaling.single != 0};
+  const V least = splat<V>(scaling.rule == Rule::power_of_two);
+  with_constant<false, true>(scaling.guarded != 0, [=](auto guarded) {
+    with_constant<false, true>(scaling.divides(), [=](auto divides) {
+      for_each_vector<V>(before, count, [=](int64_t i, V factor) {
+        const V x = load<V>(src + i * sizeof(Word<V>));
+        const V y = decltype(divides)::value ? w.div(x, factor) : w.mul(x, factor);
+        store(dst + i * sizeof(Word<V>),
+              decltype(guarded)::value ? guard_quotient(y, x, least) : y);
+      });
+    });
+  });
+}
+
+template <class V>
+void multiply(const Scaling& scaling, const Spread& after, const char* src, char* dst,
+              int64_t count, bool stream) {
+  const Working<V> w{scaling.single != 0};
+  const V largest = splat<V>(scaling.largest);
+  with_constant<false, true>(stream, [=](auto stream) {
+    for_each_vector<V>(after, count, [=](int64_t i, V factor) {
+      const V q = w.settle(as_real(load<V>(src + i * sizeof(Word<V>))));
+      const V y[] = {clamp(w.mul(q, factor), largest)};
+      store_all<carrier_of<V>>(dst + i * sizeof(Word<V>), y, decltype(stream)::value);
+    });
+  });
+}
+
+template <class V>
+void shift(const Spread& zero_point, bool subtracts, char* data, int64_t count) {
+  for_each_vector<V>(zero_point, count, [=](int64_t i, V offset) {
+    const auto q = as_real(load<V>(data + i * sizeof(Word<V>)));
+    store(data + i * sizeof(Word<V>), subtracts ? q - as_real(offset) : q + as_real(offset));
+  });
+}
+
+template <class V>
+uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale, uint64_t tensor_amax,
+                const BlockScales& blocks, int64_t count) {
+  const ScaleRule<V> rule(scaling, tensor_amax);
+  const int64_t end = count * sizeof(Word<V>);
+  for (int64_t at = 0; at < end; at += sizeof(V)) {
+    store(blocks.scale + at, rule.candidate(load<V>(blocks.amax + at)));
+  }
+  if (scaling.rule != Rule::power_of_two) {
+    const RoundLoop loop = choose_round_loop(to_scale.shape, to_scale.mode, carrier_of<V>);
+    loop(to_scale, {blocks.scale, blocks.scale, nullptr, count, false, 0});
+  }
+  for (int64_t at = 0; at < end; at += sizeof(V)) {
+    const V amax = load<V>(blocks.amax + at), scale = rule.settled(load<V>(blocks.scale + at));
+    const Factors<V> factors = rule.factors(amax, scale);
+    store(blocks.scale + at, rule.is_finite(amax) ? scale : splat<V>(Carrier<V>::nan));
+    store(blocks.before + at, factors.before);
+    store(blocks.after + at, factors.after);
+  }
+  const V tensor_scale = rule.tensor_scale();
+  return load<Word<V>>(&tensor_scale);
+}
+
+template <class V>
+constexpr ScaleLoops loops{raise_maxima<V>, choose<V>, divide<V>, multiply<V>, shift<V>};
+
+}  // namespace
+
+const ScaleLoops& choose_scale_loops(DType carrier) {
+  return carrier == DType::float64 ? loops<V64> : loops<V32>;
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,54 @@
+// The loops over a table, compiled once for each instruction set.
+#include "core/round.h"
+#include "core/table.h"
+#include "cpu/transfer.h"
+
+namespace qfast::QFAST_ISA {
+namespace {
+
+// A search is a chain of dependent steps, so several vectors take each step together.
+template <Mode mode, DType dtype, int group, class V>
+QFAST_INLINE void round_group(const Table& table, const Constants<V>& k, const Run& run,
+                              int64_t i) {
+  constexpr int lanes = Lanes<V>::count;
+  V x[group], index[group] = {};
+  QFAST_UNROLL
+  for (int j = 0; j < group; ++j) x[j] = load<V>(run.src + (i + j * lanes) * bytes<dtype>);
+  prefetch<group * sizeof(V)>(run.ahead + i * bytes<dtype>);
+  for (int level = 0; level < table.levels; ++level) {
+    QFAST_UNROLL
+    for (int j = 0; j < group; ++j) index[j] = descend(index[j], ordered(x[j]), table, level);
+  }
+  QFAST_UNROLL
+  for (int j = 0; j < group; ++j) {
+    if constexpr (is_stochastic(mode)) {
+      index[j] =
+          draw_index<mode>(index[j], x[j], load_noise<V>(run.words + i + j * lanes), table, k);
+    }
+    x[j] = table_value(index[j], x[j], table);
+  }
+  store_all<dtype>(run.dst + i * bytes<dtype>, x, run.stream);
+}
+
+template <Mode mode, DType dtype>
+void table_loop(const Table& shared, const Rounding<uint64_t>& rounding, const Run& given) {
+  using V = LanesOf<dtype>;
+  constexpr int lanes = Lanes<V>::count;
+  const Table table = shared;
+  const Run run = given;
+  const Constants<V> k = broadcast<V>(rounding).constants;
+  int64_t i = 0;
+  for (; i + 4 * lanes <= run.count; i += 4 * lanes) round_group<mode, dtype, 4>(table, k, run, i);
+  for (; i < run.count; i += lanes) round_group<mode, dtype, 1>(table, k, run, i);
+}
+
+}  // namespace
+
+TableLoop choose_table_loop(Mode mode, DType carrier) {
+  if (carrier == DType::float32) return table_loop<Mode::nearest_even, DType::float32>;
+  if (!is_stochastic(mode)) return table_loop<Mode::nearest_even, DType::float64>;
+  return with_constant<Mode::stochastic, Mode::stochastic_c>(
+      mode, [](auto m) -> TableLoop { return table_loop<decltype(m)::value, DType::float64>; });
+}
+
+}  // namespace qfast::QFAST_ISA

@@ -1,0 +1,74 @@
+"""The words of a `Scaling`, which csrc/core/constants.h describes in the same order."""
+
+from qref._formats import POWER_OF_TWO_RULES, Float, Format, Posit, Scaled, Table
+
+from ._constants import Options
+from ._dtypes import FLOAT64, DType, Dyadic
+from ._extent import extent_of
+
+_RULES = ("none", "given", "power_of_two", "absmax", "two_level", "two_level_torchao")
+_WORDS = 11
+
+
+def exponent_range(scale: Format) -> tuple[int, int]:
+    """Of a power-of-two scale. It and its reciprocal are both normal float64s."""
+    extent, widest = extent_of(scale), FLOAT64.bias - 1
+    return max(extent.smallest, -widest), min(extent.limits[0].scale, widest)
+
+
+def scaling_words(
+    options: Options, given: bool, carrier: DType, working: DType, writes_codes: bool
+) -> list[int]:
+    fmt = options.fmt
+    if not isinstance(fmt, Scaled):
+        words = [
+            _RULES.index("given" if given else "none"),
+            working != carrier,
+            0,
+            carrier.infinity,
+        ]
+        return words + [0] * (_WORDS - len(words))
+
+    def pattern(magnitude: Dyadic) -> int:
+        return carrier.pattern(working.nearest(magnitude))
+
+    exact = fmt.rule in POWER_OF_TWO_RULES
+    element_max, scale = extent_of(fmt.element).limits[0], extent_of(fmt.scale)
+    scale_max = scale.limits[0]
+    least = scale.smallest
+    if fmt.rule == "two_level_torchao" and isinstance(fmt.scale, Float):
+        least = scale.quantum + fmt.scale.man_bits
+    lowest, highest = exponent_range(fmt.scale)
+    # An element that would notice a quotient overflowing or underflowing, or that must have a code.
+    guarded = (
+        isinstance(fmt.element, Posit)
+        or fmt.rule == "two_level_torchao"
+        or writes_codes
+        or (exact and isinstance(fmt.element, Table))
+        or (exact and options.rounding in ("toward_positive", "toward_negative", "to_odd"))
+    )
+    return [
+        _RULES.index("power_of_two" if exact else fmt.rule),
+        working != carrier,
+        guarded,
+        carrier.pattern(working.max),
+        pattern(element_max),
+        pattern(
+            Dyadic(element_max.steps * scale_max.steps, element_max.exponent + scale_max.exponent)
+        ),
+        pattern(Dyadic(1, max(least, working.quantum))),
+        _carry(fmt, carrier),
+        element_max.scale,
+        lowest + carrier.bias,
+        highest + carrier.bias,
+    ]
+
+
+def _carry(fmt: Scaled, carrier: DType) -> int:
+    """What takes amax into the next binade exactly when the rule chooses the next exponent."""
+    mantissa = (1 << carrier.man_bits) - 1
+    if fmt.rule == "rceil":
+        return mantissa & ~carrier.pattern(extent_of(fmt.element).limits[0])
+    if fmt.rule == "even" and isinstance(fmt.element, Float):
+        return 1 << carrier.man_bits >> (fmt.element.man_bits + 1)
+    return mantissa if fmt.rule == "ceil" else 0

@@ -1,0 +1,65 @@
+"""Rounding to a scaled format, a block at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from ._element import round_element
+from ._exact import NAN, Exact, finite, product
+from ._formats import Scaled
+from ._round import Draw
+from ._scale_rules import block_scale
+from ._working import Working, at_most
+
+_FAR = finite(Fraction(2**1023))
+
+
+class Blocks(NamedTuple):
+    """In row-major order. In a block that is NaN, the scale, elements and values all are."""
+
+    scales: list[Exact]
+    elements: list[Exact]
+    values: list[Exact]
+
+
+def round_blocks(
+    x: Sequence[Exact],
+    shape: tuple[int, ...],
+    fmt: Scaled,
+    axis: int,
+    rounding: str,
+    draws: Iterable[Draw],
+    working: Working,
+) -> Blocks:
+    lengths = fmt._block_shape(shape, axis)
+    members: defaultdict[tuple[int, ...], list[tuple[int, Draw]]] = defaultdict(list)
+    for i, (index, draw) in enumerate(zip(np.ndindex(*shape), draws, strict=False)):
+        members[tuple(n // length for n, length in zip(index, lengths, strict=True))].append(
+            (i, draw)
+        )
+
+    result = Blocks([], [NAN] * len(x), [NAN] * len(x))
+    tensor_amax = _amax(x)
+    for block in members.values():
+        if any(x[i].kind != "finite" for i, _ in block):
+            result.scales.append(NAN)
+            continue
+        amax = _amax(x[i] for i, _ in block)
+        scale = block_scale(fmt, amax, tensor_amax, working)
+        result.scales.append(scale.scale)
+        for i, draw in block:
+            # Elements saturate, even a posit whose quotient has overflowed.
+            quotient = x[i] if amax.is_zero else at_most(scale.divide(x[i]), _FAR)
+            q = result.elements[i] = round_element(
+                quotient, fmt.element, rounding, "saturate", draw
+            )
+            result.values[i] = product(q, amax) if amax.is_zero else scale.multiply(q)
+    return result
+
+
+def _amax(numbers: Iterable[Exact]) -> Exact:
+    """Over the finite ones."""
+    return finite(max((number.magnitude for number in numbers), default=Fraction(0)))

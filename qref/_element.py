@@ -1,0 +1,48 @@
+"""One rounding to an unscaled format, with or without a given scale."""
+
+from ._exact import Exact, finite
+from ._formats import Format, Table
+from ._overflow import apply_overflow
+from ._round import Draw, round_unbounded
+from ._store import store
+from ._table import round_to_table
+from ._working import Working
+
+
+def round_element(x: Exact, fmt: Format, rounding: str, overflow: str, draw: Draw) -> Exact:
+    if isinstance(fmt, Table):
+        return round_to_table(x, fmt, rounding, draw)
+    return apply_overflow(round_unbounded(x, fmt, rounding, draw), fmt, rounding, overflow)
+
+
+def round_affine(
+    x: Exact,
+    scale: Exact,
+    zero_point: Exact | None,
+    fmt: Format,
+    rounding: str,
+    overflow: str,
+    draw: Draw,
+    working: Working,
+) -> tuple[Exact, Exact]:
+    """q = round(x / scale) + zero_point, then overflow. Returns q, and (q - zero_point) scale."""
+    scale = working.number(scale)
+    if scale.kind != "finite" or scale.value <= 0:
+        raise ValueError(
+            f"scale must be positive and finite in {working.dtype}, got {float(scale)}"
+        )
+    quotient = working.div(x, scale)
+    if zero_point is None:
+        q = round_element(quotient, fmt, rounding, overflow, draw)
+        return q, working.mul(store(q, fmt, overflow, working.dtype), scale)
+
+    nearest = round_element(zero_point, fmt, "nearest_even", "saturate", Draw())
+    if zero_point.kind != "finite" or zero_point.value != nearest.value:
+        raise ValueError(f"zero_point must be a value of {fmt}, got {float(zero_point)}")
+    q = round_unbounded(quotient, fmt, rounding, draw)
+    q = apply_overflow(_plus(q, zero_point), fmt, rounding, overflow)
+    return q, working.mul(working.number(_plus(q, -zero_point)), scale)
+
+
+def _plus(x: Exact, offset: Exact) -> Exact:
+    return finite(x.value + offset.value) if x.kind == "finite" else x

@@ -1,0 +1,41 @@
+"""The floating-point operations that scaling recipes are made of."""
+
+from fractions import Fraction
+
+from ._exact import Exact, finite, product, reciprocal
+from ._overflow import apply_overflow
+from ._round import Draw, round_unbounded
+from ._store import STORAGE
+
+
+class Working:
+    """IEEE arithmetic in float64 for a float64 input, and otherwise in float32."""
+
+    def __init__(self, input_dtype: str) -> None:
+        self.dtype = "float64" if input_dtype == "float64" else "float32"
+        self._format = STORAGE[self.dtype]
+        self.largest = finite(self._format._highest)
+        self.smallest = finite(self._format._magnitude(1))
+
+    def number(self, x: Exact | Fraction) -> Exact:
+        x = x if isinstance(x, Exact) else finite(x)
+        rounded = round_unbounded(x, self._format, "nearest_even", Draw())
+        return apply_overflow(rounded, self._format, "nearest_even", "standard")
+
+    def mul(self, a: Exact, b: Exact) -> Exact:
+        return self.number(product(a, b))
+
+    def div(self, a: Exact, b: Exact) -> Exact:
+        return self.number(product(a, reciprocal(b)))
+
+
+def at_most(x: Exact, limit: Exact) -> Exact:
+    """Limits a magnitude, infinite or not, and keeps the sign."""
+    return (
+        Exact(x.negative, limit.magnitude) if x.is_infinite or x.magnitude > limit.magnitude else x
+    )
+
+
+def at_least(x: Exact, limit: Exact) -> Exact:
+    """Limits a number that is not negative. NaN gives the limit."""
+    return x if x.is_infinite or x.magnitude > limit.magnitude else limit
