@@ -7,7 +7,7 @@
 
 #include <stdexcept>
 
-#include "cpu/codes.h"
+#include "cpu/bits.h"
 #include "cpu/job.h"
 #include "cpu/system.h"
 

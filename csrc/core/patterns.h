@@ -66,6 +66,21 @@ QFAST_INLINE V denormalize(V pattern) {
   return less(pattern, hidden) ? subnormal : pattern;
 }
 
+// A magnitude as a whole number of steps, modulo the lane. A step is the carrier's own at `field`.
+template <class V>
+QFAST_INLINE V to_steps(V magnitude, V field) {
+  const V drop = field - binade(magnitude);
+  return shr(significand(magnitude), drop) | shl(significand(magnitude), 0 - drop);
+}
+
+// Undoes `to_steps`, for a significand's worth of steps. Read as a pattern, `steps` is that many of
+// the smallest subnormal.
+template <class V>
+QFAST_INLINE V from_steps(V steps, V field) {
+  const V scaled = denormalize(normalize(steps) + ((field - 1) << Carrier<V>::man_bits));
+  return steps == 0 ? steps : scaled;
+}
+
 // From a narrower float, in the low bits of each lane, to the carrier.
 template <class Narrow, class V>
 QFAST_INLINE V widen(V x) {

@@ -27,14 +27,11 @@ QFAST_INLINE V capped_with_sign(V rounded, V x, const Constants<V>& k) {
 // A rounded fixed-point number modulo 2^width.
 template <class V>
 QFAST_INLINE V wrapped(V rounded, V x, const Constants<V>& k) {
-  const V drop = k.wrap_base - binade(rounded);
-  const V steps = shr(significand(rounded), drop) | shl(significand(rounded), 0 - drop);
+  const V steps = to_steps(rounded, k.wrap_base);
   const V twos_complement = less(x, V{}) ? 0 - steps : steps;
   const V integer = ((twos_complement + k.wrap_offset) & k.wrap_mask) - k.wrap_offset;
-  // Read as a pattern, a count of steps is that many of the carrier's smallest subnormal.
-  const V count = max(integer, 0 - integer);
-  const V scaled = denormalize(normalize(count) + ((k.wrap_base - 1) << Carrier<V>::man_bits));
-  return capped_with_sign<Shape::grid>(count == 0 ? count : scaled, integer, k);
+  return capped_with_sign<Shape::grid>(from_steps(max(integer, 0 - integer), k.wrap_base), integer,
+                                       k);
 }
 
 // Rounds the carrier's patterns in `x`. Each lane of `noise` has R at its top.

@@ -13,6 +13,9 @@ RoundLoop choose_round_loop(Shape shape, Mode mode, DType dtype);
 TableLoop choose_table_loop(Mode mode, DType carrier);
 const ScaleLoops& choose_scale_loops(DType carrier);
 FusedLoop choose_fused_loop(Mode mode, bool divides, int shift);
+bool encode_all(const Coding& coding, char* values, char* codes, int64_t code_bytes, int64_t count);
+bool decode_all(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
+                char* values, int64_t count);
 void to_float32(DType from, const char* src, char* dst, int64_t count);
 void from_float32(DType to, const char* src, char* dst, int64_t count);
 void philox_from(uint64_t key, uint64_t first, int64_t count, uint32_t* words);

@@ -20,6 +20,14 @@ constexpr int64_t philox_batch = 48;
 // The processor's own prefetcher stops at each page boundary.
 constexpr int64_t prefetch_distance = 4096;
 
+// Calls `use` with a zero of the unsigned type of that size.
+template <class Use>
+auto with_unsigned(int64_t bytes, Use use) {
+  if (bytes == 1) return use(uint8_t{});
+  if (bytes == 2) return use(uint16_t{});
+  return bytes == 4 ? use(uint32_t{}) : use(uint64_t{});
+}
+
 struct Run {
   const char* src;
   char* dst;
@@ -70,6 +78,12 @@ struct Kernels {
   const ScaleLoops& (*scale_loops)(DType carrier);
   // For float32 and a grid, with no guard or zero point. Null for a mode that has none.
   FusedLoop (*fused_loop)(Mode mode, bool divides, int shift);
+  // Between float64 values, which `encode` overwrites, and codes of `code_bytes` each. They return
+  // false if an element was refused, and give it code 0 or NaN.
+  bool (*encode)(const Coding& coding, char* values, char* codes, int64_t code_bytes,
+                 int64_t count);
+  bool (*decode)(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
+                 char* values, int64_t count);
   // Exact conversions between float32 and another dtype.
   void (*to_float32)(DType from, const char* src, char* dst, int64_t count);
   void (*from_float32)(DType to, const char* src, char* dst, int64_t count);

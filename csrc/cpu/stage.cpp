@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "cpu/codes.h"
-
 namespace qfast {
 namespace {
 
@@ -45,7 +43,9 @@ void Stage::gather(Cursor cursor, int64_t count) {
   });
   std::memset(data_ + count * bytes, 0, (padded - count) * bytes);
   if (plan_.input_code_bytes) {
-    if (!decode_all(plan_, data_, spare_, padded)) job_.refused = true;
+    if (!job_.kernels.decode(plan_.coding, plan_.table, data_, bytes, spare_, padded)) {
+      job_.refused = true;
+    }
     std::swap(data_, spare_);
   }
   convert(plan_.input, plan_.work, padded);
@@ -54,7 +54,9 @@ void Stage::gather(Cursor cursor, int64_t count) {
 void Stage::scatter(Cursor cursor, int64_t count) {
   convert(plan_.work, plan_.output, whole_granules(count));
   if (plan_.output_code_bytes) {
-    if (!encode_all(plan_, data_, spare_, count)) job_.refused = true;
+    if (!job_.kernels.encode(plan_.coding, data_, spare_, plan_.output_code_bytes, count)) {
+      job_.refused = true;
+    }
     std::swap(data_, spare_);
   }
   const int64_t bytes = plan_.output_bytes();

@@ -1,25 +1,17 @@
-#include "cpu/codes.h"
+#include "cpu/bits.h"
 
 #include <algorithm>
 
 #include "cpu/system.h"
 
 #define QFAST_ISA scalar
-#include "core/codes.h"
+#include "core/lanes.h"
 
 namespace qfast {
 namespace {
 
 using scalar::load;
 using scalar::store;
-
-// Calls `use` with a zero of the unsigned type of that size.
-template <class Use>
-auto with_unsigned(int64_t bytes, Use use) {
-  if (bytes == 1) return use(uint8_t{});
-  if (bytes == 2) return use(uint16_t{});
-  return bytes == 4 ? use(uint32_t{}) : use(uint64_t{});
-}
 
 // Eight codes fill whole bytes, so threads share out eights.
 template <class Body>
@@ -29,33 +21,6 @@ void for_eights(int64_t count, Body body) {
 }
 
 }  // namespace
-
-bool encode_all(const Program& plan, const char* values, char* codes, int64_t count) {
-  return with_unsigned(plan.output_code_bytes, [=, coding = plan.coding](auto zero) {
-    using T = decltype(zero);
-    bool all = true;
-    for (int64_t i = 0; i < count; ++i) {
-      const uint64_t code = scalar::encode(load<uint64_t>(values + 8 * i), coding);
-      all &= code != scalar::refused;
-      store(codes + i * sizeof(T), code == scalar::refused ? zero : static_cast<T>(code));
-    }
-    return all;
-  });
-}
-
-bool decode_all(const Program& plan, const char* codes, char* values, int64_t count) {
-  return with_unsigned(
-      plan.input_code_bytes, [=, coding = plan.coding, table = plan.table](auto zero) {
-        using T = decltype(zero);
-        bool all = true;
-        for (int64_t i = 0; i < count; ++i) {
-          const uint64_t value = scalar::decode(load<T>(codes + i * sizeof(T)), coding, table);
-          all &= value != scalar::refused;
-          store(values + 8 * i, value);  // a refusal's bits are a NaN's
-        }
-        return all;
-      });
-}
 
 void pack_bits(const char* codes, int bytes, int bits, int64_t count, uint8_t* stream) {
   with_unsigned(bytes, [=](auto zero) {
