@@ -100,7 +100,7 @@ KNOWN_DIFFERENCES = (
         ("torchao",),
         "divides blocks at the lowest scale by twice that scale",
         _has_rule(*POWER_OF_TWO_RULES),
-        lambda c: _amax(c) < np.ldexp(1, np.frexp(c.fmt.max)[1] - 127),
+        lambda c: _amax(c) < np.ldexp(1.0, np.frexp(c.fmt.max)[1] - 127),
     ),
     KnownDifference(
         ("torchao",),

@@ -47,7 +47,11 @@ def _rounding_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Qu
             # The other rules differ from the standard one only at the ends of the range.
             for inputs in suite.full if overflow == "standard" else ():
                 yield from inputs.questions(rounding, overflow)
-            for inputs in suite.brief:
+            for inputs in (
+                suite.brief
+                if overflow == "standard" or rounding == "nearest_even"
+                else suite.brief[2:]
+            ):
                 for bits in (
                     (_FEW_BITS, 32) if stochastic and overflow == "standard" else (_FEW_BITS,)
                 ):

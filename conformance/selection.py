@@ -36,7 +36,6 @@ _UNNAMED = (
     "posit(9,2)",
     "posit(10,3)",
     "posit(12,4)",
-    "posit(16,1)",
     "table([-3,-1,1,1.5,100])",
     "table([0.25,1,4,16],thresholds=[0.5,2,8])",
     "scaled(e4m3,32,rule=rceil)",
@@ -67,7 +66,7 @@ class Selection:
 
     def oracle_formats(self) -> list[Format]:
         """Those, and every other posit size that softposit has."""
-        posits = [] if self.formats else [qref.Posit(width) for width in range(2, 33)]
+        posits = [] if self.formats else [qref.Posit(16, 1), *map(qref.Posit, range(2, 33))]
         return list(dict.fromkeys([*self.kernel_formats(), *filter(self.overflows, posits)]))
 
     def modes(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Spreads formats over processes, since qref's exact arithmetic holds Python's lock."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -51,6 +52,8 @@ def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     torch.set_num_threads(1)
+    # A worker makes millions of fractions and next to no cycles, and it ends with the run.
+    gc.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interruption
 
 

@@ -28,6 +28,8 @@ QFAST_INLINE void round_vectors(const Rounding<uint64_t>& scalars, const Run run
       QFAST_UNROLL
       for (int j = 0; j < group; ++j) x[j] = read(i + j * lanes);
       prefetch<group * lanes * bytes<dtype>>(run.ahead + i * bytes<dtype>);
+      if (!run.stream)
+        prefetch<group * lanes * bytes<dtype>>(address_ahead(run.dst + i * bytes<dtype>));
       if (QFAST_RARELY((needs_care<shape, mode>(x, rounding.constants)))) break;
       QFAST_UNROLL
       for (int j = 0; j < group; ++j) {
