@@ -10,16 +10,13 @@ from .cases import around, element_points, generator_for
 
 # Most of a block's elements are zero, which qref rounds quickly. These many are not.
 _FILLED = 6
+_LONGEST_ROW = 128
 
 
 def block_length(fmt: Scaled) -> int:
-    return (
-        fmt.block
-        if isinstance(fmt.block, int)
-        else fmt.block[1]
-        if isinstance(fmt.block, tuple)
-        else 20
-    )
+    """A longer block is cut short by the end of its row."""
+    block = fmt.block[1] if isinstance(fmt.block, tuple) else fmt.block
+    return min(block, _LONGEST_ROW) if isinstance(block, int) else 20
 
 
 def block_rows(fmt: Scaled, dtype: torch.dtype, seed: int) -> list[torch.Tensor]:

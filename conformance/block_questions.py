@@ -44,7 +44,7 @@ def _arrangements(
         # Along the first axis, and with a short last block.
         length = block_length(fmt)
         yield rows[:18].t().contiguous(), -1 if fmt.block == "channel" else 0
-        yield rows[-5:].flatten()[: 2 * (length + 3)].view(2, -1), -1
+        yield rows[-5:].flatten().repeat(2)[: 2 * (length + 3)].view(2, -1), -1
 
 
 def _by_every_route(question: Question, scales_too: bool) -> Iterator[tuple[Question, Floats]]:

@@ -28,6 +28,7 @@ def encode(
     rounding: str = "nearest_even",
     *,
     overflow: str = "standard",
+    axis: int = -1,
     scale: Any = None,
     zero_point: Any = None,
     random_bits: int = 32,
@@ -50,7 +51,7 @@ def encode(
     tensor = plain_tensor("the input", x)
     sources = (generator, seed, offset, noise)
     call, extras = prepare_encoding(
-        tensor, fmt, rounding, overflow, random_bits, sources, -1, scale, zero_point
+        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point
     )
     codes = torch.empty_like(tensor, dtype=code_dtype(fmt))
     write_codes(call, tensor, codes, extras, check)

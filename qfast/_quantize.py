@@ -111,7 +111,7 @@ def quantize(
             return round_tensor(call, x, dtype, extras, out)
 
     keyed = rounding in STOCHASTIC_MODES and noise is None
-    text = fmt if isinstance(fmt, str) else dtype_name(fmt)
+    text = dtype_name(fmt) if isinstance(fmt, torch.dtype) else str(fmt)
     run = StraightThrough.apply if not is_compiling() and transforms_active() else quantize_op
     key = key_tensor(generator, seed, x.device) if keyed else None
     if out is not None and scale is not None and scale.requires_grad:

@@ -192,6 +192,13 @@ def test_cases_hold_every_value_boundary_and_16_bit_input():
     assert [len(inputs.x.view(torch.int16).unique()) for inputs in sixteen] == [1 << 16] * 2
 
 
+@pytest.mark.parametrize(
+    "spec", ["fixed(1,-1023)", "table([5])", "scaled(e8m0,1)", "scaled(e2m1,1000000000000)"]
+)
+def test_extreme_formats_pass(spec):
+    assert main(["conformance", "--format", spec, "--rounding", "nearest"]) == 0
+
+
 def test_a_missing_oracle_is_unavailable_and_not_passed(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "gfloat", None)
     assert main(["conformance", "--format", "e2m1", "--rounding", "nearest"]) == 0

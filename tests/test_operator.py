@@ -101,10 +101,13 @@ def test_vmap_randomness(randomness, equal):
 class Rounder(torch.nn.Module):
     def forward(self, x):
         seeded = qfast.quantize(x, POSIT, "stochastic", seed=3)
-        return e2m1(x) + seeded + qfast.quantize(x, torch.float8_e5m2)
+        others = [qfast.quantize(x, fmt) for fmt in (torch.float8_e5m2, TILES, TABLE)]
+        return e2m1(x) + seeded + sum(others) + qfast.quantize(x, "int4", scale=0.3, zero_point=1)
 
 
 POSIT = qfast.Posit(5, 1)
+TABLE = qfast.Table([-1, 0.5, 2], thresholds=[0, 1])
+TILES = qfast.Scaled(qfast.Table([-1, 0, 1]), (2, 2))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -119,8 +122,8 @@ POSIT = qfast.Posit(5, 1)
     ids=["compile", "export", "make_fx", "trace"],
 )
 def test_a_captured_graph_keeps_the_rounding(capture):
-    x = normal(30, seed=1)
-    assert_same_bits(capture(Rounder(), normal(30))(x), Rounder()(x))
+    x = normal(5, 6, seed=1)
+    assert_same_bits(capture(Rounder(), normal(5, 6))(x), Rounder()(x))
 
 
 def test_meta_tensors_and_inference_mode():

@@ -1,5 +1,7 @@
 """MPFR, through gmpy2: IEEE-like floats and their arithmetic, and rounding to fixed point."""
 
+import math
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -78,7 +80,11 @@ def _apply(context: Any, operation: str, *operands: float) -> float:
 def _round_to_steps(fmt: Fixed, question: Question) -> list[float]:
     wide = gmpy2.context(precision=64)
     to_integer, scale = getattr(wide, _TO_INTEGER[question.rounding]), wide.exp2(fmt.frac_bits)
-    # Adding +0 drops the sign of a zero, which fixed point does not have.
-    return [
-        float(wide.div(to_integer(wide.mul(x, scale)), scale)) + 0.0 for x in question.x.tolist()
-    ]
+    largest = gmpy2.mpfr(sys.float_info.max, 53)
+
+    def rounded(x: float) -> float:
+        value = wide.div(to_integer(wide.mul(x, scale)), scale)
+        # A float64 stores 2^1024 as its largest value. Adding +0 drops the sign of a zero.
+        return float(max(-largest, min(value, largest)) if math.isfinite(x) else value) + 0.0
+
+    return [rounded(x) for x in question.x.tolist()]

@@ -161,4 +161,6 @@ class Scaled(Format):
 
     def __str__(self) -> str:
         block = str(self.block).replace(" ", "")
-        return f"scaled({self.element},{block},scale={self.scale},rule={self.rule})"
+        # Converted apart, which torch.compile can follow.
+        element, scale = str(self.element), str(self.scale)
+        return f"scaled({element},{block},scale={scale},rule={self.rule})"

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import islice, pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from .base import Format
 from .checks import quote
@@ -38,6 +38,10 @@ def _finite_floats(name: str, numbers: Any) -> list[float]:
     return floats
 
 
+def _listed(numbers: tuple[float, ...]) -> str:
+    return f"[{','.join(map(repr, numbers))}]"
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Table(Format):
     """Up to 65,536 values, given in any order. A value's code is its index in ascending order.
@@ -48,6 +52,7 @@ class Table(Format):
 
     _values: tuple[float, ...]
     thresholds: tuple[float, ...] | None
+    _text: ClassVar[str]  # of each instance, but derived, and so not a field
 
     def __init__(
         self, values: Iterable[float], *, thresholds: Iterable[float] | None = None
@@ -68,7 +73,10 @@ class Table(Format):
                         f"a table's thresholds must ascend between its values, but {bound!r} is "
                         f"not from {lo!r} up to {hi!r}"
                     )
-        vars(self).update(_values=ordered, thresholds=bounds)
+        # A large table is hashed and printed on every call that uses it, so its text is kept.
+        suffix = "" if bounds is None else f",thresholds={_listed(bounds)}"
+        text = f"table({_listed(ordered)}{suffix})"
+        vars(self).update(_values=ordered, thresholds=bounds, _text=text)
 
     @property
     def bits(self) -> int:
@@ -101,14 +109,8 @@ class Table(Format):
     def _lowest(self) -> Fraction:
         return self._magnitude(0)
 
-    # A large table is hashed and printed on every call that uses it.
-    @cached_property
-    def _text(self) -> str:
-        def listed(numbers: tuple[float, ...]) -> str:
-            return f"[{','.join(map(repr, numbers))}]"
-
-        thresholds = "" if self.thresholds is None else f",thresholds={listed(self.thresholds)}"
-        return f"table({listed(self._values)}{thresholds})"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Table.__init__(self, state["_values"], thresholds=state["thresholds"])
 
     def __hash__(self) -> int:
         return hash(self._text)
