@@ -8,7 +8,7 @@ import torch
 
 import qref
 from qref import Fixed, Format, Table
-from qref._formats import STOCHASTIC_MODES
+from qref._formats import STOCHASTIC_MODES, overflow_rules
 
 from .cases import Floats, around, element_points, generator_for, some_codes
 from .direct import answered
@@ -67,29 +67,26 @@ def code_questions(suite: Suite, selection: Selection) -> Questions:
 
 def affine_questions(fmt: Format, selection: Selection) -> Questions:
     """A scale for each row, and for a Fixed a zero point too, on the format's boundaries."""
-    for rounding in selection.modes():
-        for overflow in selection.overflows(fmt):
-            # Scaling does not depend on the mode, and meets the overflow rule only at a zero point.
-            shifts = isinstance(fmt, Fixed) and fmt.width <= 52
-            if not (rounding == "nearest_even" and (shifts or overflow == "standard")) and (
-                rounding not in ("stochastic", "toward_negative") or overflow != "standard"
-            ):
-                continue
-            random = generator_for(selection.seed, fmt, rounding, overflow, "affine")
-            scale = np.array([[0.25], [random.uniform(0.01, 3)]])
-            points = np.append(
-                random.choice(element_points(fmt, 4, random), 12), [fmt.max * 2, np.inf, np.nan]
+    # Scaling does not depend on the mode, and meets the overflow rule only at a zero point.
+    shifts = isinstance(fmt, Fixed) and fmt.width <= 52
+    options = [(mode, "standard") for mode in ("stochastic", "toward_negative")]
+    options += [
+        ("nearest_even", rule) for rule in (overflow_rules(fmt) if shifts else ["standard"])
+    ]
+    for rounding, overflow in options:
+        if not selection.covers(rounding, overflow):
+            continue
+        random = generator_for(selection.seed, fmt, rounding, overflow, "affine")
+        scale = np.array([[0.25], [random.uniform(0.01, 3)]])
+        points = np.append(
+            random.choice(element_points(fmt, 4, random), 12), [fmt.max * 2, np.inf, np.nan]
+        )
+        x = torch.from_numpy(scale * points * random.choice([-1, 1], len(points)))
+        zero_point = None
+        if shifts:
+            zero_point = torch.from_numpy(
+                qref.quantize(random.uniform(-0.5, 0.5, (2, 1)) * fmt.max, fmt)
             )
-            x = torch.from_numpy(scale * points * random.choice([-1, 1], len(points)))
-            zero_point = None
-            if shifts:
-                zero_point = torch.from_numpy(
-                    qref.quantize(random.uniform(-0.5, 0.5, (2, 1)) * fmt.max, fmt)
-                )
-            for dtype in (torch.float32, _DTYPES[random.integers(1, 4)]):
-                question = Question(
-                    x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed
-                )
-                yield answered(
-                    replace(question, scale=torch.from_numpy(scale), zero_point=zero_point)
-                )
+        for dtype in (torch.float32, _DTYPES[random.integers(1, 4)]):
+            question = Question(x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed)
+            yield answered(replace(question, scale=torch.from_numpy(scale), zero_point=zero_point))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import starmap
+from itertools import product, starmap
 
 import numpy as np
 import torch
@@ -41,27 +41,21 @@ def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Fl
 
 
 def _rounding_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
-    for rounding in selection.modes():
-        stochastic = rounding in STOCHASTIC_MODES
-        for overflow in selection.overflows(suite.fmt):
-            # The other rules differ from the standard one only at the ends of the range.
-            for inputs in suite.full if overflow == "standard" else ():
-                yield from inputs.questions(rounding, overflow)
-            for inputs in (
-                suite.brief
-                if overflow == "standard" or rounding == "nearest_even"
-                else suite.brief[2:]
-            ):
-                for bits in (
-                    (_FEW_BITS, 32) if stochastic and overflow == "standard" else (_FEW_BITS,)
-                ):
-                    yield from starmap(_also_among_nans, inputs.questions(rounding, overflow, bits))
-                if rounding == "nearest_even":
-                    yield from inputs.questions(
-                        rounding, overflow, dtype=_OTHER_DTYPE[inputs.x.dtype]
-                    )
-            if overflow == "standard" and stochastic:
-                yield _seeded(suite, rounding)
+    for rounding, overflow in product(selection.modes(), selection.overflows(suite.fmt)):
+        standard, nearest = overflow == "standard", rounding == "nearest_even"
+        draws = standard and rounding in STOCHASTIC_MODES
+        # The other rules differ from the standard one only at the ends of the range.
+        for inputs in suite.full if standard else ():
+            yield from inputs.questions(rounding, overflow)
+        for inputs in suite.brief:
+            if inputs.x.itemsize == 2 and not (standard or nearest):
+                continue
+            for bits in (_FEW_BITS, 32) if draws else (_FEW_BITS,):
+                yield from starmap(_also_among_nans, inputs.questions(rounding, overflow, bits))
+            if nearest:
+                yield from inputs.questions(rounding, overflow, dtype=_OTHER_DTYPE[inputs.x.dtype])
+        if draws:
+            yield _seeded(suite, rounding)
 
 
 def pick(question: Question, indices: np.typing.NDArray[np.intp]) -> Question:

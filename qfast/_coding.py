@@ -1,5 +1,7 @@
 """The words of a `Coding`, which csrc/core/constants.h describes in the same order."""
 
+from typing import NamedTuple
+
 from qref._formats import Fixed, Float, Format, Posit, Table
 
 from ._dtypes import FLOAT64
@@ -9,30 +11,56 @@ _FLOAT, _FIXED, _POSIT, _TABLE = range(4)
 _NO_CODE = -1
 
 
-def coding_words(fmt: Format, encodes: bool) -> list[int]:
+class Coding(NamedTuple):
+    family: int
+    bits: int
+    man_bits: int = 0
+    es: int = 0
+    quantum: int = 0
+    is_signed: bool = True
+    has_zero: bool = True
+    has_subnormals: bool = False
+    has_infinity: bool = False
+    top_code: int = 0
+    nan_code: int = _NO_CODE
+    positive_limit: int = 0
+    negative_limit: int = 0
+
+
+def coding_words(fmt: Format, encodes: bool) -> Coding:
+    if isinstance(fmt, Table) and encodes:
+        # Its rounding then gives the index, which is an unsigned integer.
+        fmt = Fixed(fmt.bits, signed=False)
     if isinstance(fmt, Table):
-        # To be encoded, a table's rounding gives the index, which is an unsigned integer.
-        family, bits, *rest = coding_words(Fixed(fmt.bits, signed=False), encodes)
-        rest[-4] = len(fmt.values()) - 1
-        return [family if encodes else _TABLE, bits, *rest]
+        return Coding(_TABLE, fmt.bits, top_code=len(fmt.values()) - 1)
 
     extent = extent_of(fmt)
-    limits = map(FLOAT64.pattern, extent.limits)
-    sign_bit = 1 << (fmt.bits - 1)
+    positive, negative = map(FLOAT64.pattern, extent.limits)
+    coding = Coding(
+        _FIXED, fmt.bits, quantum=extent.quantum, positive_limit=positive, negative_limit=negative
+    )
+    if isinstance(fmt, Fixed):
+        return coding._replace(is_signed=fmt.signed)
     if isinstance(fmt, Posit):
-        return [_POSIT, fmt.bits, 0, fmt.es, 0, 1, 1, 0, 0, 0, sign_bit, *limits]
-    if not isinstance(fmt, Float):
-        signed = isinstance(fmt, Fixed) and fmt.signed
-        return [_FIXED, fmt.bits, 0, 0, extent.quantum, signed, 1, 0, 0, 0, _NO_CODE, *limits]
-
+        return coding._replace(family=_POSIT, es=fmt.es, nan_code=1 << (fmt.bits - 1))
+    assert isinstance(fmt, Float)  # `extent_of` has refused anything else
     steps, exponent = extent.limits[0]
-    top_code = ((exponent - extent.quantum - (not fmt.zero)) << fmt.man_bits) + steps
-    nan_code = (1 << (fmt.exp_bits + fmt.man_bits)) - 1
+    return coding._replace(
+        family=_FLOAT,
+        man_bits=fmt.man_bits,
+        is_signed=fmt.signed,
+        has_zero=fmt.zero,
+        has_subnormals=fmt.subnormals,
+        has_infinity=fmt.specials in ("ieee", "p3109"),
+        top_code=((exponent - extent.quantum - (not fmt.zero)) << fmt.man_bits) + steps,
+        nan_code=_nan_code(fmt),
+    )
+
+
+def _nan_code(fmt: Float) -> int:
+    all_ones = (1 << (fmt.exp_bits + fmt.man_bits)) - 1
     if fmt.specials == "none":
-        nan_code = _NO_CODE
-    elif fmt.specials == "ieee":
-        nan_code -= (1 << (fmt.man_bits - 1)) - 1
-    elif fmt.specials != "fn" and fmt.signed:
-        nan_code = sign_bit
-    flags = (fmt.signed, fmt.zero, fmt.subnormals, fmt.specials in ("ieee", "p3109"))
-    return [_FLOAT, fmt.bits, fmt.man_bits, 0, extent.quantum, *flags, top_code, nan_code, *limits]
+        return _NO_CODE
+    if fmt.specials == "ieee":
+        return all_ones - (1 << (fmt.man_bits - 1)) + 1
+    return all_ones if fmt.specials == "fn" or not fmt.signed else all_ones + 1

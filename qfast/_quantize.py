@@ -72,18 +72,15 @@ def quantize(
     source = x.dtype
     if dtype is None:
         dtype = source
-    if not (
-        generator is None and seed is None and noise is None and type(offset) is int and not offset
-    ):
+    no_source = generator is None and seed is None and noise is None
+    if not no_source or type(offset) is not int or offset:
         seed, offset = check_sources(generator, seed, offset, noise)
 
     task = task_for(scale, zero_point)
     if task is not None:
         device = x.device if isinstance(x, Tensor) else "cpu"
-        scale, zero_point = (
-            as_tensor("scale", scale, device),
-            as_tensor("zero_point", zero_point, device),
-        )
+        scale = as_tensor("scale", scale, device)
+        zero_point = as_tensor("zero_point", zero_point, device)
     extras = NO_EXTRAS
     if task is not None or noise is not None or offset or type(axis) is not int or axis != -1:
         extras = Extras(0, offset, noise, axis, scale, zero_point)

@@ -1,7 +1,6 @@
 """torch's casts from float32, float16 and bfloat16. It would round a float64 twice."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -19,27 +18,27 @@ def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
         if dtype := getattr(torch, name, None):
             yield from _compare_type(suite, selection, dtype)
     fmt = suite.fmt
-    integer = isinstance(fmt, Fixed) and fmt.frac_bits == 0 and fmt.width <= 16
-    if integer and isinstance(fmt, Fixed) and selection.covers("nearest_even", "standard"):
+    if isinstance(fmt, Fixed) and fmt.frac_bits == 0 and fmt.width <= 16:
         yield from _compare_fake_quantize(fmt, selection)
 
 
 def _compare_fake_quantize(fmt: Fixed, selection: Selection) -> Iterator[Comparison]:
     """The operands are each input and its scale."""
-    for question, expected in affine_questions(
-        fmt, replace(selection, roundings=("nearest_even",))
-    ):
+    for question, expected in affine_questions(fmt, selection):
         x, scale, zero_point = question.x, question.scale, question.zero_point
-        if scale is None or zero_point is None or question.via != "quantize":
+        call = (question.rounding, question.overflow, x.dtype)
+        if (
+            scale is None
+            or zero_point is None
+            or call != ("nearest_even", "standard", torch.float32)
+        ):
             continue
-        if question.overflow == "standard" and x.dtype == torch.float32:
-            got = torch.fake_quantize_per_channel_affine(
-                x, scale.ravel().float(), zero_point.ravel().int(), 0, int(fmt.min), int(fmt.max)
-            )
-            x64, scales, got64 = (
-                t.double().expand_as(x).numpy().ravel() for t in (x, scale.float(), got)
-            )
-            yield Comparison(fmt, (x64, scales), expected.ravel(), got64, "fake_quantize")
+        scale = scale.float()
+        got = torch.fake_quantize_per_channel_affine(
+            x, scale.ravel(), zero_point.ravel().int(), 0, int(fmt.min), int(fmt.max)
+        )
+        x64, scales, got64 = (t.double().expand_as(x).numpy().ravel() for t in (x, scale, got))
+        yield Comparison(fmt, (x64, scales), expected.ravel(), got64, "fake_quantize")
 
 
 def _compare_type(suite: Suite, selection: Selection, dtype: torch.dtype) -> Iterator[Comparison]:
