@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 
 import qfast
-from qfast._backends import default_backend
+from qfast._backends import CPU, backend_for, cuda_unavailable
 from qfast._info import installed_version, processor
 from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
 from qref._formats import check_int
@@ -20,11 +20,13 @@ from .settings import Outcome
 def main(arguments: Namespace) -> int:
     with checking_usage():
         threads = check_int("--threads", arguments.threads, 1, 1024)
-        backend = default_backend()
+        backend = backend_for(CPU)
     if not (find_spec("pytest") and find_spec("pytest_benchmark")):
         raise UsageError("`qfast bench` needs the `bench` extra: pip install '.[bench]'")
 
-    chosen = rows(arguments.quick)
+    chosen = [row for row in rows(arguments.quick) if arguments.device in (None, row.device)]
+    if not chosen:
+        raise UsageError(f"the CUDA backend is not usable here: {cuda_unavailable()}")
     outcomes: dict[str, Outcome] = {row.id: _excuse(row, arguments.quick) for row in chosen}
     runnable = [row for row in chosen if outcomes[row.id] is None]
     done = 0
@@ -41,6 +43,8 @@ def main(arguments: Namespace) -> int:
 
     console = results_console()
     console.print(f"qfast {qfast.__version__} on {backend}, threads: {threads}, {processor()}")
+    if any(row.device == "cuda" for row in chosen):
+        console.print(f"GPU: {torch.cuda.get_device_name()}")
     peers = dict.fromkeys(row.peer for row in runnable if row.peer and row.peer != "torch")
     versions = [f"{peer} {installed_version(peer) or ''}".strip() for peer in peers]
     console.print(", ".join([f"torch {torch.__version__}", *versions]))

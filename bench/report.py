@@ -50,5 +50,5 @@ def print_report(console: Console, rows: Sequence[Row], outcomes: dict[str, Outc
 def _target(versus: Versus, met: bool | None) -> str:
     if met is None:
         return ""
-    bound = f"<= {versus.at_most}" if versus.at_most else f">= {versus.at_least}"
+    bound = f"<= {versus.at_most:.3g}" if versus.at_most else f">= {versus.at_least}"
     return f"{bound} {'met' if met else 'MISSED'}"

@@ -11,7 +11,7 @@ import qfast
 from . import work
 from .work import Work, ours
 
-LARGE, MEDIUM, SMALL = 1 << 24, 1 << 20, 64
+HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
 
 # Each compiles at import, and their extensions share a name, so each gets a process of its own.
 COMPILING_PEERS = ("qtorch", "qtorch_plus")
@@ -43,6 +43,7 @@ class Row:
     versus: Versus
     dtype: torch.dtype = torch.float32
     peer: str | None = None  # the package that it needs
+    device: str = "cpu"
 
     @property
     def id(self) -> str:
@@ -62,7 +63,9 @@ def rows(quick: bool) -> list[Row]:
         *_peers(),
         *_scaled_peers(),
         *_codes(),
+        *_portable(),
         *_small(),
+        *(gpu_rows(quick) if "cuda" in qfast.backends() else ()),
     ]
 
 
@@ -165,6 +168,38 @@ def _peers() -> Iterator[Row]:
         posit,
         100,
     )
+
+
+def _portable() -> Iterator[Row]:
+    section = "2^20 float32, portable backend"
+    nearest = work.on_backend("portable", ours("e4m3"))
+    for fmt, mode in (("e4m3", "nearest_even"), ("e4m3", "stochastic"), ("mxfp4", "nearest_even")):
+        run = work.on_backend("portable", ours(fmt, mode))
+        yield Row(section, f"{fmt} {mode}", run, MEDIUM, Versus("compiled", ours(fmt, mode)))
+    theirs = work.qpytorch("qtorch", "float_quantize", 4, 3, rounding="nearest")
+    versus = Versus("portable", nearest, at_least=1)
+    yield Row(section, "qtorch nearest", theirs, MEDIUM, versus, peer="qtorch")
+
+
+def gpu_rows(quick: bool) -> Iterator[Row]:
+    """The targets are 90% of a copy's bandwidth, and 75% for a stochastic mode."""
+
+    def row(name: str, run: Work, share: float | None, dtype: torch.dtype = torch.float32) -> Row:
+        versus = Versus("copy_", work.copy, share and 1 / share)
+        return Row("2^26 on the GPU, out=", name, run, HUGE, versus, dtype, device="cuda")
+
+    modes = ("nearest_even", "stochastic")
+    for fmt in _FAMILIES:
+        for mode in modes if quick else qfast.ROUNDING_MODES:
+            share = 0.75 if "stochastic" in mode else 0.9
+            yield row(f"{fmt} {mode}", ours(fmt, mode, allocates=False), share)
+    for dtype in (torch.float16, torch.bfloat16, torch.float64):
+        for fmt, mode in (*(("e4m3", mode) for mode in modes), ("mxfp4", modes[0])):
+            name = f"{fmt} {mode}, {str(dtype).removeprefix('torch.')}"
+            yield row(name, ours(fmt, mode, allocates=False), None, dtype)
+    for fmt in ("mxfp4", "nvfp4", "nf4", "scaled(e4m3,tensor,scale=float32,rule=absmax)"):
+        yield row(fmt, ours(fmt, allocates=False), None)
+    yield row("mxfp4, first axis", ours("mxfp4", allocates=False, axis=0), None)
 
 
 def _small() -> Iterator[Row]:

@@ -18,27 +18,30 @@ from .settings import Settings
 
 _SETTINGS = Settings.from_environment()
 
-# A short call is repeated until a round of it lasts this long.
-_ROUND_SECONDS = 0.002
+# A short call is repeated until a round of it lasts this long. A GPU's round is longer, since
+# it starts from an empty queue.
+_ROUND_SECONDS = {"cpu": 0.002, "cuda": 0.02}
 
 
 @cache
-def _tensors(elements: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _tensors(elements: int, dtype: torch.dtype, device: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Normally distributed inputs, and an output whose pages are resident."""
-    x = torch.randn(elements, generator=torch.Generator().manual_seed(0)).to(dtype)
+    x = torch.randn(elements, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     return x, torch.zeros_like(x)
 
 
 class _Timed:
-    def __init__(self, call: work.Call) -> None:
-        self._call, self.repeats = call, 1
+    def __init__(self, call: work.Call, device: str) -> None:
+        self._call, self._device, self.repeats = call, device, 1
         self.seconds()  # the first call may import, derive constants or fault pages in
-        self.repeats = max(round(_ROUND_SECONDS / min(self.seconds(), self.seconds())), 1)
+        self.repeats = max(round(_ROUND_SECONDS[device] / min(self.seconds(), self.seconds())), 1)
 
     def run(self) -> None:
         call = self._call
         for _ in range(self.repeats):
             call()
+        if self._device == "cuda":
+            torch.cuda.synchronize()
 
     def seconds(self) -> float:
         start = time.perf_counter()
@@ -62,11 +65,11 @@ def test_row(benchmark: Any, row: Row) -> None:
 
 def _measure(benchmark: Any, row: Row) -> dict[str, float]:
     torch.set_num_threads(_SETTINGS.threads)
-    own, float32 = _tensors(row.elements, row.dtype), _tensors(row.elements, torch.float32)
-    subject = _Timed(row.work(*own))
-    rivals = {"copy": _Timed(work.copy(*own))}
+    own, float32 = (_tensors(row.elements, dtype, row.device) for dtype in (row.dtype, torch.float32))
+    subject = _Timed(row.work(*own), row.device)
+    rivals = {"copy": _Timed(work.copy(*own), row.device)}
     if row.versus.work is not work.copy:
-        rivals["versus"] = _Timed(row.versus.work(*float32))
+        rivals["versus"] = _Timed(row.versus.work(*float32), row.device)
     times: dict[str, list[float]] = {name: [] for name in rivals}
 
     def time_rivals() -> None:

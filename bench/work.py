@@ -40,6 +40,13 @@ def ours(
     return prepare
 
 
+def on_backend(name: str, work: Work) -> Work:
+    def prepare(x: Tensor, out: Tensor) -> Call:
+        return qfast.use_backend(name)(work(x, out))
+
+    return prepare
+
+
 def torch_round_trip(x: Tensor, out: Tensor) -> Call:
     return lambda: x.to(torch.float8_e4m3fn).to(torch.float32)
 

@@ -3,8 +3,10 @@
 import time
 from argparse import Namespace
 
+import torch
+
 import qfast
-from qfast._backends import check_backend, default_backend
+from qfast._backends import CPU, check_backend, choose
 from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
 from qref._formats import OVERFLOW_RULES, check_choice, check_overflow, check_rounding, check_seed
 
@@ -12,7 +14,7 @@ from .oracles import ORACLES, Oracle
 from .report import print_report
 from .run import run
 from .selection import Selection
-from .subjects import backend_subject
+from .subjects import Subject, backend_subject
 from .workers import default_workers
 
 
@@ -20,11 +22,12 @@ def main(arguments: Namespace) -> int:
     with checking_usage():
         selection = _selection(arguments)
         backends, oracles = _participants(arguments)
+        subjects = [_subject(name, arguments.device) for name in backends]
     start = time.perf_counter()
     with progress_bar() as show:
         tallies = run(
             selection,
-            [backend_subject(name) for name in backends],
+            subjects,
             oracles,
             lambda fmt, done, total: show(str(fmt), done, total),
             default_workers(),
@@ -51,10 +54,22 @@ def _selection(arguments: Namespace) -> Selection:
 
 def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:
     """Everything, unless a backend or an oracle is named. Then only what is named."""
-    default_backend()  # says so if there are no kernels, or QFAST_BACKEND is wrong
+    choose(CPU)  # says so if QFAST_BACKEND is wrong
     if not arguments.backend and not arguments.oracle:
         return qfast.backends(), list(ORACLES)
     for name in arguments.oracle:
         check_choice("oracle", name, [oracle.name for oracle in ORACLES])
     backends = list(dict.fromkeys(map(check_backend, arguments.backend)))
     return backends, [oracle for oracle in ORACLES if oracle.name in arguments.oracle]
+
+
+def _subject(backend: str, device: str | None) -> Subject:
+    """A device is for the backends that can serve it."""
+    if device is None:
+        return backend_subject(backend)
+    try:
+        torch.ones(1, device=device).cpu()
+    except Exception as error:  # each kind of device has an error of its own
+        raise ValueError(f"--device {device} is not usable: {str(error).splitlines()[0]}") from None
+    serves = backend == "portable" or backend == torch.device(device).type == "cuda"
+    return backend_subject(backend, device if serves else None)

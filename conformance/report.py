@@ -72,6 +72,8 @@ def describe(mismatch: Mismatch, tally: Tally, seed: int) -> str:
     command += ["--overflow", m.overflow, "--seed", str(seed)]
     if tally.kind != "audit":
         command += [f"--{tally.kind}", tally.name]
+    if tally.device not in ("cpu", tally.name):
+        command += ["--device", tally.device]
     return "\n".join([*lines, f"  replay    {shlex.join(command)}"])
 
 

@@ -59,6 +59,7 @@ class Tally:
     name: str
     version: str = ""
     unavailable: str | None = None  # why it did not run
+    device: str = "cpu"
     formats: set[Format] = field(default_factory=set)
     cases: int = 0
     failed: int = 0

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 
@@ -34,30 +35,38 @@ def run(
 ) -> list[Tally]:
     """A tally for each oracle, for each subject, and for the audit of the reference."""
     blank = [Tally("oracle", oracle.name, *oracle.status()) for oracle in oracles]
-    blank += [Tally("backend", subject.name) for subject in subjects]
+    blank += [Tally("backend", s.name, s.note, device=s.device) for s in subjects]
     blank += [Tally("audit", "lookup tables")] if subjects else []
-    kernel_formats = selection.kernel_formats()
-    formats = selection.oracle_formats() if oracles else kernel_formats
-
-    @np.errstate(all="ignore")  # cases overflow and hold NaN on purpose
-    def check(fmt: Format) -> list[Tally]:
-        tallies = deepcopy(blank)
-        suite = Suite(fmt, selection.seed, thorough=fmt in kernel_formats)
-        for oracle, tally in zip(oracles, tallies, strict=False):
-            if not tally.unavailable:
-                _consult(oracle, suite, selection, tally)
-        if subjects and fmt in kernel_formats:
-            pairs = zip(subjects, tallies[len(oracles) : -1], strict=True)
-            _judge(suite, selection, list(pairs), audit=tallies[-1])
-        return tallies
+    formats = selection.oracle_formats() if oracles else selection.kernel_formats()
+    check = partial(_check, selection, subjects, oracles, blank)
+    forks = all(subject.device == "cpu" for subject in subjects)
 
     totals = deepcopy(blank)
-    with map_in_workers(check, formats, workers) as results:
+    with map_in_workers(check, formats, workers, forks) as results:
         for done, fmt in enumerate(formats):
             progress(fmt, done, len(formats))
             for total, tally in zip(totals, next(results), strict=True):
                 total.add(tally)
     return totals
+
+
+def _check(
+    selection: Selection,
+    subjects: Sequence[Subject],
+    oracles: Sequence[Oracle],
+    blank: list[Tally],
+    fmt: Format,
+) -> list[Tally]:
+    tallies, for_kernels = deepcopy(blank), fmt in selection.kernel_formats()
+    suite = Suite(fmt, selection.seed, thorough=for_kernels)
+    with np.errstate(all="ignore"):  # cases overflow and hold NaN on purpose
+        for oracle, tally in zip(oracles, tallies, strict=False):
+            if not tally.unavailable:
+                _consult(oracle, suite, selection, tally)
+        if subjects and for_kernels:
+            pairs = zip(subjects, tallies[len(oracles) : -1], strict=True)
+            _judge(suite, selection, list(pairs), audit=tallies[-1])
+    return tallies
 
 
 def _consult(oracle: Oracle, suite: Suite, selection: Selection, tally: Tally) -> None:
@@ -81,9 +90,9 @@ def _judge(
         )
         expected = expected.ravel()
         for subject, tally in subjects:
-            got = subject.answer(question).double().numpy().ravel()
-            comparison = _compare(question, values, expected, got)
-            tally.record(comparison, comparison.differs())
+            if (got := subject.answer(question)) is not None:
+                comparison = _compare(question, values, expected, got.double().numpy().ravel())
+                tally.record(comparison, comparison.differs())
         if question.looked_up:
             labels = (suite.fmt, question.rounding, question.overflow, _detail(question))
             indices = generator_for(suite.seed, *labels).integers(0, len(expected), _AUDITED)

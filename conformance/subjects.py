@@ -1,7 +1,8 @@
 """What is judged against qref."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,27 +13,54 @@ from .suite import Question
 
 class Subject(NamedTuple):
     name: str
-    answer: Callable[[Question], torch.Tensor]
+    answer: Callable[[Question], torch.Tensor | None]  # None for a question that it cannot be asked
+    note: str = ""  # shown after its name
+    device: str = "cpu"
 
 
-def backend_subject(name: str) -> Subject:
-    def answer(question: Question) -> torch.Tensor:
-        q, options = question, question.options()
-        with qfast.use_backend(name):
-            if q.via == "encode":
-                return qfast.encode(q.x, q.fmt, q.rounding, **options)
-            options |= {"axis": q.axis, "dtype": q.dtype}
-            if q.via == "quantize":
-                # Poisoned, so that an element that is never written cannot pass.
-                out = torch.full_like(q.x, 0.2734375, dtype=q.dtype)
-                return qfast.quantize(q.x, q.fmt, q.rounding, out=out, **options)
-            if q.via == "decode":
-                return qfast.decode(q.x, q.fmt, q.dtype)
-            packed = qfast.pack(q.x, q.fmt, q.rounding, **options)
-            if q.via == "pack":
-                return packed.unpack()
-            if q.via == "scales" and isinstance(q.fmt, qfast.Scaled) and packed.scales is not None:
-                return qfast.decode(packed.scales, q.fmt.scale, torch.float64)
-            raise ValueError(f"{q.fmt} has no {q.via}")
+def backend_subject(name: str, device: str | None = None) -> Subject:
+    device = device or ("cuda" if name == "cuda" else "cpu")
+    note = "" if device == "cpu" else f"on {device_name(device)}"
+    return Subject(name, partial(_answer, name, device), note, device)
 
-    return Subject(name, answer)
+
+def device_name(device: str) -> str:
+    return torch.cuda.get_device_name(device) if torch.device(device).type == "cuda" else device
+
+
+@cache
+def _has_float64(device: str) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _answer(backend: str, device: str, question: Question) -> torch.Tensor | None:
+    arguments: dict[str, Any] = {"x": question.x} | question.options()
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    dtypes = [question.dtype, *(tensor.dtype for tensor in tensors.values())]
+    if torch.float64 in dtypes and not _has_float64(device):
+        return None
+    arguments |= {name: tensor.to(device) for name, tensor in tensors.items()}
+    with qfast.use_backend(backend):
+        return _call(question, **arguments).cpu()
+
+
+def _call(q: Question, x: torch.Tensor, **options: Any) -> torch.Tensor:
+    if q.via == "encode":
+        return qfast.encode(x, q.fmt, q.rounding, **options)
+    options |= {"axis": q.axis, "dtype": q.dtype}
+    if q.via == "quantize":
+        # Poisoned, so that an element that is never written cannot pass.
+        out = torch.full_like(x, 0.2734375, dtype=q.dtype)
+        return qfast.quantize(x, q.fmt, q.rounding, out=out, **options)
+    if q.via == "decode":
+        return qfast.decode(x, q.fmt, q.dtype)
+    packed = qfast.pack(x, q.fmt, q.rounding, **options)
+    if q.via == "pack":
+        return packed.unpack()
+    if q.via == "scales" and isinstance(q.fmt, qfast.Scaled) and packed.scales is not None:
+        return qfast.decode(packed.scales.cpu(), q.fmt.scale, torch.float64)
+    raise ValueError(f"{q.fmt} has no {q.via}")

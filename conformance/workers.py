@@ -22,21 +22,20 @@ _function: Callable[[Any], Any]
 
 
 def default_workers() -> int:
-    """Workers are forked, so they judge the very code that is loaded. Only Linux forks safely."""
-    if sys.platform != "linux":
-        return 1
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
 
 
 @contextmanager
 def map_in_workers(
-    function: Callable[[Item], Result], items: Sequence[Item], workers: int
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int, forks: bool
 ) -> Iterator[Iterator[Result]]:
+    """A fork starts at once, but is safe only on Linux and cannot use a GPU."""
     workers = min(workers, len(items))
     if workers < 2:
         yield map(function, items)
         return
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("fork" if forks and sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function,))
     try:
         with warnings.catch_warnings():

@@ -17,7 +17,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_library(qfast_cpu STATIC
-  cpu/bits.cpp cpu/blocks.cpp cpu/job.cpp cpu/noise.cpp cpu/plan.cpp cpu/stage.cpp cpu/system.cpp
+  call/plan.cpp cpu/bits.cpp cpu/blocks.cpp cpu/job.cpp cpu/noise.cpp cpu/stage.cpp cpu/system.cpp
   cpu/worker.cpp)
 target_link_libraries(qfast_cpu PUBLIC qfast_options)
 set_target_properties(qfast_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -12,7 +12,7 @@ from qref._formats import (
     format_names,
 )
 
-from ._backends import backends, use_backend
+from ._backends import FallbackWarning, backends, use_backend
 from ._codes import decode, encode
 from ._dtypes import get_format
 from ._packed import Packed, pack
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
+    "FallbackWarning",
     "Fixed",
     "Float",
     "Format",

@@ -1,5 +1,6 @@
 """`scale=` and `zero_point=`: their checks, and their form for a kernel."""
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -9,15 +10,21 @@ from torch import Tensor
 
 from qref._formats import Format
 
+from ._call import NO_EXTRAS
+from ._dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
+from ._prepare import prepare
 
-def as_tensor(name: str, value: Any, device: torch.device | str) -> Tensor | None:
+
+def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
+    """A single number stays on the CPU, where it can be checked."""
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else np.inf  # type: ignore[operator]
-        return torch.full((), number, dtype=torch.float64, device=device)
+        return torch.full((), number, dtype=torch.float64, device="cpu")
     if isinstance(value, np.ndarray | np.generic) and np.can_cast(value.dtype, np.float64):
-        return torch.from_numpy(np.array(value, dtype=np.float64)).to(device)
+        tensor = torch.from_numpy(np.array(value, dtype=np.float64))
+        return tensor.to(device) if tensor.ndim else tensor
     raise TypeError(
         f"{name} must be a real number, a tensor or an array, got {type(value).__name__}"
     )
@@ -35,31 +42,59 @@ def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_
                 f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the input's "
                 f"{tuple(shape)}"
             )
-        if tensor.device != device:
+        if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):
             raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
     if zero_point is not None and zero_point.requires_grad and torch.is_grad_enabled():
         raise ValueError("zero_point has no gradient. Detach it")
 
 
 def checked_values(
-    fmt: Format, wide: bool, scale: Tensor | None, zero_point: Tensor | None
+    fmt: Format, wide: bool, scale: Tensor | None, zero_point: Tensor | None, reads: bool = False
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Both in a recipe's own precision, float64 if `wide`. A zero point alone has a scale of 1."""
+    """The scale in a recipe's own precision, float64 if `wide`. A zero point alone has a scale of 1.
+
+    Values on another device are read back only if `reads`. Otherwise a bad one makes its scale NaN.
+    """
     if scale is None and zero_point is None:
         return None, None
-    working = torch.float64 if wide else torch.float32
+    working = FLOAT64 if wide else FLOAT32
     scale = torch.ones((), device="cpu") if scale is None else scale
-    scale = scale.detach().resolve_neg().to(working)
+    scale = scale.detach().resolve_neg().to(torch_dtype(working))
+    if scale.is_cpu or reads:
+        _check_scale(scale.cpu())
+    else:
+        bits = scale.view(signed_dtype(scale.itemsize))
+        scale = scale.masked_fill((bits <= 0) | (bits >= working.infinity), math.nan)
+    if zero_point is None:
+        return scale, None
+    zero_point = zero_point.detach().resolve_neg()
+    if zero_point.is_cpu or reads:
+        _check_zero_point(zero_point.cpu(), fmt)
+    else:
+        scale = torch.where(_is_value(zero_point, fmt), scale, math.nan)
+    return scale, zero_point
+
+
+def _check_scale(scale: Tensor) -> None:
     values = scale.numpy()
     if values.size and not 0 < values.min() <= values.max() < np.inf:
         bad = values[~((values > 0) & (values < np.inf))][0]
         raise ValueError(f"scale must be positive and finite in {values.dtype}, got {bad}")
-    if zero_point is None:
-        return scale, None
-    zero_point = zero_point.detach().resolve_neg().double()
-    values = zero_point.numpy()
+
+
+def _check_zero_point(zero_point: Tensor, fmt: Format) -> None:
+    values = zero_point.double().numpy()
     with np.errstate(invalid="ignore"):
         good = (values >= fmt.min) & (values <= fmt.max) & (np.fmod(values, fmt.eps) == 0)
     if not good.all():
         raise ValueError(f"zero_point must be a value of {fmt}, got {values[~good][0]}")
-    return scale, zero_point
+
+
+def _is_value(x: Tensor, fmt: Format) -> Tensor:
+    """Of a Fixed. This needs no float64, and reads nothing back."""
+    if x.is_floating_point():
+        call = prepare(fmt, "toward_zero", "saturate", 32, x.dtype, x.dtype, None, x.device)
+        return call.round(x, x.dtype, NO_EXTRAS) == x
+    x, most = x.long(), 1 << 62
+    low, high, step = max(math.ceil(fmt.min), -most), min(int(fmt.max), most), min(fmt.eps, most)
+    return (x >= low) & (x <= high) & (x & (math.ceil(step) - 1) == 0)

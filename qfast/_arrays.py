@@ -7,10 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from ._affine import check_shapes, checked_values
-from ._call import Call
-from ._dense import Extras, round_strided
-from ._dtypes import dtype_name
+from ._call import Call, Extras
 from ._memory import check_writable, view_of
+from ._numpy import native_order, numpy_dtype
 from ._operator import check_axis_of
 from ._randomness import check_noise, draw_key
 
@@ -25,13 +24,13 @@ def round_array(
     out: Any,
 ) -> Any:
     """`extras` holds what the caller gave, unchecked and with no key yet."""
-    array = _native_order(np.asanyarray(x))
-    dtype = _numpy_dtype(dtype)
-    noise = None if extras.noise is None else _native_order(np.asarray(extras.noise))
+    array = native_order(np.asanyarray(x))
+    dtype = numpy_dtype(dtype)
+    noise = None if extras.noise is None else native_order(np.asarray(extras.noise))
     if noise is not None:
         check_noise(noise, array.shape)
-    check_axis_of(call, array.shape, extras.axis)
-    check_shapes(array.shape, torch.device("cpu"), extras.scale, extras.zero_point)
+    check_axis_of(call.options.fmt, array.shape, extras.axis)
+    check_shapes(array.shape, call.device, extras.scale, extras.zero_point)
     wide = array.dtype == np.float64
     affine = checked_values(call.options.fmt, wide, extras.scale, extras.zero_point)
     if out is not None:
@@ -42,39 +41,17 @@ def round_array(
             {"noise": noise, "scale": affine[0], "zero_point": affine[1]},
         )
 
-    key = draw_key(generator, seed) if call.stochastic and noise is None else 0
+    key = draw_key(generator, seed, call.device) if call.stochastic and noise is None else 0
     fresh = out is None or not out.dtype.isnative
     result = np.empty_like(array, dtype=dtype.newbyteorder("=")) if fresh else out
-    round_strided(
-        call, array, result, Extras(key, extras.offset, noise, extras.axis, *affine), fresh
+    call.run(
+        array, result, Extras(key, extras.offset, noise, extras.axis, *affine), fresh
     )
     if out is not None:
         if fresh:
             out[...] = result
         return out
     return result[()] if isinstance(x, np.generic) else result.astype(dtype, copy=False)
-
-
-def to_tensor(x: NDArray[Any] | np.generic) -> torch.Tensor:
-    array = np.require(_native_order(np.asarray(x)), requirements=["C", "A", "W"])
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def to_array(x: torch.Tensor) -> NDArray[Any]:
-    return x.view(getattr(torch, f"uint{8 * x.itemsize}")).numpy().view(_numpy_dtype(x.dtype))
-
-
-def _native_order(array: NDArray[Any]) -> NDArray[Any]:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    try:
-        return np.dtype(dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype)
-    except TypeError:
-        raise TypeError(f"NumPy has no {dtype_name(dtype)} until ml_dtypes is imported") from None
 
 
 def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

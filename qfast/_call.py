@@ -1,87 +1,88 @@
-"""Checks the options of a call and derives its kernel, once for each combination."""
+"""A checked rounding, bound to a backend and a device. Each backend has a subclass."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from qref._formats import (
-    STOCHASTIC_MODES,
-    Scaled,
-    check_overflow,
-    check_random_bits,
-    check_rounding,
-    check_scaling,
-)
+from qref._formats import STOCHASTIC_MODES
 
-from ._backends import chosen_backend, default_backend
 from ._constants import Options
-from ._dtypes import DType, get_format, kernel_dtype
-from ._loader import native
-from ._plan import Task, make_plan
+from ._plan import Plan
+from ._scaling import Rule
+
+Dense = Tensor | NDArray[Any]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Call:
-    options: Options
-    output: DType
-    stochastic: bool
-    elementwise: bool  # no scale is involved
-    carrier: torch.dtype  # of the scales that the kernel takes
-    backend: str
-    kernel: "native.Kernel"
+class Extras(NamedTuple):
+    """The operands beside the input and the output."""
+
+    key: int | Tensor = 0
+    offset: int = 0
+    noise: Dense | None = None
+    axis: int = -1
+    # A device may have no float64, so scales that need it come as its bits, in int64.
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    block_scales: Tensor | None = None  # gets the bits of each amax, each scale and the tensor scale
 
 
-def task_for(scale: object, zero_point: object) -> Task | None:
-    if scale is None and zero_point is None:
-        return None
-    return Task(scale=True, zero_point=zero_point is not None)
+NO_EXTRAS = Extras()
 
 
-def prepare(
-    fmt: Any,
-    rounding: Any,
-    overflow: Any,
-    random_bits: Any,
-    source: Any,
-    output: Any,
-    task: Task | None = None,
-) -> Call:
-    """`source` and `output` are dtypes of torch or NumPy."""
-    backend = chosen_backend.get()
-    try:
-        return _cached(backend, fmt, rounding, overflow, random_bits, source, output, task)
-    except TypeError:
-        pass
-    # An argument that cannot be hashed gets the error that names it.
-    return _derive(backend, fmt, rounding, overflow, random_bits, source, output, task)
+class Call(ABC):
+    """Its methods trust their arguments, which the callers have checked."""
 
+    def __init__(self, options: Options, plan: Plan, backend: str, device: torch.device) -> None:
+        self.options, self.plan, self.backend, self.device = options, plan, backend, device
+        self.stochastic = options.rounding in STOCHASTIC_MODES
+        self.elementwise = plan.scaling.rule == Rule.none
+        self.load()
 
-def _derive(
-    backend: str | None,
-    fmt: Any,
-    rounding: Any,
-    overflow: Any,
-    random_bits: Any,
-    source: Any,
-    output: Any,
-    task: Task | None,
-) -> Call:
-    fmt, task = get_format(fmt), task or Task()
-    rounding = check_rounding(rounding)
-    options = Options(fmt, rounding, check_overflow(overflow, fmt), check_random_bits(random_bits))
-    check_scaling(fmt, task.scale, task.zero_point)
-    source, output = kernel_dtype("the input's dtype", source), kernel_dtype("dtype", output)
-    backend = backend or default_backend()
-    plan = make_plan(options, source, output, task)
-    elementwise = not task.scale and not isinstance(fmt, Scaled)
-    carrier, kernel = getattr(torch, plan.carrier.name), native.Kernel(backend, plan.data)
-    return Call(
-        options, output, rounding in STOCHASTIC_MODES, elementwise, carrier, backend, kernel
-    )
+    @abstractmethod
+    def load(self) -> None:
+        """Hands the plan to the backend."""
 
+    @abstractmethod
+    def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
+        """Whether every value had a code, and every code a value. `fresh`: `out` is just allocated.
 
-# Typed, or random_bits=True would find the entry of random_bits=1. A kernel holds its table, which
-# can take megabytes.
-_cached = lru_cache(maxsize=512, typed=True)(_derive)
+        Taking the truth of a tensor waits for its device, so do that only when asked to check.
+        """
+
+    @abstractmethod
+    def words_at(self, indices: Tensor, key: int | Tensor) -> Tensor:
+        """The random word of each listed element of a key's stream."""
+
+    @abstractmethod
+    def pack_bits(self, codes: Tensor, bits: int, stream: Tensor) -> None:
+        """Writes contiguous codes to a dense stream of bytes, lowest bit first."""
+
+    @abstractmethod
+    def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None: ...
+
+    def round(
+        self, x: Tensor, dtype: torch.dtype, extras: Extras, out: Tensor | None = None
+    ) -> Tensor:
+        result = torch.empty_like(x, dtype=dtype) if out is None else out
+        self.run(x, result, extras, out is None)
+        return result
+
+    def given_scales(self, extras: Extras, to_bits: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The scale and the zero point, if given, as the carrier's bits in one dense shape."""
+        if extras.scale is None:
+            return []
+        arrays = [to_bits(extras.scale) if extras.scale.is_floating_point() else extras.scale]
+        if extras.zero_point is not None:
+            arrays.append(to_bits(extras.zero_point))
+        # A number from the host goes as a kernel's argument. Copying it would wait for the device.
+        arrays = [
+            array
+            if array.device == self.device
+            else torch.full((), int(array), dtype=array.dtype, device=self.device)
+            for array in arrays
+        ]
+        return [array.contiguous() for array in torch.broadcast_tensors(*arrays)]

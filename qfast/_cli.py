@@ -43,12 +43,14 @@ def _parser() -> _Parser:
         ("--oracle", "softposit, gfloat, ml_dtypes, mpfr, torch or torchao"),
     ):
         conformance.add_argument(flag, action="append", default=[], help=f"{summary} (repeatable)")
+    conformance.add_argument("--device", help="where the portable and CUDA backends run, as 'mps'")
     conformance.add_argument("--overflow", help="one overflow rule")
     conformance.add_argument("--seed", type=int, default=0, help="chooses the sampled cases")
 
     bench = command("bench", "time the kernels beside a copy and each installed peer")
     bench.add_argument("--quick", action="store_true", help="fewer rows, and no peer that compiles")
     bench.add_argument("--threads", type=int, default=2, help="the targets are for 2, the default")
+    bench.add_argument("--device", choices=["cpu", "cuda"], help="only the rows of this device")
 
     show = command("show", "print a format's limits and values, or list the names")
     show.add_argument("format", nargs="?", help="a name, or text such as 'float(4,3)'")

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from qref._formats import Format, check_unscaled, short_name
 
-from ._affine import as_tensor, check_shapes, checked_values
-from ._arrays import to_array, to_tensor
-from ._call import Call, prepare
-from ._dense import Extras, round_strided
-from ._dtypes import FormatSpec, dtype_name, get_format
+from ._affine import as_tensor, checked_values
+from ._call import Call, Extras
+from ._dtypes import FormatSpec, dtype_name, get_format, torch_dtype
 from ._eager import is_plain
+from ._numpy import to_array, to_tensor
 from ._operator import check_tensors
 from ._plan import Task
+from ._prepare import prepare
 from ._quantize import Data
 from ._randomness import INTEGER_DTYPES, check_sources, draw_key
 
@@ -45,13 +45,14 @@ def encode(
     the top mantissa bit set.
 
     A result that has no code raises ValueError: NaN in a format without one, or what
-    `overflow="ignore"` keeps past the range. With `check=False` it gets code 0.
+    `overflow="ignore"` keeps past the range. With `check=False` it gets code 0, and nothing
+    is read back from a device.
     """
     fmt = check_unscaled(get_format(fmt), "encode")
     tensor = plain_tensor("the input", x)
     sources = (generator, seed, offset, noise)
     call, extras = prepare_encoding(
-        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point
+        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point, check
     )
     codes = torch.empty_like(tensor, dtype=code_dtype(fmt))
     write_codes(call, tensor, codes, extras, check)
@@ -71,10 +72,11 @@ def decode(codes: Data, fmt: FormatSpec, dtype: Any = torch.float32, *, check: b
     if dtype_name(tensor.dtype) not in INTEGER_DTYPES:
         raise TypeError(f"codes must have an integer dtype, got {dtype_name(tensor.dtype)}")
     task = Task(reads_codes=tensor.itemsize)
-    call = prepare(fmt, "nearest_even", "standard", 32, torch.float64, dtype, task)
-    values = torch.empty_like(tensor, dtype=getattr(torch, call.output.name))
-    if not round_strided(call, tensor, values, Extras(), fresh=True) and check:
-        raise ValueError(f"{_first_outside(tensor, fmt)} is not a code of {short_name(fmt)}")
+    call = prepare(fmt, "nearest_even", "standard", 32, torch.float64, dtype, task, tensor.device)
+    values = torch.empty_like(tensor, dtype=torch_dtype(call.plan.output))
+    accepted = call.run(tensor, values, Extras(), fresh=True)
+    if check and not accepted:
+        raise ValueError(f"{_first_outside(tensor.cpu(), fmt)} is not a code of {short_name(fmt)}")
     result: Any = values if isinstance(codes, Tensor) else to_array(values)
     return result
 
@@ -92,7 +94,7 @@ def plain_tensor(name: str, x: object) -> Tensor:
         raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(x).__name__}")
     tensor = x.detach().resolve_neg() if x.layout == torch.strided else x
     if not is_plain(tensor):
-        raise TypeError(f"{name} must be an ordinary strided tensor on the CPU")
+        raise TypeError(f"{name} must be an ordinary strided tensor")
     return tensor
 
 
@@ -106,24 +108,25 @@ def prepare_encoding(
     axis: int,
     scale: Any,
     zero_point: Any,
+    check: bool,
 ) -> tuple[Call, Extras]:
     """Checks everything, then draws the key. `sources` is generator, seed, offset and noise."""
     generator, _, _, noise = sources
-    seed, offset = check_sources(*sources)
+    seed, offset = check_sources(*sources, x.device)
     given = scale is not None or zero_point is not None
     task = Task(given, zero_point is not None, writes_codes=code_dtype(fmt).itemsize)
-    call = prepare(fmt, rounding, overflow, random_bits, x.dtype, torch.float64, task)
+    call = prepare(fmt, rounding, overflow, random_bits, x.dtype, torch.float64, task, x.device)
     noise = None if noise is None else plain_tensor("noise", noise)
-    scale, zero_point = as_tensor("scale", scale, "cpu"), as_tensor("zero_point", zero_point, "cpu")
-    check_tensors(call, x, noise, axis)
-    check_shapes(x.shape, x.device, scale, zero_point)
-    affine = checked_values(fmt, x.dtype == torch.float64, scale, zero_point)
-    key = draw_key(generator, seed) if call.stochastic and noise is None else 0
+    scale, zero_point = as_tensor("scale", scale, x.device), as_tensor("zero_point", zero_point, x.device)
+    check_tensors(fmt, x, noise, axis, scale, zero_point)
+    affine = checked_values(fmt, x.dtype == torch.float64, scale, zero_point, check)
+    key = draw_key(generator, seed, x.device) if call.stochastic and noise is None else 0
     return call, Extras(key, offset, noise, axis, *affine)
 
 
 def write_codes(call: Call, x: Tensor, codes: Tensor, extras: Extras, check: bool) -> None:
-    if round_strided(call, x, codes, extras, fresh=True) or not check:
+    accepted = call.run(x, codes, extras, fresh=True)
+    if not check or accepted:
         return
     fmt, _, overflow, _ = call.options
     causes = [] if fmt.has_nan else ["NaN"]

@@ -1,5 +1,6 @@
-"""The words of a `Coding`, which csrc/core/constants.h describes in the same order."""
+"""The constants of a `Coding`, which csrc/core/constants.h describes in the same order."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from qref._formats import Fixed, Float, Format, Posit, Table
@@ -7,12 +8,14 @@ from qref._formats import Fixed, Float, Format, Posit, Table
 from ._dtypes import FLOAT64
 from ._extent import extent_of
 
-_FLOAT, _FIXED, _POSIT, _TABLE = range(4)
-_NO_CODE = -1
+Family = IntEnum("Family", "floating fixed posit table", start=0)
+
+# No code, and no value: all ones.
+REFUSED = -1
 
 
 class Coding(NamedTuple):
-    family: int
+    family: Family
     bits: int
     man_bits: int = 0
     es: int = 0
@@ -22,31 +25,31 @@ class Coding(NamedTuple):
     has_subnormals: bool = False
     has_infinity: bool = False
     top_code: int = 0
-    nan_code: int = _NO_CODE
+    nan_code: int = REFUSED
     positive_limit: int = 0
     negative_limit: int = 0
 
 
-def coding_words(fmt: Format, encodes: bool) -> Coding:
+def coding_for(fmt: Format, encodes: bool) -> Coding:
     if isinstance(fmt, Table) and encodes:
         # Its rounding then gives the index, which is an unsigned integer.
         fmt = Fixed(fmt.bits, signed=False)
     if isinstance(fmt, Table):
-        return Coding(_TABLE, fmt.bits, top_code=len(fmt.values()) - 1)
+        return Coding(Family.table, fmt.bits, top_code=len(fmt.values()) - 1)
 
     extent = extent_of(fmt)
     positive, negative = map(FLOAT64.pattern, extent.limits)
     coding = Coding(
-        _FIXED, fmt.bits, quantum=extent.quantum, positive_limit=positive, negative_limit=negative
+        Family.fixed, fmt.bits, quantum=extent.quantum, positive_limit=positive, negative_limit=negative
     )
     if isinstance(fmt, Fixed):
         return coding._replace(is_signed=fmt.signed)
     if isinstance(fmt, Posit):
-        return coding._replace(family=_POSIT, es=fmt.es, nan_code=1 << (fmt.bits - 1))
+        return coding._replace(family=Family.posit, es=fmt.es, nan_code=1 << (fmt.bits - 1))
     assert isinstance(fmt, Float)  # `extent_of` has refused anything else
     steps, exponent = extent.limits[0]
     return coding._replace(
-        family=_FLOAT,
+        family=Family.floating,
         man_bits=fmt.man_bits,
         is_signed=fmt.signed,
         has_zero=fmt.zero,
@@ -60,7 +63,7 @@ def coding_words(fmt: Format, encodes: bool) -> Coding:
 def _nan_code(fmt: Float) -> int:
     all_ones = (1 << (fmt.exp_bits + fmt.man_bits)) - 1
     if fmt.specials == "none":
-        return _NO_CODE
+        return REFUSED
     if fmt.specials == "ieee":
         return all_ones - (1 << (fmt.man_bits - 1)) + 1
     return all_ones if fmt.specials == "fn" or not fmt.signed else all_ones + 1

@@ -7,7 +7,7 @@ from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES, Fixed, Float, Format
 from ._dtypes import DType, Dyadic
 from ._extent import ZERO, extent_of
 
-_NEVER = -1  # as an unsigned word, above every magnitude
+NEVER = -1  # as an unsigned word, above every magnitude
 
 
 class Options(NamedTuple):
@@ -33,6 +33,37 @@ class _Tiny(NamedTuple):
     underflow: int
 
 
+class BySign(NamedTuple):
+    positive: int
+    negative: int
+
+
+class _Wrap(NamedTuple):
+    base: int = 0
+    mask: int = 0
+    offset: int = 0
+
+
+class Rounding(NamedTuple):
+    is_posit: bool
+    mode: int
+    normalizes: bool
+    wraps: bool
+    kept: _Kept
+    tiny: _Tiny
+    unused_bits: int
+    drawn_bits: int
+    cap: BySign
+    missing_zero: int
+    least_ordinary: int
+    ordinary: int
+    escape: BySign
+    beyond: BySign
+    zero: BySign
+    infinite: BySign
+    wrap: _Wrap
+
+
 class _End(NamedTuple):
     """One end of the range."""
 
@@ -42,8 +73,8 @@ class _End(NamedTuple):
     infinite: int
 
 
-def rounding_words(options: Options, carrier: DType, output: DType) -> list[int]:
-    """The words of a `Rounding`, for patterns of `carrier` that end up in `output`."""
+def rounding_for(options: Options, carrier: DType, output: DType) -> Rounding:
+    """For patterns of `carrier` that end up in `output`."""
     fmt = options.fmt
     extent = extent_of(fmt)
     has_zero = not isinstance(fmt, Float) or fmt.zero
@@ -59,12 +90,12 @@ def rounding_words(options: Options, carrier: DType, output: DType) -> list[int]
     else:
         negative = _end(options, carrier, output, negative=True)
 
-    ordinary = [end.escape - 1 for end in (positive, negative) if end.escape != _NEVER]
-    wrap = (0, 0, 0)
+    ordinary = [end.escape - 1 for end in (positive, negative) if end.escape != NEVER]
+    wrap = _Wrap()
     if isinstance(fmt, Fixed) and options.overflow == "wrap":
         ordinary += map(carrier.pattern, extent.limits)
         base = extent.quantum + carrier.bias + carrier.man_bits
-        wrap = (base, (1 << fmt.width) - 1, fmt.signed << (fmt.width - 1))
+        wrap = _Wrap(base, (1 << fmt.width) - 1, fmt.signed << (fmt.width - 1))
 
     least_ordinary = 1
     if isinstance(fmt, Posit) and options.rounding in STOCHASTIC_MODES:
@@ -76,25 +107,25 @@ def rounding_words(options: Options, carrier: DType, output: DType) -> list[int]
     normalizes = _normalizes(fmt, carrier)
     tiny = _tiny(fmt, carrier, lowest, normalizes)
     unused_bits = carrier.bits - options.random_bits
-    return [
+    return Rounding(
         isinstance(fmt, Posit),
         ROUNDING_MODES.index(options.rounding),
         normalizes,
         options.overflow == "wrap",
-        *_kept(fmt, carrier),
-        *tiny,
+        _kept(fmt, carrier),
+        tiny,
         unused_bits,
         -1 << unused_bits,
-        *(positive.cap, negative.cap | carrier.sign),
+        BySign(positive.cap, negative.cap | carrier.sign),
         0 if signed_zero else carrier.sign,
         least_ordinary,
         -1 if normalizes else min([*ordinary, carrier.infinity - 1]),
-        *(positive.escape, negative.escape),
-        *(positive.beyond, negative.beyond),
-        *(underflow, underflow | carrier.sign * signed_zero),
-        *(positive.infinite, negative.infinite),
-        *wrap,
-    ]
+        BySign(positive.escape, negative.escape),
+        BySign(positive.beyond, negative.beyond),
+        BySign(underflow, underflow | carrier.sign * signed_zero),
+        BySign(positive.infinite, negative.infinite),
+        wrap,
+    )
 
 
 def _shares_subnormals(fmt: Format, carrier: DType) -> bool:
@@ -156,14 +187,14 @@ def _end(options: Options, carrier: DType, output: DType, negative: bool) -> _En
     has_infinity = isinstance(fmt, Float) and fmt.specials in ("ieee", "p3109")
 
     if isinstance(fmt, Posit) or overflow == "wrap":
-        return _End(cap, _NEVER, end, carrier.nan)
+        return _End(cap, NEVER, end, carrier.nan)
     if overflow == "ignore" or (overflow == "saturate_finite" and has_infinity):
-        return _End(cap, _NEVER, end, infinity)
+        return _End(cap, NEVER, end, infinity)
     if overflow.startswith("saturate") or (overflow == "standard" and not has_infinity):
-        return _End(cap, _NEVER, end, end)
+        return _End(cap, NEVER, end, end)
     beyond = infinity if has_infinity else carrier.nan
     inward = ("toward_zero", "to_odd", "toward_positive" if negative else "toward_negative")
     # No finite input lies past a limit that is at or above the carrier's own.
     unreachable = carrier.pattern(limit) == carrier.infinity - 1
-    escape = _NEVER if rounding in inward or unreachable else carrier.pattern(limit) + 1
+    escape = NEVER if rounding in inward or unreachable else carrier.pattern(limit) + 1
     return _End(cap, escape, beyond, beyond)

@@ -68,6 +68,10 @@ class DType(NamedTuple):
     def max(self) -> Dyadic:
         return Dyadic((2 << self.man_bits) - 1, self.bias - self.man_bits)
 
+    def signed(self, word: int) -> int:
+        """The low bits of a word, as a signed integer of this width."""
+        return (word + self.sign) % (2 * self.sign) - self.sign
+
     def holds(self, other: "DType") -> bool:
         return self.exp_bits >= other.exp_bits and self.man_bits >= other.man_bits
 
@@ -115,6 +119,14 @@ def kernel_dtype(role: str, dtype: Any) -> DType:
     if name not in _BY_NAME:
         raise TypeError(f"{role} must be float16, bfloat16, float32 or float64, got {name}")
     return _BY_NAME[name]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def signed_dtype(itemsize: int) -> torch.dtype:
+    return getattr(torch, f"int{8 * itemsize}")
 
 
 def get_format(spec: FormatSpec) -> Format:

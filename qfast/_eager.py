@@ -1,23 +1,33 @@
 """Whether a call may go straight to a kernel, past torch's dispatcher, which costs microseconds."""
 
+from functools import reduce
+from operator import or_
+
 import torch
 from torch import _C
 from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+
+def _bits(*names: str) -> int:
+    keys = filter(None, map(_C._parse_dispatch_key, names))
+    return reduce(or_, (_C.DispatchKeySet(key).raw_repr() for key in keys))
+
+
 # Any other key means that memory alone does not tell the values, or that someone is watching.
-_OTHER_KEYS = ~(
-    _C.DispatchKeySet(_C.DispatchKey.CPU)
-    .add(_C.DispatchKey.ADInplaceOrView)
-    .add(_C.DispatchKey.AutogradCPU)
-    .add(_C.DispatchKey.AutocastCPU)
-    .raw_repr()
+_OTHER_KEYS = ~_bits(
+    "ADInplaceOrView",
+    *(
+        kind + device
+        for kind in ("", "Autograd", "Autocast")
+        for device in ("CPU", "CUDA", "HIP", "MPS", "XPU", "MTIA", "PrivateUse1")
+    ),
 )
 
 
 def is_plain(x: object) -> bool:
-    """An ordinary strided tensor in the CPU's memory."""
+    """An ordinary strided tensor whose values are in memory."""
     return type(x) in _PLAIN_TYPES and not _C._dispatch_keys(x).raw_repr() & _OTHER_KEYS  # type: ignore[arg-type]
 
 

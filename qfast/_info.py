@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from . import __version__
-from ._backends import backends, default_backend
-from ._loader import missing_reason, native
+from ._backends import CPU, backends, choose, cuda_unavailable
+from ._loader import cuda_missing_reason, missing_reason, native
 from ._terminal import checking_usage
 
 _OPTIONAL = (
@@ -30,12 +30,16 @@ def main(arguments: Namespace) -> int:
         "python": platform.python_version(),
         "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
         "machine": f"{platform.system()} {platform.machine()}, {processor()}",
-        "backends": ", ".join(backends()) or f"none. {missing_reason}",
+        "backends": ", ".join(backends()),
     }
-    if not missing_reason:
-        with checking_usage():
-            facts["in use"] = default_backend()
-    if unusable := [name for name, usable in native.builds() if not usable]:
+    with checking_usage():
+        backend, reason = choose(CPU)
+    facts["in use"] = f"{backend}, as a fallback: {reason}" if reason else backend
+    reason = cuda_unavailable()
+    facts["cuda"] = f"not in use: {reason}" if reason else torch.cuda.get_device_name()
+    facts["cuda kernels"] = "not installed" if cuda_missing_reason() else "installed"
+    builds = [] if missing_reason else native.builds()
+    if unusable := [name for name, usable in builds if not usable]:
         facts["compiled only"] = f"{', '.join(unusable)}, which this processor cannot run"
     facts |= {package: installed_version(package) or "not installed" for package in _OPTIONAL}
     for name, value in facts.items():

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from ._compiled import Operands
 
 def builds() -> list[tuple[str, bool]]: ...
 def borrow_threads(address: int, /) -> None: ...
@@ -11,16 +11,4 @@ class Kernel:
     def contiguous(
         self, src: int, dst: int, count: int, key: int, offset: int, fresh: bool, /
     ) -> None: ...
-    def strided(
-        self,
-        # Size; strides of the input, output, noise and scales; elements to a scale.
-        dims: Sequence[tuple[int, ...]],
-        src: int,
-        dst: int,
-        # Given noise's address, itemsize and signedness; the key and the offset.
-        noise: tuple[int, int, int, int, int],
-        # Addresses of the scales and zero points; blocks to find scales for; where to keep those.
-        scales: tuple[int, int, int, int],
-        fresh: bool,
-        /,
-    ) -> bool: ...
+    def strided(self, operands: Operands, fresh: bool, /) -> bool: ...

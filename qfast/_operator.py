@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qref._formats import STOCHASTIC_MODES, Scaled, check_axis, check_seed
+from qref._formats import STOCHASTIC_MODES, Format, Scaled, check_axis, check_seed
 
 from ._affine import check_shapes, checked_values
-from ._call import Call, prepare, task_for
-from ._dense import Extras, round_tensor
+from ._call import Extras
 from ._dtypes import get_format
-from ._randomness import check_noise, key_of
+from ._prepare import checked_plan, prepare, task_for
+from ._randomness import check_noise
 from ._sparse import SPARSE_LAYOUTS, check_sparse, round_sparse
 
 _library = torch.library.Library("qfast", "DEF")
@@ -45,22 +45,21 @@ _TENSORS = ("x", "key", "noise", "scale", "zero_point")
 _SCALE = _Arguments._fields.index("scale")
 
 
-def check_axis_of(call: Call, shape: tuple[int, ...], axis: Any) -> None:
-    if isinstance(call.options.fmt, Scaled):
+def check_axis_of(fmt: Format, shape: tuple[int, ...], axis: Any) -> None:
+    if isinstance(fmt, Scaled):
         # Only the rank matters, so that a compiled graph's sizes stay symbolic.
-        call.options.fmt._block_shape([1] * len(shape), axis)
+        fmt._block_shape([1] * len(shape), axis)
     check_axis(axis)
 
 
-def check_tensors(call: Call, x: Tensor, noise: Any, axis: Any) -> None:
+def check_tensors(fmt: Format, x: Tensor, noise: Any, axis: Any, scale: Any, zero_point: Any) -> None:
     if x.is_nested or (x.layout != torch.strided and x.layout not in SPARSE_LAYOUTS):
         kind = "a nested tensor" if x.is_nested else x.layout
         raise TypeError(f"the input must be strided, sparse COO or sparse CSR, got {kind}")
-    if not (x.is_cpu or x.is_meta):
-        raise ValueError(f"the input is on {x.device}, and qfast has kernels for the CPU only")
     if x.layout != torch.strided:
-        check_sparse(call)
-    check_axis_of(call, x.shape, axis)
+        check_sparse(fmt, scale is not None or zero_point is not None)
+    check_axis_of(fmt, x.shape, axis)
+    check_shapes(x.shape, x.device, scale, zero_point)
     if noise is None:
         return
     if not isinstance(noise, Tensor) or noise.layout != torch.strided or noise.is_nested:
@@ -70,29 +69,35 @@ def check_tensors(call: Call, x: Tensor, noise: Any, axis: Any) -> None:
         raise ValueError(f"noise is on {noise.device}, but the input is on {x.device}")
 
 
-def _checked(a: _Arguments) -> Call:
+def _options(a: _Arguments) -> tuple[Any, ...]:
     task = task_for(a.scale, a.zero_point)
-    call = prepare(a.fmt, a.rounding, a.overflow, a.random_bits, a.x.dtype, a.dtype, task)
-    check_tensors(call, a.x, a.noise, a.axis)
-    check_shapes(a.x.shape, a.x.device, a.scale, a.zero_point)
-    if call.stochastic and a.key is None and a.noise is None:
+    return a.fmt, a.rounding, a.overflow, a.random_bits, a.x.dtype, a.dtype, task
+
+
+def _check(a: _Arguments, fmt: Format) -> None:
+    check_tensors(fmt, a.x, a.noise, a.axis, a.scale, a.zero_point)
+    if a.rounding in STOCHASTIC_MODES and a.key is None and a.noise is None:
         raise ValueError(f"rounding={a.rounding!r} needs a key or noise")
-    return call
+    key = a.key
+    if key is not None and (key.dtype, key.ndim, key.device) != (torch.int64, 0, a.x.device):
+        raise ValueError(f"the key must be one int64 on {a.x.device}")
 
 
 def _run(*arguments: Any) -> Tensor:
     a = _Arguments(*arguments)
-    call = _checked(a)
+    call = prepare(*_options(a), a.x.device)  # type: ignore[call-arg]
+    _check(a, call.options.fmt)
     check_seed(None, a.offset)
     affine = checked_values(call.options.fmt, a.x.dtype == torch.float64, a.scale, a.zero_point)
-    extras = Extras(0 if a.key is None else key_of(a.key), a.offset, a.noise, a.axis, *affine)
-    run = round_tensor if a.x.layout == torch.strided else round_sparse
-    return run(call, a.x, a.dtype, extras)
+    extras = Extras(0 if a.key is None else a.key, a.offset, a.noise, a.axis, *affine)
+    if a.x.layout == torch.strided:
+        return call.round(a.x, a.dtype, extras)
+    return round_sparse(call, a.x, a.dtype, extras)
 
 
 def _fake(*arguments: Any) -> Tensor:
     a = _Arguments(*arguments)
-    _checked(a)
+    _check(a, checked_plan(*_options(a))[0].fmt)
     return torch.empty_like(a.x, dtype=a.dtype)
 
 
@@ -126,7 +131,8 @@ def _scale_derivative(ctx: Any) -> Tensor:
     """Of learned step size quantization: q - x / scale inside the range, and q outside it."""
     a = ctx.arguments._replace(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)))
     working = torch.promote_types(a.x.dtype, torch.float32)
-    quotient = a.x.to(working) / a.scale.to(working)
+    # With its divisor on the CPU, another device would multiply by the reciprocal.
+    quotient = a.x.to(working) / a.scale.to(working).to(a.x.device)
     q = quantize_op(
         *a._replace(x=quotient.detach(), dtype=working, scale=quotient.new_ones(()).detach())
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -21,14 +21,14 @@ from qref._formats import (
 )
 
 from ._affine import check_shapes, checked_values
-from ._call import prepare
-from ._codes import code_dtype, decode, encode, plain_tensor, prepare_encoding, write_codes
-from ._dense import Extras, grid_shape, round_strided
-from ._dtypes import FormatSpec, dtype_name, get_format, kernel_dtype
+from ._block_scales import BlockScales, factors, kept_parts
+from ._call import Call, Extras
+from ._codes import code_dtype, plain_tensor, prepare_encoding, write_codes
+from ._dtypes import FormatSpec, dtype_name, get_format, kernel_dtype, torch_dtype
 from ._extent import has_zero
-from ._loader import native
+from ._geometry import grid_shape
 from ._plan import Task
-from ._quantize import quantize
+from ._prepare import prepare
 
 STATE_VERSION = 1
 
@@ -71,6 +71,8 @@ class Packed:
             found = None if part is None else (plain_tensor(name, part).dtype, tuple(part.shape))
             if found != expected.get(name):
                 raise ValueError(f"packed {name} should be {expected.get(name)}, but is {found}")
+            if part is not None and part.device != self.data.device:
+                raise ValueError(f"packed {name} is on {part.device}, and data on {self.data.device}")
         check_scaling(fmt, self.scale is not None, self.zero_point is not None)
         check_shapes(self.shape, self.data.device, self.scale, self.zero_point)
 
@@ -81,33 +83,40 @@ class Packed:
 
     def codes(self) -> Tensor:
         """The elements' codes, one unsigned integer each."""
-        codes = torch.empty(self.shape, dtype=code_dtype(self.format), device="cpu")
-        data = self.data.contiguous()
-        native.unpack_bits(
-            data.data_ptr(), codes.itemsize, self.format.bits, codes.numel(), codes.data_ptr()
-        )
+        codes = self.data.new_empty(self.shape, dtype=code_dtype(self.format))
+        self._call().unpack_bits(self.data.contiguous(), self.format.bits, codes)
         return codes
 
-    def unpack(self) -> Tensor:
-        fmt, codes = self.format, self.codes()
-        scale, zero_point = checked_values(
-            fmt, self._working == torch.float64, self.scale, self.zero_point
-        )
-        task = Task(scale is not None, zero_point is not None, reads_codes=codes.itemsize)
-        call = prepare(fmt, "nearest_even", "standard", 32, self.source_dtype, self.dtype, task)
+    def unpack(self, *, check: bool = True) -> Tensor:
+        """With `check=False` a code outside the format gives NaN, and nothing is read back."""
+        fmt, codes, wide = self.format, self.codes(), self._working == torch.float64
+        scale, zero_point = checked_values(fmt, wide, self.scale, self.zero_point, check)
         if isinstance(fmt, Scaled) and self.scales is not None:
-            scale = decode(self.scales, fmt.scale, torch.float64)
-            if self.tensor_scale is not None:
-                scale = quantize(
-                    scale * self.tensor_scale.double(), self._working, overflow="saturate"
-                )
-            if self.zero_blocks is not None:
-                scale = scale.masked_fill(self.zero_blocks, 0)
+            blocks = BlockScales(self.scales, self.tensor_scale, self.zero_blocks)
+            scale = factors(fmt, blocks, self._working, check)
         values = torch.empty_like(codes, dtype=self.dtype)
         extras = Extras(axis=self.axis, scale=scale, zero_point=zero_point)
-        if not round_strided(call, codes, values, extras, fresh=True):
+        accepted = self._call().run(codes, values, extras, fresh=True)
+        if check and not accepted:
             raise ValueError(f"packed data holds a code outside {short_name(fmt)}")
         return values
+
+    def to(self, device: torch.device | str | int) -> "Packed":
+        """The same codes and scales on another device."""
+        tensors = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        # A single number on the CPU serves every device, and may be in a dtype that one lacks.
+        moved: dict[str, Any] = {
+            name: part.to(device)
+            for name, part in tensors.items()
+            if part.ndim or not part.is_cpu or name not in ("scale", "zero_point")
+        }
+        return replace(self, **moved)
+
+    def _call(self) -> Call:
+        given = self.scale is not None or self.zero_point is not None
+        task = Task(given, self.zero_point is not None, code_dtype(self.format).itemsize)
+        options = (self.format, "nearest_even", "standard", 32)
+        return prepare(*options, self.source_dtype, self.dtype, task, self.data.device)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, which `torch.load` opens with `weights_only=True`."""
@@ -184,7 +193,8 @@ def pack(
     """Round as `quantize` does, and keep dense codes and scales. Each has 32 bits at most.
 
     A result that has no code raises ValueError, as in `encode`. So does a block that is NaN, if the
-    scale format has no NaN. With `check=False` either gets code 0.
+    scale format has no NaN. With `check=False` either gets code 0, and nothing is read back from a
+    device.
     """
     fmt, tensor = get_format(fmt), plain_tensor("the input", x)
     dtype = _torch_dtype(tensor.dtype if dtype is None else dtype)
@@ -192,29 +202,19 @@ def pack(
         code_dtype(fmt.scale)
     sources = (generator, seed, offset, noise)
     call, extras = prepare_encoding(
-        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point
+        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point, check
     )
     grid = _grid(fmt, tensor.shape, axis) if isinstance(fmt, Scaled) else ()
-    found = torch.zeros(2 * math.prod(grid) + 1, dtype=call.carrier, device="cpu")
-    codes = torch.empty(tensor.shape, dtype=code_dtype(fmt), device="cpu")
+    found = tensor.new_zeros(2 * math.prod(grid) + 1, dtype=torch.int64)
+    codes = tensor.new_empty(tensor.shape, dtype=code_dtype(fmt))
     write_codes(call, tensor, codes, extras._replace(block_scales=found), check)
 
-    data = torch.empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8, device="cpu")
-    native.pack_bits(codes.data_ptr(), codes.itemsize, fmt.bits, codes.numel(), data.data_ptr())
+    data = tensor.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
+    call.pack_bits(codes, fmt.bits, data)
     parts = {"scale": extras.scale, "zero_point": extras.zero_point}
     if isinstance(fmt, Scaled):
-        amax, scales = found[:-1].view(2, *grid)
-        if check and not fmt.has_nan and scales.isnan().any():
-            raise ValueError(
-                f"a block holds NaN or infinity, and its scale {fmt.scale} has no code for NaN"
-            )
-        parts["scales"] = encode(scales, fmt.scale, check=False)
-        if fmt.rule in TWO_LEVEL_RULES:
-            parts["tensor_scale"] = quantize(
-                found[-1], "float64", dtype=torch.promote_types(tensor.dtype, torch.float32)
-            )
-        if not has_zero(fmt.element):
-            parts["zero_blocks"] = amax.view(torch.int64) == 0
+        working = torch.promote_types(tensor.dtype, torch.float32)
+        parts |= kept_parts(fmt, found, grid, working, check)._asdict()
     return Packed(
         format=fmt,
         shape=tuple(tensor.shape),
@@ -227,7 +227,7 @@ def pack(
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
-    return getattr(torch, kernel_dtype("dtype", dtype).name)
+    return torch_dtype(kernel_dtype("dtype", dtype))
 
 
 def _stream_bytes(count: int, fmt: Format) -> int:

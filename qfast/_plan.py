@@ -1,17 +1,18 @@
-"""Chooses the lanes and the passes for a call, and packs a `Plan` of csrc/cpu/plan.h."""
+"""Chooses the lanes and the passes for a call, and gathers its constants."""
 
 import struct
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Float, Scaled, Table
 
 from ._carriers import float32_serves, float32_serves_scaled, results_fit
-from ._coding import coding_words
-from ._constants import Options, rounding_words
+from ._coding import Coding, coding_for
+from ._constants import Options, Rounding, rounding_for
 from ._dtypes import FLOAT32, FLOAT64, DType
-from ._scaling import scaling_words
-from ._tables import table_arrays
+from ._scaling import Scaling, scaling_for
+from ._tables import Search, search_for
 
 
 class Task(NamedTuple):
@@ -24,8 +25,42 @@ class Task(NamedTuple):
 
 
 class Plan(NamedTuple):
-    data: bytes
-    carrier: DType
+    """csrc/call/plan.h describes the fields."""
+
+    input: DType
+    output: DType
+    work: DType
+    input_code_bytes: int
+    output_code_bytes: int
+    stores: bool
+    random_bits: int
+    rounding: Rounding
+    storing: Rounding
+    shifted: Rounding
+    to_scale: Rounding
+    scaling: Scaling
+    coding: Coding
+    table: Search | None
+
+    @property
+    def carrier(self) -> DType:
+        return FLOAT64 if self.work == FLOAT64 else FLOAT32
+
+    def packed(self) -> bytes:
+        """As the compiled modules read it."""
+        levels, arrays = (self.table.levels, self.table.packed()) if self.table else (-1, [b""])
+        words = [word % 2**64 for word in (*_words(self[:-1]), levels, len(arrays[0]))]
+        return b"".join([struct.pack(f"={len(words)}Q", *words), *arrays])
+
+
+def _words(value: Any) -> Iterator[int]:
+    if isinstance(value, DType):
+        yield value.code
+    elif isinstance(value, tuple):
+        for part in value:
+            yield from _words(part)
+    else:
+        yield value
 
 
 class _Passes(NamedTuple):
@@ -65,33 +100,30 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         storing._replace(fmt=fmt.scale, overflow="saturate") if isinstance(fmt, Scaled) else storing
     )
 
-    levels, arrays = -1, [b""] * 3
+    table = None
     if isinstance(element.fmt, Table):
-        levels, arrays = table_arrays(
+        table = search_for(
             element.fmt, element.rounding, carrier, passes.held, bool(task.writes_codes)
         )
         # Of a table's `Rounding`, the kernel reads only the mode and the random bits.
         first = shifted = element._replace(fmt=storing.fmt)
 
-    words = [
-        (FLOAT64 if task.reads_codes else source).code,
-        output.code,
-        passes.work.code,
+    return Plan(
+        FLOAT64 if task.reads_codes else source,
+        output,
+        passes.work,
         task.reads_codes,
         task.writes_codes,
         passes.stores,
         options.random_bits,
-        levels,
-        len(arrays[0]),
-        *rounding_words(first, carrier, passes.held),
-        *rounding_words(storing, carrier, carrier),
-        *rounding_words(shifted, carrier, passes.held),
-        *rounding_words(to_scale, carrier, working),
-        *scaling_words(options, task.scale, carrier, working, bool(task.writes_codes)),
-        *coding_words(element.fmt, bool(task.writes_codes)),
-    ]
-    packed = struct.pack(f"={len(words)}Q", *(word % 2**64 for word in words))
-    return Plan(b"".join([packed, *arrays]), carrier)
+        rounding_for(first, carrier, passes.held),
+        rounding_for(storing, carrier, carrier),
+        rounding_for(shifted, carrier, passes.held),
+        rounding_for(to_scale, carrier, working),
+        scaling_for(options, task.scale, carrier, working, bool(task.writes_codes)),
+        coding_for(element.fmt, bool(task.writes_codes)),
+        table,
+    )
 
 
 def _unscaled_passes(options: Options, source: DType, output: DType) -> _Passes:

@@ -10,14 +10,15 @@ from torch.compiler import is_compiling
 
 from qref._formats import STOCHASTIC_MODES
 
-from ._affine import as_tensor, check_shapes, checked_values
+from ._affine import as_tensor, checked_values
 from ._arrays import round_array
-from ._call import Call, prepare, task_for
-from ._dense import NO_EXTRAS, Extras, round_tensor
+from ._backends import CPU
+from ._call import NO_EXTRAS, Call, Extras
 from ._dtypes import FormatSpec, dtype_name
 from ._eager import is_plain, transforms_active, unobserved
 from ._memory import check_writable, view_of
 from ._operator import StraightThrough, check_tensors, quantize_op
+from ._prepare import checked_plan, prepare, task_for
 from ._randomness import check_sources, draw_key, key_tensor
 
 Data = TypeVar("Data", Tensor, NDArray[Any])
@@ -55,7 +56,7 @@ def quantize(
             q = round(x / scale) + zero_point, and the result is (q - zero_point) * scale. A scale
             that requires a gradient gets that of learned step size quantization.
         random_bits: N, the width of a stochastic mode's random integer R, from 1 to 32.
-        generator: where the Philox key is drawn. By default, torch's global generator.
+        generator: where the Philox key is drawn. By default, the global generator of x's device.
         seed: the key itself, from 0 to 2^64 - 1. The bits then depend on nothing else.
         offset: added to each element's row-major index in the random stream.
         noise: integers of the shape of `x` that hold each element's R, modulo 2^N.
@@ -70,15 +71,15 @@ def quantize(
     if not isinstance(x, Tensor | np.ndarray | np.generic):
         raise TypeError(f"the input must be a tensor or a NumPy array, got {type(x).__name__}")
     source = x.dtype
+    device = x.device if isinstance(x, Tensor) else CPU
     if dtype is None:
         dtype = source
     no_source = generator is None and seed is None and noise is None
     if not no_source or type(offset) is not int or offset:
-        seed, offset = check_sources(generator, seed, offset, noise)
+        seed, offset = check_sources(generator, seed, offset, noise, device)
 
     task = task_for(scale, zero_point)
     if task is not None:
-        device = x.device if isinstance(x, Tensor) else "cpu"
         scale = as_tensor("scale", scale, device)
         zero_point = as_tensor("zero_point", zero_point, device)
     extras = NO_EXTRAS
@@ -96,21 +97,26 @@ def quantize(
 
     # The compiler cannot follow the caches. The operator makes the same checks.
     if not is_compiling():
-        call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task)
-        eager, needs_grad = is_plain(x) and unobserved(), x.requires_grad
-        if not (eager and extras is NO_EXTRAS and out is None and call.elementwise):
-            eager, needs_grad, extras = _check_operands(call, x, extras, out, eager)
-        if eager and not (needs_grad and torch.is_grad_enabled()):
-            if call.stochastic and noise is None:
-                extras = Extras(draw_key(generator, seed), *extras[1:])
-            if out is not None:
-                torch.autograd.graph.increment_version(out)
-            return round_tensor(call, x, dtype, extras, out)
+        if is_plain(x) and unobserved():
+            call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task, device)
+            eager, needs_grad = True, x.requires_grad
+            # Every block fits the last axis of a matrix.
+            if not (extras is NO_EXTRAS and out is None and (call.elementwise or x.ndim > 1)):
+                eager, needs_grad, extras = _check_operands(call, x, extras, out)
+            if eager and not (needs_grad and torch.is_grad_enabled()):
+                if call.stochastic and noise is None:
+                    extras = Extras(draw_key(generator, seed, device), *extras[1:])
+                if out is not None:
+                    torch.autograd.graph.increment_version(out)
+                return call.round(x, dtype, extras, out)
+        else:
+            options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
+            check_tensors(options.fmt, x, noise, axis, scale, zero_point)
 
     keyed = rounding in STOCHASTIC_MODES and noise is None
     text = dtype_name(fmt) if isinstance(fmt, torch.dtype) else str(fmt)
     run = StraightThrough.apply if not is_compiling() and transforms_active() else quantize_op
-    key = key_tensor(generator, seed, x.device) if keyed else None
+    key = key_tensor(generator, seed, device) if keyed else None
     if out is not None and scale is not None and scale.requires_grad:
         x = x.clone()  # the scale's gradient needs the input, which `out` may be
     result = run(
@@ -120,16 +126,13 @@ def quantize(
 
 
 def _check_operands(
-    call: Call, x: Tensor, extras: Extras, out: Tensor | None, eager: bool
+    call: Call, x: Tensor, extras: Extras, out: Tensor | None
 ) -> tuple[bool, bool, Extras]:
     """Whether a kernel can take them directly, whether one needs a gradient, and their values."""
     _, _, noise, axis, scale, zero_point, _ = extras
-    if eager and extras is NO_EXTRAS and out is None and x.ndim > 1:
-        return True, x.requires_grad, extras  # every block fits the last axis of a matrix
-    check_tensors(call, x, noise, axis)
-    check_shapes(x.shape, x.device, scale, zero_point)
+    check_tensors(call.options.fmt, x, noise, axis, scale, zero_point)
     others: list[Any] = [tensor for tensor in (noise, scale, zero_point, out) if tensor is not None]
-    if not (eager and all(map(is_plain, others))):
+    if not all(map(is_plain, others)):
         return False, True, extras
     if scale is not None or zero_point is not None:
         affine = checked_values(call.options.fmt, x.dtype == torch.float64, scale, zero_point)

@@ -11,12 +11,16 @@ from ._dtypes import dtype_name
 INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
-def check_sources(generator: Any, seed: Any, offset: Any, noise: Any) -> tuple[int | None, int]:
+def check_sources(
+    generator: Any, seed: Any, offset: Any, noise: Any, device: torch.device
+) -> tuple[int | None, int]:
     """Return the seed and the offset as ints."""
     if (generator is not None) + (seed is not None) + (noise is not None) > 1:
         raise ValueError("give at most one of generator, seed and noise")
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+    if generator is not None and device.type not in (generator.device.type, "meta"):
+        raise ValueError(f"generator is on {generator.device}, but the input is on {device}")
     return check_seed(seed, offset)
 
 
@@ -42,9 +46,8 @@ def key_tensor(
     return torch.randint(-(1 << 63), (1 << 63) - 1, (), device=device, generator=generator)
 
 
-def key_of(tensor: torch.Tensor) -> int:
-    return int(tensor.item()) % (1 << 64)
-
-
-def draw_key(generator: torch.Generator | None, seed: int | None) -> int:
-    return key_of(key_tensor(generator, None, "cpu")) if seed is None else seed
+def draw_key(
+    generator: torch.Generator | None, seed: int | None, device: torch.device
+) -> int | torch.Tensor:
+    """A key that is drawn stays on its device."""
+    return key_tensor(generator, None, device) if seed is None else seed

@@ -1,4 +1,7 @@
-"""The words of a `Scaling`, which csrc/core/constants.h describes in the same order."""
+"""The constants of a `Scaling`, which csrc/core/constants.h describes in the same order."""
+
+from enum import IntEnum
+from typing import NamedTuple
 
 from qref._formats import POWER_OF_TWO_RULES, Float, Format, Posit, Scaled, Table
 
@@ -6,8 +9,21 @@ from ._constants import Options
 from ._dtypes import FLOAT64, DType, Dyadic
 from ._extent import extent_of
 
-_RULES = ("none", "given", "power_of_two", "absmax", "two_level", "two_level_torchao")
-_WORDS = 11
+Rule = IntEnum("Rule", "none given power_of_two absmax two_level two_level_torchao", start=0)
+
+
+class Scaling(NamedTuple):
+    rule: Rule
+    single: bool
+    guarded: bool
+    largest: int
+    element_max: int = 0
+    reach: int = 0
+    least: int = 0
+    carry: int = 0
+    emax: int = 0
+    lowest_field: int = 0
+    highest_field: int = 0
 
 
 def exponent_range(scale: Format) -> tuple[int, int]:
@@ -16,18 +32,13 @@ def exponent_range(scale: Format) -> tuple[int, int]:
     return max(extent.smallest, -widest), min(extent.limits[0].scale, widest)
 
 
-def scaling_words(
+def scaling_for(
     options: Options, given: bool, carrier: DType, working: DType, writes_codes: bool
-) -> list[int]:
+) -> Scaling:
     fmt = options.fmt
     if not isinstance(fmt, Scaled):
-        words = [
-            _RULES.index("given" if given else "none"),
-            working != carrier,
-            0,
-            carrier.infinity,
-        ]
-        return words + [0] * (_WORDS - len(words))
+        rule = Rule.given if given else Rule.none
+        return Scaling(rule, working != carrier, False, carrier.infinity)
 
     def pattern(magnitude: Dyadic) -> int:
         return carrier.pattern(working.nearest(magnitude))
@@ -47,8 +58,8 @@ def scaling_words(
         or (exact and isinstance(fmt.element, Table))
         or (exact and options.rounding in ("toward_positive", "toward_negative", "to_odd"))
     )
-    return [
-        _RULES.index("power_of_two" if exact else fmt.rule),
+    return Scaling(
+        Rule.power_of_two if exact else Rule[fmt.rule],
         working != carrier,
         guarded,
         carrier.pattern(working.max),
@@ -61,7 +72,7 @@ def scaling_words(
         element_max.scale,
         lowest + carrier.bias,
         highest + carrier.bias,
-    ]
+    )
 
 
 def _carry(fmt: Scaled, carrier: DType) -> int:

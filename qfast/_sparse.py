@@ -2,19 +2,17 @@
 
 import torch
 
-from qref._formats import short_name
+from qref._formats import Format, Scaled, short_name
 
-from ._call import Call
-from ._dense import Extras, round_tensor, row_major_strides
+from ._call import Call, Extras
 from ._extent import has_zero
-from ._loader import native
+from ._geometry import row_major_strides
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
 
-def check_sparse(call: Call) -> None:
-    fmt = call.options.fmt
-    if not call.elementwise:
+def check_sparse(fmt: Format, given_scales: bool) -> None:
+    if given_scales or isinstance(fmt, Scaled):
         raise ValueError(
             "a sparse tensor cannot have scales. Use to_dense(), or round its values()"
         )
@@ -33,7 +31,7 @@ def round_sparse(call: Call, x: torch.Tensor, dtype: torch.dtype, extras: Extras
         noise = noise[tuple(_indices(x))].reshape(values.shape)
     else:
         noise = _seeded_noise(call, x, key, offset).reshape(values.shape)
-    rounded = round_tensor(call, values, dtype, Extras(noise=noise))
+    rounded = call.round(values, dtype, Extras(noise=noise))
     if x.is_sparse:
         return torch.sparse_coo_tensor(
             x.indices().clone(), rounded, x.shape, is_coalesced=True, check_invariants=False
@@ -47,11 +45,10 @@ def _indices(x: torch.Tensor) -> torch.Tensor:
     return (x if x.is_sparse else x.to_sparse_coo())._indices().long()
 
 
-def _seeded_noise(call: Call, x: torch.Tensor, key: int, offset: int) -> torch.Tensor:
+def _seeded_noise(call: Call, x: torch.Tensor, key: int | torch.Tensor, offset: int) -> torch.Tensor:
     indices = _indices(x)
-    strides = torch.tensor(row_major_strides(x.shape)[: len(indices)], device="cpu").long()
-    within_entry = torch.arange(x.shape[len(indices) :].numel(), device="cpu")
-    elements = ((indices * strides[:, None]).sum(0)[:, None] + within_entry + offset).contiguous()
-    words = torch.empty_like(elements, dtype=torch.int32)
-    native.words_at(call.backend, key, elements.data_ptr(), elements.numel(), words.data_ptr())
-    return words >> (32 - call.options.random_bits)
+    first = indices.new_full(indices.shape[1:], offset)
+    for row, stride in zip(indices, row_major_strides(x.shape), strict=False):
+        first += row * stride
+    within_entry = torch.arange(x.shape[len(indices) :].numel(), device=x.device)
+    return call.words_at(first[:, None] + within_entry, key) >> (32 - call.options.random_bits)

@@ -1,8 +1,10 @@
 """The arrays of a table's search, which csrc/core/constants.h describes."""
 
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qref._formats import STOCHASTIC_MODES, Table
 
@@ -15,10 +17,26 @@ _UNIT = FLOAT64.quantum - 1
 _PADDING = 32
 
 
-def table_arrays(
+class Search(NamedTuple):
+    """Signed integers, in the order of the table's values."""
+
+    levels: int
+    thresholds: NDArray[Any]
+    results: NDArray[Any]
+    exact: NDArray[Any]
+
+    def packed(self) -> list[bytes]:
+        # Level l holds every 2^(levels - l)-th threshold, and starts at entry 2^l.
+        steps = (1 << (self.levels - level) for level in range(self.levels))
+        rows = (self.thresholds[step // 2 - 1 :: step] for step in steps)
+        tree = np.concatenate([np.zeros(1, self.thresholds.dtype), *rows])
+        size = 8 * ((1 << self.levels) + _PADDING)
+        return [array.tobytes().ljust(size, b"\0") for array in (tree, self.results, self.exact)]
+
+
+def search_for(
     table: Table, rounding: str, carrier: DType, held: DType, gives_codes: bool
-) -> tuple[int, list[bytes]]:
-    """The levels of the search, and its thresholds, results and exact values."""
+) -> Search:
     values = list(map(_count, table.values()))
     levels = (len(values) - 1).bit_length()
     given = table.thresholds if rounding.startswith("nearest") else None
@@ -27,10 +45,6 @@ def table_arrays(
     else:
         keys = [_last_key_up_to(_count(threshold), carrier) for threshold in given]
     keys += [carrier.sign - 1] * ((1 << levels) - len(values))
-    # Level l holds every 2^(levels - l)-th threshold, and starts at entry 2^l.
-    tree = [0]
-    for level in range(levels):
-        tree += keys[(1 << (levels - level - 1)) - 1 :: 1 << (levels - level)]
 
     if gives_codes:
         results = [carrier.pattern(Dyadic(code, 0)) for code in range(len(values))]
@@ -38,11 +52,10 @@ def table_arrays(
         results = [_stored(value, values[-(value > 0)], carrier, held) for value in values]
     exact = [_stored(value, value, FLOAT64, FLOAT64) for value in (*values, values[-1])]
 
-    def array(words: list[int], dtype: DType) -> bytes:
-        data = np.array([word % (1 << dtype.bits) for word in words], f"u{dtype.bits // 8}")
-        return data.tobytes().ljust(8 * ((1 << levels) + _PADDING), b"\0")
+    def array(words: list[int], dtype: DType) -> NDArray[Any]:
+        return np.array(list(map(dtype.signed, words)), f"i{dtype.bits // 8}")
 
-    return levels, [array(tree, carrier), array(results, carrier), array(exact, FLOAT64)]
+    return Search(levels, array(keys, carrier), array(results, carrier), array(exact, FLOAT64))
 
 
 def _count(value: float) -> int:

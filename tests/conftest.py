@@ -3,6 +3,11 @@ from hypothesis import HealthCheck, settings
 
 import qfast
 
+from .cuda import emulation
+
+if emulation.MODULE:
+    emulation.install()
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,7 +27,8 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.fixture(params=qfast.backends())
+@pytest.fixture(params=[name for name in qfast.backends() if name != "cuda"])
 def backend(request):
+    """Each backend for CPU tensors."""
     with qfast.use_backend(request.param):
         yield request.param

@@ -11,7 +11,7 @@ import torch
 import qfast
 import qref
 from qfast import _constants
-from qfast._call import _cached
+from qfast._prepare import _cached
 from qfast._cli import main
 from qfast._plan import make_plan
 from qfast.conformance import reference

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qfast
-from qfast._call import _cached, prepare
+from qfast._prepare import _cached, prepare
 from qfast._plan import make_plan
 
 from . import strategies

@@ -1,11 +1,7 @@
 """Builds that Python cannot load here: another machine's under qemu, and sanitized ones."""
 
-import os
-import platform
-import shutil
 import subprocess
 import sys
-import sysconfig
 from contextlib import ExitStack
 
 import numpy as np
@@ -17,8 +13,9 @@ from qfast.conformance.run import run
 from qfast.conformance.selection import Selection
 from qfast.conformance.subjects import Subject, backend_subject
 
-from .helpers import DTYPES, ROOT, assert_same_bits, normal
+from .helpers import DTYPES, assert_same_bits, normal
 from .native.remote import remote_build
+from .toolchain import cmake_build, require, under_asan
 
 pytestmark = [
     pytest.mark.toolchain,
@@ -42,32 +39,14 @@ FORMATS = (
 )
 
 
-def require(tool):
-    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    path = shutil.which(tool, path=search)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
-    return path
-
-
 def build(folder, *options):
-    cmake, ninja = require("cmake"), f"-DCMAKE_MAKE_PROGRAM={require('ninja')}"
-    subprocess.run(
-        [cmake, "-S", ROOT / "tests/native", "-B", folder, "-GNinja", ninja, *options], check=True
-    )
-    subprocess.run([cmake, "--build", folder], check=True)
+    cmake_build("tests/native", folder, *options)
     return folder / "runner"
 
 
 def sanitized(folder):
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    # Some kernels randomize addresses more widely than ASan's shadow memory allows for.
-    return [
-        require("setarch"),
-        platform.machine(),
-        "-R",
-        build(folder, f"-DCMAKE_CXX_FLAGS={flags}"),
-    ]
+    return under_asan(build(folder, f"-DCMAKE_CXX_FLAGS={flags}"))
 
 
 def emulated_neon(folder):
@@ -84,7 +63,8 @@ def builds(request, tmp_path_factory):
     """Each build's name, with a context manager that puts it in use."""
     command = request.param(tmp_path_factory.mktemp("build"))
     names = subprocess.check_output(command, encoding="utf-8").split()
-    assert names == (qfast.backends() if request.param is sanitized else ["neon", "scalar"])
+    native = [name for name in qfast.backends() if name not in ("cuda", "portable")]
+    assert names == (native if request.param is sanitized else ["neon", "scalar"])
     with ExitStack() as stack:
         yield {name: stack.enter_context(remote_build([*command, name])) for name in names}
 

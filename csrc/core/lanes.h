@@ -5,7 +5,12 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(_MSC_VER)
+#if defined(__CUDACC__)
+#define QFAST_INLINE __host__ __device__ __forceinline__
+#define QFAST_INLINE_LAMBDA
+#define QFAST_RARELY(condition) __builtin_expect(!!(condition), 0)
+#define QFAST_UNROLL _Pragma("unroll")
+#elif defined(_MSC_VER)
 #define QFAST_INLINE __forceinline
 #define QFAST_INLINE_LAMBDA
 #define QFAST_RARELY(condition) (condition)
@@ -37,11 +42,9 @@ struct ScalarLanes {
   static QFAST_INLINE W shl(W x, W n) { return n < 8 * sizeof(W) ? x << n : 0; }
   static QFAST_INLINE W shr(W x, W n) { return n < 8 * sizeof(W) ? x >> n : 0; }
   static QFAST_INLINE bool any_less(S a, S b) { return a < b; }
-  // An entry of an array of `size` words, which is readable for 16 words at least.
+  // An entry of an aligned array of `size` words, which is readable for 16 words at least.
   static QFAST_INLINE W lookup(const char* array, int64_t /*size*/, W index) {
-    W word;
-    std::memcpy(&word, array + index * sizeof word, sizeof word);
-    return word;
+    return reinterpret_cast<const W*>(array)[index];
   }
   template <class To, class From>
   static QFAST_INLINE To convert(From x) {

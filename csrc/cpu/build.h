@@ -1,8 +1,6 @@
 // What the files of one build share. QFAST_ISA names the build, and QFAST_LANES its header.
 #pragma once
 
-#include <type_traits>
-
 #include "cpu/kernels.h"
 #include QFAST_LANES
 
@@ -20,15 +18,5 @@ void to_float32(DType from, const char* src, char* dst, int64_t count);
 void from_float32(DType to, const char* src, char* dst, int64_t count);
 void philox_from(uint64_t key, uint64_t first, int64_t count, uint32_t* words);
 void philox_at(uint64_t key, const uint64_t* counters, int64_t count, uint32_t* words);
-
-// Calls `use` with `value` as a compile-time constant, which is from `first` to `last`.
-template <auto first, auto last, class Use>
-auto with_constant(decltype(first) value, Use use) {
-  if constexpr (first != last) {
-    constexpr auto next = static_cast<decltype(first)>(static_cast<uint64_t>(first) + 1);
-    if (value != first) return with_constant<next, last>(value, use);
-  }
-  return use(std::integral_constant<decltype(first), first>{});
-}
 
 }  // namespace qfast::QFAST_ISA

@@ -1,7 +1,5 @@
 #include "cpu/job.h"
 
-#include <stdexcept>
-
 namespace qfast {
 
 // An output this large would only push the input out of the cache, so it bypasses the cache. That
@@ -11,9 +9,7 @@ constexpr int64_t streaming_bytes = 16 << 20;
 bool run(const Kernels& kernels, const Program& plan, const Layout& layout,
          const Operands& operands) {
   if (layout.count() == 0) return true;
-  if (!operands.src || !operands.dst || (operands.noise.bytes > 0 && !operands.noise.data)) {
-    throw std::invalid_argument("a tensor has elements but no memory: its storage was freed");
-  }
+  check_memory(operands);
   const int64_t bytes = layout.count() * plan.output_bytes();
   if (operands.fresh) advise_huge_pages(operands.dst, bytes);
   // Lines that were just read, or just zeroed by the system, are in the cache already.

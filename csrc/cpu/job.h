@@ -4,31 +4,12 @@
 #include <atomic>
 
 #include "cpu/kernels.h"
-#include "cpu/layout.h"
+#include "cpu/cursor.h"
 #include "cpu/noise.h"
-#include "cpu/plan.h"
+#include "call/plan.h"
 #include "cpu/system.h"
 
 namespace qfast {
-
-// Arrays of the carrier's dtype, which the layout's `scale` offsets index. Each may be absent.
-struct Scales {
-  const char* before = nullptr;
-  const char* after = nullptr;
-  const char* zero_point = nullptr;
-};
-
-struct Operands {
-  const char* src;
-  char* dst;
-  Noise noise;
-  Scales scales;
-  // For a scaled format: the number of blocks, and optionally where their scales go. That has room
-  // for every amax, then every scale, then the tensor scale.
-  int64_t blocks = 0;
-  char* block_scales = nullptr;
-  bool fresh = false;  // dst was just allocated
-};
 
 // Returns false if a value had no code, or a code no value.
 bool run(const Kernels& kernels, const Program& plan, const Layout& layout,

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/constants.h"
+#include "core/dispatch.h"
 
 namespace qfast {
 
@@ -19,14 +20,6 @@ constexpr int64_t philox_batch = 48;
 
 // The processor's own prefetcher stops at each page boundary.
 constexpr int64_t prefetch_distance = 4096;
-
-// Calls `use` with a zero of the unsigned type of that size.
-template <class Use>
-auto with_unsigned(int64_t bytes, Use use) {
-  if (bytes == 1) return use(uint8_t{});
-  if (bytes == 2) return use(uint16_t{});
-  return bytes == 4 ? use(uint32_t{}) : use(uint64_t{});
-}
 
 struct Run {
   const char* src;

@@ -3,28 +3,14 @@
 
 #include <cstdint>
 
+#include "call/operands.h"
 #include "cpu/kernels.h"
-#include "cpu/layout.h"
+#include "cpu/cursor.h"
 
 namespace qfast {
 
 // Elements handled at a time. The buffers of a chunk stay in the first-level cache.
 constexpr int64_t chunk = 1536;
-
-struct Noise {
-  // Given: integers that hold R in their low bits.
-  const char* data = nullptr;
-  int bytes = 0;
-  bool is_signed = false;
-  // Seeded, when there is no data.
-  uint64_t key = 0;
-  uint64_t offset = 0;
-
-  // The same noise, for a walk that starts at this offset.
-  Noise from(int64_t at) const {
-    return {data ? data + at : nullptr, bytes, is_signed, key, offset + at};
-  }
-};
 
 // The word of each listed element of a seed's stream.
 void words_at(const Kernels& kernels, uint64_t key, const uint64_t* indices, int64_t count,

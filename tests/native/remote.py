@@ -5,11 +5,10 @@ import math
 import struct
 import subprocess
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
-from qfast import _call
-from qfast._dense import grid_shape
+from qfast import _cpu, _prepare
+from qfast._geometry import grid_shape
 from qfast._memory import View, _bounds
 
 _ITEMSIZES = (2, 2, 4, 8)
@@ -42,9 +41,10 @@ class _Kernel:
 
     def contiguous(self, src, dst, count, key, offset, fresh):
         dims = [(count, self.src_bytes, self.dst_bytes, 1, 0, count)]
-        self.strided(dims, src, dst, (0, 0, 0, key, offset), (0, 0, 0, 0), fresh)
+        self.strided((dims, src, dst, (0, 0, 0, key, offset), (0, 0, 0, 0)), fresh)
 
-    def strided(self, dims, src, dst, noise, scales, fresh):
+    def strided(self, operands, fresh):
+        dims, src, dst, noise, scales = operands
         shape, src_strides, dst_strides, noise_strides, _, lengths = (
             list(zip(*dims, strict=True)) or [()] * 6
         )
@@ -77,11 +77,13 @@ class _Kernel:
 def remote_build(command):
     """Gives a context manager, inside which `qfast.quantize` runs in that process."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        native = SimpleNamespace(Kernel=lambda build, plan: _Kernel(process, plan))
 
         @contextmanager
         def in_use():
-            with mock.patch.multiple(_call, native=native, _cached=_call._derive):
+            with (
+                mock.patch.object(_cpu.native, "Kernel", lambda _, plan: _Kernel(process, plan)),
+                mock.patch.object(_prepare, "_cached", _prepare._derive),
+            ):
                 yield
 
         yield in_use

@@ -1,4 +1,4 @@
-#include "cpu/plan.h"
+#include "call/plan.h"
 
 #include <cstring>
 #include <stdexcept>
@@ -11,8 +11,7 @@ Program::Program(const char* data, size_t size) : Plan{} {
     throw std::runtime_error("qfast's compiled module is out of date: install qfast again");
   }
   arrays_.assign(data + sizeof(Plan), data + size);
-  const char* first = arrays_.data();
-  table = {static_cast<int>(table_levels), first, first + table_bytes, first + 2 * table_bytes};
+  table = table_at(arrays_.data());
 }
 
 }  // namespace qfast

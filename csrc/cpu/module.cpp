@@ -1,12 +1,9 @@
-// qfast._native. It sees addresses and sizes, and no torch type. Python has checked them all.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
+// qfast._native.
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
+#include "call/arguments.h"
 #include "cpu/bits.h"
 #include "cpu/job.h"
 #include "cpu/system.h"
@@ -15,11 +12,6 @@ namespace nb = nanobind;
 
 namespace qfast {
 namespace {
-
-template <class T>
-T* pointer(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
 
 const Kernels& usable_kernels(const std::string& name) {
   for (const Build& build : builds()) {
@@ -39,25 +31,11 @@ class Kernel {
     const Layout layout(count, {plan_.input_bytes(), plan_.output_bytes(), 1, 0});
     const Noise noise{nullptr, 0, false, key, offset};
     run(kernels_, plan_, layout,
-        {pointer<char>(src), pointer<char>(dst), noise, {}, 0, nullptr, fresh});
+        {pointer(src), pointer(dst), noise, {}, 0, nullptr, fresh});
   }
 
-  // qfast/_native.pyi describes the arguments.
-  bool strided(const std::vector<std::array<int64_t, 6>>& dims, uintptr_t src, uintptr_t dst,
-               const std::array<uint64_t, 5>& noise, const std::array<uintptr_t, 4>& scales,
-               bool fresh) const {
-    std::vector<Dim> all;
-    for (const auto& d : dims) all.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
-    const auto [data, bytes, is_signed, key, offset] = noise;
-    const auto [scale, zero_point, blocks, block_scales] = scales;
-    return run(kernels_, plan_, Layout(std::move(all)),
-               {pointer<char>(src),
-                pointer<char>(dst),
-                {pointer<char>(data), static_cast<int>(bytes), is_signed != 0, key, offset},
-                {pointer<char>(scale), pointer<char>(scale), pointer<char>(zero_point)},
-                static_cast<int64_t>(blocks),
-                pointer<char>(block_scales),
-                fresh});
+  bool strided(const Arguments& arguments, bool fresh) const {
+    return run(kernels_, plan_, layout_of(arguments), operands_of(arguments, fresh));
   }
 
  private:
@@ -70,7 +48,6 @@ class Kernel {
 
 NB_MODULE(_native, m) {
   using namespace qfast;
-  using without_gil = nb::call_guard<nb::gil_scoped_release>;
   // Kernels live in caches until the interpreter exits.
   nb::set_leak_warnings(false);
 
@@ -93,13 +70,13 @@ NB_MODULE(_native, m) {
   m.def(
       "pack_bits",
       [](uintptr_t codes, int bytes, int bits, int64_t count, uintptr_t stream) {
-        pack_bits(pointer<char>(codes), bytes, bits, count, pointer<uint8_t>(stream));
+        pack_bits(pointer(codes), bytes, bits, count, pointer<uint8_t>(stream));
       },
       without_gil());
   m.def(
       "unpack_bits",
       [](uintptr_t stream, int bytes, int bits, int64_t count, uintptr_t codes) {
-        unpack_bits(pointer<uint8_t>(stream), bytes, bits, count, pointer<char>(codes));
+        unpack_bits(pointer<uint8_t>(stream), bytes, bits, count, pointer(codes));
       },
       without_gil());
 

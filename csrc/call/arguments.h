@@ -1,0 +1,45 @@
+// What Python passes to both compiled modules: addresses and sizes, and no torch type. Python has
+// checked them all.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "call/layout.h"
+#include "call/operands.h"
+
+namespace qfast {
+
+using without_gil = nanobind::call_guard<nanobind::gil_scoped_release>;
+
+// `Operands` in qfast/_compiled.py.
+using Arguments = std::tuple<std::vector<std::array<int64_t, 6>>, uintptr_t, uintptr_t,
+                             std::array<uint64_t, 5>, std::array<uintptr_t, 4>>;
+
+template <class T = char>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+inline Layout layout_of(const Arguments& arguments) {
+  std::vector<Dim> dims;
+  for (const auto& d : std::get<0>(arguments)) dims.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
+  return Layout(std::move(dims));
+}
+
+inline Operands operands_of(const Arguments& arguments, bool fresh) {
+  const auto [data, bytes, is_signed, key, offset] = std::get<3>(arguments);
+  const auto [scale, zero_point, blocks, block_scales] = std::get<4>(arguments);
+  return {pointer(std::get<1>(arguments)),
+          pointer(std::get<2>(arguments)),
+          {pointer(data), static_cast<int>(bytes), is_signed != 0, key, offset},
+          {pointer(scale), pointer(scale), pointer(zero_point)},
+          static_cast<int64_t>(blocks),
+          pointer(block_scales),
+          fresh};
+}
+
+}  // namespace qfast

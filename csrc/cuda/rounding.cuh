@@ -1,0 +1,49 @@
+// Takes a pack through the rounding core.
+//
+// The shape and the mode are chosen as the kernel runs. Every thread takes the same branch, once a
+// pack, so that costs little, and it spares the build hundreds of kernels.
+#pragma once
+
+#include "core/round.h"
+#include "cuda/packs.cuh"
+
+namespace qfast::gpu {
+
+template <Mode first, Mode last, class V, class Use>
+QFAST_DEVICE auto with_rounding(const Rounding<V>& rounding, Use use) {
+  return with_constant<Shape::grid, Shape::posit>(rounding.shape, [&](auto shape) {
+    return with_constant<first, last>(rounding.mode, [&](auto mode) { return use(shape, mode); });
+  });
+}
+
+template <class V>
+QFAST_DEVICE V noise_lane(uint32_t word) {
+  return V{word} << (lane_bits<V> - 32);
+}
+
+// Right for every input. It is called and not inlined, so that it costs the usual path no registers.
+template <class V>
+QFAST_CALLED V round_with_care(V x, uint32_t word, const Rounding<V>& rounding) {
+  return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
+    return round_lanes<decltype(s)::value, decltype(m)::value, Care::complete>(
+        x, noise_lane<V>(word), rounding);
+  });
+}
+
+// The rounding's mode is from `first` to `last`.
+template <Mode first, Mode last, class V, int n>
+QFAST_DEVICE void round_pack(Pack<V, n>& x, const Pack<uint32_t, n>& words,
+                             const Rounding<V>& rounding) {
+  const bool done = with_rounding<first, last>(rounding, [&](auto s, auto m) {
+    constexpr Shape shape = decltype(s)::value;
+    constexpr Mode mode = decltype(m)::value;
+    if (QFAST_RARELY((needs_care<shape, mode>(x.at, rounding.constants)))) return false;
+    x = each(x, [&](V lane, int j) {
+      return round_lanes<shape, mode, Care::ordinary>(lane, noise_lane<V>(words.at[j]), rounding);
+    });
+    return true;
+  });
+  if (!done) x = each(x, [&](V lane, int j) { return round_with_care(lane, words.at[j], rounding); });
+}
+
+}  // namespace qfast::gpu

@@ -1,0 +1,51 @@
+// From a block's amax to its factors.
+#pragma once
+
+#include "core/round.h"
+#include "core/scaling.h"
+#include "cuda/job.h"
+#include "cuda/packs.cuh"
+
+namespace qfast::gpu {
+
+template <class V>
+struct Chooser {
+  Chooser(const Job& job, const char* tensor_amax)
+      : scaling(job.plan.scaling),
+        to_scale(broadcast<V>(job.plan.to_scale)),
+        tensor_amax(reinterpret_cast<const V*>(tensor_amax)),
+        kept(reinterpret_cast<V*>(job.block_scales)),
+        blocks(job.blocks) {}
+
+  QFAST_DEVICE ScaleRule<V> rule() const { return {scaling, tensor_amax ? *tensor_amax : 0}; }
+
+  // One thread of each block `keeps` its scale, for a caller who asked.
+  QFAST_DEVICE Factors<V> choose(const ScaleRule<V>& rule, V amax, int64_t block,
+                                 bool keeps) const {
+    V scale = rule.candidate(amax);
+    if (scaling.rule != Rule::power_of_two) {
+      scale = round_lanes<Shape::grid, Mode::nearest_even, Care::complete>(scale, V{}, to_scale);
+    }
+    scale = rule.settled(scale);
+    if (kept && keeps) {
+      kept[block] = amax;
+      kept[blocks + block] = rule.is_finite(amax) ? scale : splat<V>(Carrier<V>::nan);
+      if (block == 0) kept[2 * blocks] = rule.tensor_scale();
+    }
+    return rule.factors(amax, scale);
+  }
+
+  Scaling scaling;
+  Rounding<V> to_scale;
+  const V* tensor_amax;
+  V* kept;
+  int64_t blocks;
+};
+
+// Calls `use` with a zero of the plan's lane type.
+template <class Use>
+void with_lanes(const Plan& plan, Use use) {
+  plan.work == DType::float64 ? use(uint64_t{}) : use(uint32_t{});
+}
+
+}  // namespace qfast::gpu

@@ -1,0 +1,60 @@
+"""The scales of a packed tensor's blocks. Their float64 values travel as bits, in int64."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qref._formats import TWO_LEVEL_RULES, Scaled, short_name
+
+from ._call import NO_EXTRAS, Extras
+from ._codes import code_dtype
+from ._dtypes import FLOAT64, kernel_dtype
+from ._extent import has_zero
+from ._plan import Task
+from ._prepare import prepare
+
+_EXACT = ("nearest_even", "standard", 32)
+
+
+class BlockScales(NamedTuple):
+    """The fields of `Packed` that have these names."""
+
+    scales: Tensor
+    tensor_scale: Tensor | None
+    zero_blocks: Tensor | None
+
+
+def kept_parts(
+    fmt: Scaled, found: Tensor, grid: tuple[int, ...], working: torch.dtype, check: bool
+) -> BlockScales:
+    """From what a kernel wrote to `Extras.block_scales`."""
+    amax, scales = found[:-1].view(2, *grid)
+    codes = torch.empty_like(scales, dtype=code_dtype(fmt.scale))
+    task = Task(writes_codes=codes.itemsize)
+    call = prepare(fmt.scale, *_EXACT, torch.float64, torch.float64, task, found.device)
+    accepted = call.run(scales, codes, NO_EXTRAS, fresh=True)
+    if check and not accepted:
+        raise ValueError(
+            f"a block holds NaN or infinity, and its scale {fmt.scale} has no code for NaN"
+        )
+    tensor_scale = None
+    if fmt.rule in TWO_LEVEL_RULES:
+        call = prepare("float64", *_EXACT, torch.float64, working, None, found.device)
+        tensor_scale = call.round(found[-1], working, NO_EXTRAS)
+    return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)
+
+
+def factors(fmt: Scaled, blocks: BlockScales, working: torch.dtype, check: bool) -> Tensor:
+    """What each block's elements are multiplied by."""
+    codes, tensor_scale, zero_blocks = blocks
+    bits = torch.empty_like(codes, dtype=torch.int64)
+    task = Task(scale=tensor_scale is not None, reads_codes=codes.itemsize)
+    call = prepare(fmt.scale, *_EXACT, working, torch.float64, task, codes.device)
+    accepted = call.run(codes, bits, Extras(scale=tensor_scale), fresh=True)
+    if check and not accepted:
+        raise ValueError(f"packed scales hold a code outside {short_name(fmt.scale)}")
+    if tensor_scale is not None:
+        largest = FLOAT64.pattern(kernel_dtype("dtype", working).max)
+        bits.masked_fill_(bits == FLOAT64.infinity, largest)
+    return bits if zero_blocks is None else bits.masked_fill_(zero_blocks, 0)
