@@ -1,7 +1,7 @@
 # Each target creates or updates its own environment in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt csrc/CMakeLists.txt \
 	$(filter csrc/%,$(NATIVE))
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
@@ -12,7 +12,7 @@ conformance: .venv/installed
 	$(BIN)/qfast conformance $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: .venv/installed
 	$(INSTALL) --quiet qtorch==0.3.0 qtorch_plus==0.2.0 setuptools
@@ -25,8 +25,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	rm -rf build/lint && mkdir -p build/lint
-	cp -R qref qfast pyproject.toml build/lint && cp -R conformance bench build/lint/qfast
-	cd build/lint && ../../$(BIN)/mypy --cache-dir ../mypy
+	cp -R qref qfast build_support pyproject.toml build/lint
+	cp -R conformance bench build/lint/qfast
+	cd build/lint && ../../$(BIN)/mypy --cache-dir ../mypy qref qfast build_support
 	cd build/lint && PYTHONPATH=$$(echo ../../.venv/lib/python3*/site-packages) \
 		../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-cache
 

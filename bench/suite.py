@@ -65,7 +65,9 @@ def test_row(benchmark: Any, row: Row) -> None:
 
 def _measure(benchmark: Any, row: Row) -> dict[str, float]:
     torch.set_num_threads(_SETTINGS.threads)
-    own, float32 = (_tensors(row.elements, dtype, row.device) for dtype in (row.dtype, torch.float32))
+    own, float32 = (
+        _tensors(row.elements, dtype, row.device) for dtype in (row.dtype, torch.float32)
+    )
     subject = _Timed(row.work(*own), row.device)
     rivals = {"copy": _Timed(work.copy(*own), row.device)}
     if row.versus.work is not work.copy:

@@ -51,7 +51,7 @@ def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_
 def checked_values(
     fmt: Format, wide: bool, scale: Tensor | None, zero_point: Tensor | None, reads: bool = False
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The scale in a recipe's own precision, float64 if `wide`. A zero point alone has a scale of 1.
+    """The scale comes in a recipe's precision, float64 if `wide`. It is 1 for a zero point alone.
 
     Values on another device are read back only if `reads`. Otherwise a bad one makes its scale NaN.
     """

@@ -44,9 +44,7 @@ def round_array(
     key = draw_key(generator, seed, call.device) if call.stochastic and noise is None else 0
     fresh = out is None or not out.dtype.isnative
     result = np.empty_like(array, dtype=dtype.newbyteorder("=")) if fresh else out
-    call.run(
-        array, result, Extras(key, extras.offset, noise, extras.axis, *affine), fresh
-    )
+    call.run(array, result, Extras(key, extras.offset, noise, extras.axis, *affine), fresh)
     if out is not None:
         if fresh:
             out[...] = result

@@ -27,7 +27,9 @@ class Extras(NamedTuple):
     # A device may have no float64, so scales that need it come as its bits, in int64.
     scale: Tensor | None = None
     zero_point: Tensor | None = None
-    block_scales: Tensor | None = None  # gets the bits of each amax, each scale and the tensor scale
+    block_scales: Tensor | None = (
+        None  # gets the bits of each amax, each scale and the tensor scale
+    )
 
 
 NO_EXTRAS = Extras()

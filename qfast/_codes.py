@@ -117,7 +117,10 @@ def prepare_encoding(
     task = Task(given, zero_point is not None, writes_codes=code_dtype(fmt).itemsize)
     call = prepare(fmt, rounding, overflow, random_bits, x.dtype, torch.float64, task, x.device)
     noise = None if noise is None else plain_tensor("noise", noise)
-    scale, zero_point = as_tensor("scale", scale, x.device), as_tensor("zero_point", zero_point, x.device)
+    scale, zero_point = (
+        as_tensor("scale", scale, x.device),
+        as_tensor("zero_point", zero_point, x.device),
+    )
     check_tensors(fmt, x, noise, axis, scale, zero_point)
     affine = checked_values(fmt, x.dtype == torch.float64, scale, zero_point, check)
     key = draw_key(generator, seed, x.device) if call.stochastic and noise is None else 0

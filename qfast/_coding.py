@@ -40,7 +40,11 @@ def coding_for(fmt: Format, encodes: bool) -> Coding:
     extent = extent_of(fmt)
     positive, negative = map(FLOAT64.pattern, extent.limits)
     coding = Coding(
-        Family.fixed, fmt.bits, quantum=extent.quantum, positive_limit=positive, negative_limit=negative
+        Family.fixed,
+        fmt.bits,
+        quantum=extent.quantum,
+        positive_limit=positive,
+        negative_limit=negative,
     )
     if isinstance(fmt, Fixed):
         return coding._replace(is_signed=fmt.signed)

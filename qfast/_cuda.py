@@ -46,7 +46,9 @@ class CudaCall(CompiledCall):
             operands, _alive = self.operands(x, out, extras, 0 if isinstance(key, Tensor) else key)
             codes = self.plan.input_code_bytes or self.plan.output_code_bytes
             accepted = torch.ones((), dtype=torch.bool, device=self.device) if codes else True
-            scratch = self._bytes(self._kernel.scratch_bytes(operands)) if operands.scales[2] else None
+            scratch = (
+                self._bytes(self._kernel.scratch_bytes(operands)) if operands.scales[2] else None
+            )
             buffers = (key, self._table(stream), scratch, accepted)
             addresses = [b.data_ptr() if isinstance(b, Tensor) else 0 for b in buffers]
             self._kernel.launch(operands, addresses, stream)

@@ -52,7 +52,9 @@ def check_axis_of(fmt: Format, shape: tuple[int, ...], axis: Any) -> None:
     check_axis(axis)
 
 
-def check_tensors(fmt: Format, x: Tensor, noise: Any, axis: Any, scale: Any, zero_point: Any) -> None:
+def check_tensors(
+    fmt: Format, x: Tensor, noise: Any, axis: Any, scale: Any, zero_point: Any
+) -> None:
     if x.is_nested or (x.layout != torch.strided and x.layout not in SPARSE_LAYOUTS):
         kind = "a nested tensor" if x.is_nested else x.layout
         raise TypeError(f"the input must be strided, sparse COO or sparse CSR, got {kind}")

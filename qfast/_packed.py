@@ -72,7 +72,9 @@ class Packed:
             if found != expected.get(name):
                 raise ValueError(f"packed {name} should be {expected.get(name)}, but is {found}")
             if part is not None and part.device != self.data.device:
-                raise ValueError(f"packed {name} is on {part.device}, and data on {self.data.device}")
+                raise ValueError(
+                    f"packed {name} is on {part.device}, and data on {self.data.device}"
+                )
         check_scaling(fmt, self.scale is not None, self.zero_point is not None)
         check_shapes(self.shape, self.data.device, self.scale, self.zero_point)
 

@@ -45,7 +45,9 @@ def _indices(x: torch.Tensor) -> torch.Tensor:
     return (x if x.is_sparse else x.to_sparse_coo())._indices().long()
 
 
-def _seeded_noise(call: Call, x: torch.Tensor, key: int | torch.Tensor, offset: int) -> torch.Tensor:
+def _seeded_noise(
+    call: Call, x: torch.Tensor, key: int | torch.Tensor, offset: int
+) -> torch.Tensor:
     indices = _indices(x)
     first = indices.new_full(indices.shape[1:], offset)
     for row, stride in zip(indices, row_major_strides(x.shape), strict=False):

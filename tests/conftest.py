@@ -1,5 +1,4 @@
 import pytest
-from hypothesis import HealthCheck, settings
 
 import qfast
 
@@ -7,16 +6,6 @@ from .cuda import emulation
 
 if emulation.MODULE:
     emulation.install()
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=200,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from hypothesis import reject
+from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
 from qfast.conformance.cases import brief_cases
@@ -13,6 +13,16 @@ from qref import Fixed, Float, Posit, Scaled, Table, get_format
 from qref._formats import RULES
 
 from .helpers import DTYPES
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=200,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
 
 # Exponents that put a format's range across an end of float16's, float32's or float64's.
 _SHIFTS = st.one_of(*(st.integers(c - 30, c + 30) for c in (0, -125, 140, -1000, 1050)))

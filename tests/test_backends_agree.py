@@ -90,15 +90,34 @@ def test_heads_and_tails_write_nothing_else(target, dtype, rounding):
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_layouts(target, view):
     noise = torch.randint(-(2**40), 2**40, (70, 104), generator=torch.Generator().manual_seed(0))
-    for dtype, integers in zip(DTYPES, (torch.int8, torch.uint16, torch.int32, torch.int64), strict=True):
+    for dtype, integers in zip(
+        DTYPES, (torch.int8, torch.uint16, torch.int32, torch.int64), strict=True
+    ):
         x = view(normal(70, 104, dtype=dtype))
         target.check(x, "e2m1", offset=2**63 - 50)
-        target.check(x, "posit(6,1)", "stochastic_c", noise=view(noise.to(integers)), random_bits=20)
+        target.check(
+            x, "posit(6,1)", "stochastic_c", noise=view(noise.to(integers)), random_bits=20
+        )
         target.check(x, "nf4", "nearest_even", dtype=torch.bfloat16)
         target.check(x, "fixed(12,9)", "to_odd", overflow="wrap", dtype=torch.float16)
 
 
-BLOCKS = (1, 5, 8, 16, 32, 100, 512, 3000, (2, 3), (16, 16), (128, 128), "axis", "channel", "tensor")
+BLOCKS = (
+    1,
+    5,
+    8,
+    16,
+    32,
+    100,
+    512,
+    3000,
+    (2, 3),
+    (16, 16),
+    (128, 128),
+    "axis",
+    "channel",
+    "tensor",
+)
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
@@ -124,7 +143,10 @@ def test_in_place(target, fmt):
 
 @pytest.mark.parametrize("shape", [(), (1,), (45,), (9, 1), (12, 1, 45), (12, 9, 45)], ids=str)
 def test_given_scales(target, shape):
-    scale, zero_point = normal(*shape).abs() / 9 + 0.001, (normal(*shape).abs() * 30).to(torch.int32)
+    scale, zero_point = (
+        normal(*shape).abs() / 9 + 0.001,
+        (normal(*shape).abs() * 30).to(torch.int32),
+    )
     for x in (normal(12, 9, 45), normal(45, 12, 9, dtype=torch.float64).permute(1, 2, 0)):
         target.check(x, "e4m3", scale=scale)
         target.check(x, "uint8", scale=0.01, zero_point=zero_point)
@@ -148,7 +170,16 @@ def test_nan_has_the_same_bits(target, dtype):
 @pytest.mark.parametrize(
     "fmt",
     [
-        *("uint1", "posit(3,0)", "e2m3", "e4m3", "posit(13,1)", "float16", "fixed(27,20)", "float32"),
+        *(
+            "uint1",
+            "posit(3,0)",
+            "e2m3",
+            "e4m3",
+            "posit(13,1)",
+            "float16",
+            "fixed(27,20)",
+            "float32",
+        ),
         *("mxfp4", "nvfp4", "scaled(nf4,channel,scale=bfloat16,rule=absmax)", "scaled(e8m0,4)"),
     ],
 )
@@ -188,7 +219,9 @@ def test_sparse(target, layout):
     with qfast.use_backend(target.backend):
         sparse = x.to(target.device).to_sparse(layout=layout)
         got = qfast.quantize(sparse, "e2m1", "stochastic", seed=2, offset=3)
-    assert_same_bits(got.to_dense().cpu(), qfast.quantize(x, "e2m1", "stochastic", seed=2, offset=3))
+    assert_same_bits(
+        got.to_dense().cpu(), qfast.quantize(x, "e2m1", "stochastic", seed=2, offset=3)
+    )
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

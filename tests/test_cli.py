@@ -59,6 +59,8 @@ def test_info(capsys):
         (["conformance", "--format", "posit8", "--overflow", "wrap"], "does not apply"),
         (["conformance", "--format", "posit8", "--oracle", "torch"], "nothing was checked"),
         (["conformance", "--seed", "-1"], "seed"),
+        (["conformance", "--device", "abacus"], "--device abacus is not usable"),
+        (["conformance", "--device", "meta"], "--device meta is not usable"),
         (["bench", "--threads", "0"], "--threads"),
     ],
     ids=lambda value: str(value)[:50],

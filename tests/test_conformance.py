@@ -11,9 +11,9 @@ import torch
 import qfast
 import qref
 from qfast import _constants
-from qfast._prepare import _cached
 from qfast._cli import main
 from qfast._plan import make_plan
+from qfast._prepare import _cached
 from qfast.conformance import reference
 from qfast.conformance.direct import ask_qref
 from qfast.conformance.oracles import ORACLES
@@ -255,3 +255,13 @@ def test_the_block_oracles_catch_a_wrong_rule(oracle, monkeypatch):
     exponent = _scale_rules._exponent
     monkeypatch.setattr(_scale_rules, "_exponent", lambda fmt, amax: exponent(fmt, amax * 9 / 8))
     assert main(["conformance", "--format", "mxfp4", "--oracle", oracle]) == 1
+
+
+def test_spawned_workers_give_the_same_tally():
+    """A GPU's subjects cannot be forked."""
+    selection = Selection(tuple(map(qref.get_format, ("e2m1", "int2"))), ("to_odd",))
+    subject = backend_subject("portable")
+    forked = run(selection, [subject], ORACLES[:2], workers=2)
+    spawned = run(selection, [subject._replace(device="elsewhere")], ORACLES[:2], workers=2)
+    assert [tally.cases for tally in spawned] == [tally.cases for tally in forked]
+    assert spawned[-2].cases > 0 == spawned[-2].failed

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import qfast
-from qfast._prepare import _cached, prepare
 from qfast._plan import make_plan
+from qfast._prepare import _cached, prepare
 
 from . import strategies
 from .helpers import DTYPES, ROOT, assert_same_bits, normal, run_python
@@ -172,9 +172,10 @@ def test_a_source_folder_with_no_compiled_module_says_so(tmp_path):
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("*.so"))
     # -S leaves out the hook of an editable install, as a plain install would.
     code = f"""import sys; sys.path.append({str(Path(torch.__file__).parent.parent)!r})
-import torch, qfast; print(qfast.backends()); qfast.quantize(torch.ones(1), "e4m3")"""
+import torch, qfast; print(qfast.backends(), qfast.quantize(torch.tensor(2.6), "e2m1").item())"""
     result = subprocess.run(
         [sys.executable, "-S", "-c", code], cwd=tmp_path, capture_output=True, encoding="utf-8"
     )
-    assert result.stdout == "[]\n"
+    assert result.stdout == "['portable'] 3.0\n"
+    assert "FallbackWarning" in result.stderr
     assert "from the source folder" in result.stderr

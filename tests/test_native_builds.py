@@ -19,6 +19,7 @@ from .toolchain import cmake_build, require, under_asan
 
 pytestmark = [
     pytest.mark.toolchain,
+    pytest.mark.xdist_group("native builds"),
     pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's tools"),
 ]
 

@@ -1,5 +1,8 @@
 """The package as users get it: from an sdist, its wheel or a git URL, away from the checkout."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,45 +14,147 @@ import pytest
 import torch
 
 from .helpers import ROOT
+from .toolchain import run
 
-pytestmark = pytest.mark.toolchain
+pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("packaging")]
+
+NO_COMPILER = {"CC": "/nonexistent/cc", "CXX": "/nonexistent/c++"}
+
+# CUDAARCHS="80-real;90-real;100" tests more. NVIDIA has no compiler for macOS.
+ARCHITECTURES = os.environ.get("CUDAARCHS") or "90"
+needs_nvcc = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built on Linux")
 
 
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+class Environment:
+    """A new one, which borrows only its dependencies from this one."""
 
+    def __init__(self, folder):
+        venv.create(folder, symlinks=True)
+        self.folder = folder
+        self.paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
+        self.pip = [sys.executable, "-m", "pip", "--python", Path(self.paths["scripts"], "python")]
 
-def check_install(source, folder):
-    """Installs into a new environment that borrows only its dependencies from this one."""
-    venv.create(folder, symlinks=True)
-    paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
-    scripts = Path(paths["scripts"])
-    run(sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--no-deps", source)
-    dependencies = Path(torch.__file__).parent.parent
-    Path(paths["purelib"], "dependencies.pth").write_text(str(dependencies), "utf-8")
+    def install(self, source, **variables):
+        run(*self.pip, "install", "--no-deps", "--no-cache-dir", source, env=os.environ | variables)
+        dependencies = Path(torch.__file__).parent.parent
+        Path(self.paths["purelib"], "dependencies.pth").write_text(str(dependencies), "utf-8")
 
-    def qfast(*arguments):
+    def run(self, program, *arguments):
         bare = {"PATH": "", "LC_ALL": "C", "PYTHONWARNDEFAULTENCODING": "1"}
-        return run(scripts / "qfast", *arguments, cwd=folder, env=bare)
+        return run(Path(self.paths["scripts"], program), *arguments, cwd=self.folder, env=bare)
 
-    assert paths["purelib"] in qfast("info")
-    assert "PASSED" in qfast("conformance", "--format", "e4m3", "--format", "posit(9,2)")
+    def check_conformance(self):
+        formats = ("--format", "e2m1", "--format", "posit(5,1)", "--rounding", "nearest")
+        assert "PASSED" in self.run("qfast", "conformance", *formats)
 
 
-def test_a_wheel_built_from_the_sdist(tmp_path):
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The wheel from the sdist, the build's log, and the PTX. nvcc comes from PyPI, if need be."""
     pytest.importorskip("build")
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("qfast_sim-*.whl")
-    files = zipfile.ZipFile(wheel).namelist()
+    folder = tmp_path_factory.mktemp("dist")
+    cuda = {
+        "QFAST_CUDA": str(int(sys.platform == "linux")),
+        "CUDAARCHS": ARCHITECTURES,
+        "CUDAFLAGS": f"--resource-usage --keep --keep-dir {folder}",
+    }
+    log = run(
+        sys.executable, "-m", "build", "--outdir", folder, ROOT, env=os.environ | cuda, both=True
+    )
+    (wheel,) = folder.glob("qfast_sim-*.whl")
+    return wheel, log, {path.name: path.read_text("utf-8") for path in folder.glob("*.ptx")}
+
+
+def test_a_wheel_built_from_the_sdist(built, tmp_path):
+    files = zipfile.ZipFile(built[0]).namelist()
     assert {name.split("/")[0] for name in files if "dist-info" not in name} == {"qfast", "qref"}
     assert {"qfast/py.typed", "qref/py.typed", "qfast/bench/suite.py"} <= set(files)
     assert any(name.endswith("LICENSE") for name in files)
-    check_install(wheel, tmp_path / "environment")
+    environment = Environment(tmp_path)
+    environment.install(built[0])
+    info = environment.run("qfast", "info")
+    assert environment.paths["purelib"] in info
+    assert "scalar, portable" in info
+    environment.check_conformance()
 
 
-def test_a_git_url(tmp_path):
+@needs_nvcc
+def test_the_cuda_module_loads_on_first_use_and_needs_no_library(built, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(built[0])
+    code = """if True:
+        import sys, torch, qfast
+        from qfast._loader import cuda_module
+        qfast.quantize(torch.ones(3), "e4m3")
+        print("qfast._cuda_native" in sys.modules, bool(cuda_module().unusable_reason()))
+        print(cuda_module().__file__)
+    """
+    loaded, unusable, module = environment.run("python", "-c", code).split()
+    assert loaded == "False"
+    assert unusable == "True" or torch.cuda.device_count() or Path("/dev/nvidiactl").exists()
+    assert "cuda" not in run("ldd", module).lower()
+
+
+@needs_nvcc
+def test_no_kernel_spills_registers(built):
+    kernels = re.findall(r"Compiling entry function '(\w+)'", built[1])
+    for name in ("dense", "general", "maxima", "choice", "regroup", "parcel"):
+        assert any(f"{name}_kernel" in kernel for kernel in kernels)
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", built[1])
+    assert len(frames) >= len(kernels)
+    assert set(frames) == {("0", "0")}
+
+
+@needs_nvcc
+@pytest.mark.parametrize("file", ["dense", "general", "maxima"])
+def test_each_kernel_has_128_bit_accesses(built, file):
+    listings = [text for name, text in built[2].items() if name.startswith(file)]
+    kernels = [entry for text in listings for entry in text.split(".entry ")[1:]]
+    kernels = [entry for entry in kernels if f"{file}_kernel" in entry.partition("(")[0]]
+    assert kernels
+    wide = r"\.global[.\w]*\.(v4\.[ubf]32|v2\.[ubf]64)"
+    for kernel in kernels:
+        assert re.search(f"ld{wide}", kernel)
+        assert re.search(f"st{wide}", kernel) or file == "maxima"
+
+
+def test_a_git_url_with_no_compiler(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    check_install(f"git+{ROOT.as_uri()}", tmp_path)
+    environment = Environment(tmp_path)
+    environment.install(f"git+{ROOT.as_uri()}", QFAST_CUDA="", **NO_COMPILER)
+    assert re.search("portable, as a fallback: .* compiler", environment.run("qfast", "info"))
+    code = """if True:
+        import warnings, torch, qfast
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            print([qfast.quantize(torch.tensor(2.6), fmt).item() for fmt in ("e2m1", "int8")])
+        print([warning.category for warning in caught], caught[0].message)
+    """
+    values, warned = environment.run("python", "-c", code).splitlines()
+    assert values == "[3.0, 3.0]"
+    assert re.match(r"\[<class 'qfast.FallbackWarning'>\] .* Install a C\+\+17 compiler", warned)
+    environment.check_conformance()
+
+
+def test_asking_for_cuda_rules_out_the_fallback(tmp_path):
+    variables = os.environ | NO_COMPILER | {"QFAST_CUDA": "1", "CUDACXX": "/nonexistent/nvcc"}
+    command = [
+        sys.executable,
+        "-m",
+        "build",
+        "--wheel",
+        "--no-isolation",
+        "--outdir",
+        tmp_path,
+        ROOT,
+    ]
+    result = subprocess.run(command, env=variables, capture_output=True, encoding="utf-8")
+    assert result.returncode != 0
+    assert "/nonexistent/c++" in result.stdout + result.stderr
+
+
+def test_the_workflow_passes_actionlint():
+    if not shutil.which("actionlint"):
+        pytest.skip("actionlint is not installed")
+    assert run("actionlint", ROOT / ".github/workflows/ci.yml") == ""

@@ -14,18 +14,15 @@ def require(tool):
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     path = shutil.which(tool, path=search)
     if path is None:
-        unavailable(f"{tool} is not installed")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
     return path
 
 
-def unavailable(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def run(*command, **options):
+def run(*command, both=False, **options):
+    """Returns stdout, or with `both` stderr too."""
     result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900, **options)
     assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return result.stdout + result.stderr * both
 
 
 def cmake_build(source, folder, *options):

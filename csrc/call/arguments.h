@@ -26,7 +26,8 @@ T* pointer(uintptr_t address) {
 
 inline Layout layout_of(const Arguments& arguments) {
   std::vector<Dim> dims;
-  for (const auto& d : std::get<0>(arguments)) dims.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
+  for (const auto& d : std::get<0>(arguments))
+    dims.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
   return Layout(std::move(dims));
 }
 

@@ -97,6 +97,20 @@ QFAST_INLINE auto as_real(V x) {
   return bit_cast<typename Lanes<V>::Real>(x);
 }
 
+// Makes nvcc compute `x` here. It would otherwise branch around a value that only one side of a
+// select needs, once for each element.
+template <class V>
+QFAST_INLINE V eagerly(V x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(V) == 4) {
+    asm volatile("" : "+r"(x));
+  } else {
+    asm volatile("" : "+l"(x));
+  }
+#endif
+  return x;
+}
+
 template <class V>
 QFAST_INLINE V shl(V x, V n) {
   return Lanes<V>::shl(x, n);

@@ -81,7 +81,7 @@ QFAST_INLINE V round_pattern(V x, V a, V noise, const Constants<V>& k) {
     const V across = draw_across_binades<mode>(position & mask, mask + 1, noise, k);
     added = less(mask, splat<V>(Carrier<V>::smallest_normal)) ? added : across;
   }
-  const V rounded = ((position + added) & ~mask) + origin<shape, V>;
+  const V rounded = eagerly(((position + added) & ~mask) + origin<shape, V>);
 
   if constexpr (shape == Shape::posit) {
     return rounded;

@@ -3,10 +3,10 @@
 
 #include <atomic>
 
-#include "cpu/kernels.h"
-#include "cpu/cursor.h"
-#include "cpu/noise.h"
 #include "call/plan.h"
+#include "cpu/cursor.h"
+#include "cpu/kernels.h"
+#include "cpu/noise.h"
 #include "cpu/system.h"
 
 namespace qfast {

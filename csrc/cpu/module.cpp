@@ -30,8 +30,7 @@ class Kernel {
                   bool fresh) const {
     const Layout layout(count, {plan_.input_bytes(), plan_.output_bytes(), 1, 0});
     const Noise noise{nullptr, 0, false, key, offset};
-    run(kernels_, plan_, layout,
-        {pointer(src), pointer(dst), noise, {}, 0, nullptr, fresh});
+    run(kernels_, plan_, layout, {pointer(src), pointer(dst), noise, {}, 0, nullptr, fresh});
   }
 
   bool strided(const Arguments& arguments, bool fresh) const {

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "call/operands.h"
-#include "cpu/kernels.h"
 #include "cpu/cursor.h"
+#include "cpu/kernels.h"
 
 namespace qfast {
 

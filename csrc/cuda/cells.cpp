@@ -17,7 +17,8 @@ int bits_for(int64_t count) {
 
 Cells with_extents(const Layout& layout, int64_t width, int rows, int64_t height, int team_bits) {
   if (layout.ndim() > Cells::max_dims) {
-    throw std::invalid_argument("a CUDA tensor may have 25 dimensions that cannot be merged, at most");
+    throw std::invalid_argument(
+        "a CUDA tensor may have 25 dimensions that cannot be merged, at most");
   }
   Cells cells{1, layout.ndim(), rows, team_bits, layout[0].block == 1, true, {}};
   for (int d = 0; d < layout.ndim(); ++d) {
@@ -48,9 +49,9 @@ Cells Cells::of_blocks(const Layout& layout) {
   const int64_t in_row = std::min(ceil_div(layout[0].block, pack_size), limit);
   const int64_t height = rows ? std::min(layout[rows].block, limit / in_row) : 1;
   const int64_t packs = in_row * height;
-  const int64_t team = across             ? std::min<int64_t>(packs, 8)
+  const int64_t team = across            ? std::min<int64_t>(packs, 8)
                        : packs < threads ? std::min<int64_t>(packs, warp)
-                                          : threads;
+                                         : threads;
   return with_extents(layout, in_row * pack_size, rows, height, bits_for(team));
 }
 

@@ -6,8 +6,8 @@
 namespace qfast::gpu {
 namespace {
 
-// A pack is one 128-bit vector, and a warp's packs are side by side. A thread loads several before it
-// rounds any, since bandwidth depends on how many loads are in flight.
+// A pack is one 128-bit vector, and a warp's packs are side by side. A thread loads several before
+// it rounds any, since bandwidth depends on how many loads are in flight.
 template <DType dtype>
 constexpr int packs_per_thread = bytes_of(dtype) == 2 ? 2 : 4;
 
@@ -100,8 +100,9 @@ void launch_dense(const Job& job) {
                        {job.noise, job.key, 0},
                        broadcast<V>(job.plan.rounding)};
   const int64_t tiles = ceil_div(dense.packs + (head > 0), tile);
-  launch(is_stochastic(dense.rounding.mode) ? dense_kernel<dtype, true> : dense_kernel<dtype, false>,
-         tiles * threads, dense, job.stream);
+  launch(
+      is_stochastic(dense.rounding.mode) ? dense_kernel<dtype, true> : dense_kernel<dtype, false>,
+      tiles * threads, dense, job.stream);
 }
 
 }  // namespace

@@ -66,7 +66,8 @@ QFAST_DEVICE Pack<uint32_t, n> words_for(const Randomness& random, int64_t at, i
   }
   const uint64_t key = random.current_key(), first = noise.offset + at;
   if (stride == 1) return consecutive_words<n>(key, first);
-  return each(Pack<uint32_t, n>{}, [&](uint32_t, int j) { return word_at(key, first + j * stride); });
+  return each(Pack<uint32_t, n>{},
+              [&](uint32_t, int j) { return word_at(key, first + j * stride); });
 }
 
 }  // namespace qfast::gpu

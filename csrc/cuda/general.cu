@@ -15,10 +15,13 @@ struct General {
 
 // As many as leave each thread the registers that it needs.
 template <class V, bool across>
-constexpr int resident_blocks = sizeof(V) == 8 ? 1 : across ? 2 : 3;
+constexpr int resident_blocks = sizeof(V) == 8 ? 1
+                                : across       ? 2
+                                               : 3;
 
 template <class V, bool across>
-__global__ __launch_bounds__(threads, (resident_blocks<V, across>)) void general_kernel(const General<V> __grid_constant__ job) {
+__global__ __launch_bounds__(threads, (resident_blocks<V, across>)) void general_kernel(
+    const General<V> __grid_constant__ job) {
   constexpr int blocks = blocks_in_cell<across>;
   const Cell cell(job.cells);
   const bool finds_scales = job.chooser.blocks > 0;

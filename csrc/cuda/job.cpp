@@ -15,7 +15,8 @@ bool is_dense(const Job& job) {
   const int64_t bytes = bytes_of(plan.work);
   const bool plain = plan.scaling.rule == Rule::none && !plan.has_table() && !plan.stores &&
                      !plan.input_code_bytes && !plan.output_code_bytes;
-  const bool in_order = !is_stochastic(plan.rounding.mode) || (!job.noise.data && stride.noise == 1);
+  const bool in_order =
+      !is_stochastic(plan.rounding.mode) || (!job.noise.data && stride.noise == 1);
   return plain && in_order && plan.input == plan.work && plan.output == plan.work &&
          job.layout.ndim() == 1 && stride.src == bytes && stride.dst == bytes;
 }

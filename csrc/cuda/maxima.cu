@@ -32,7 +32,8 @@ __global__ __launch_bounds__(threads) void maxima_kernel(const Maxima __grid_con
   auto* maxima = reinterpret_cast<Atomic<V>*>(job.maxima) + cell.scale();
   QFAST_UNROLL
   for (int j = 0; j < blocks_in_cell<across>; ++j) {
-    if (cell.lane == 0 && j < cell.width) atomicMax(maxima + j * stride.scale, Atomic<V>{amax.at[j]});
+    if (cell.lane == 0 && j < cell.width)
+      atomicMax(maxima + j * stride.scale, Atomic<V>{amax.at[j]});
   }
 }
 

@@ -1,5 +1,5 @@
-// A pack is the few neighbouring elements that a thread holds in registers. This moves packs between
-// memory and the carrier's lanes.
+// A pack is the few neighbouring elements that a thread holds in registers. This moves packs
+// between memory and the carrier's lanes.
 #pragma once
 
 #include <cuda_fp16.h>

@@ -21,7 +21,8 @@ QFAST_DEVICE V noise_lane(uint32_t word) {
   return V{word} << (lane_bits<V> - 32);
 }
 
-// Right for every input. It is called and not inlined, so that it costs the usual path no registers.
+// Right for every input. It is called and not inlined, so that it costs the usual path no
+// registers.
 template <class V>
 QFAST_CALLED V round_with_care(V x, uint32_t word, const Rounding<V>& rounding) {
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
@@ -43,7 +44,8 @@ QFAST_DEVICE void round_pack(Pack<V, n>& x, const Pack<uint32_t, n>& words,
     });
     return true;
   });
-  if (!done) x = each(x, [&](V lane, int j) { return round_with_care(lane, words.at[j], rounding); });
+  if (!done)
+    x = each(x, [&](V lane, int j) { return round_with_care(lane, words.at[j], rounding); });
 }
 
 }  // namespace qfast::gpu

@@ -15,16 +15,14 @@ QFAST_CALLED uint64_t code_of(uint64_t x, const Coding& coding) {
       coding.family, [&](auto family) { return encode<decltype(family)::value>(x, coding); });
 }
 
-QFAST_CALLED uint64_t value_of(uint64_t code, const Coding& coding,
-                                                 const Table& table) {
+QFAST_CALLED uint64_t value_of(uint64_t code, const Coding& coding, const Table& table) {
   return with_constant<Family::floating, Family::table>(coding.family, [&](auto family) {
     return decode<decltype(family)::value>(code, coding, table);
   });
 }
 
-QFAST_CALLED uint64_t drawn_index(uint64_t index, uint64_t x, uint32_t word,
-                                                    const Table& table,
-                                                    const Rounding<uint64_t>& rounding) {
+QFAST_CALLED uint64_t drawn_index(uint64_t index, uint64_t x, uint32_t word, const Table& table,
+                                  const Rounding<uint64_t>& rounding) {
   return with_constant<Mode::stochastic, Mode::stochastic_c>(rounding.mode, [&](auto mode) {
     return draw_index<decltype(mode)::value>(index, x, noise_lane<uint64_t>(word), table,
                                              rounding.constants);
@@ -60,7 +58,8 @@ class Steps {
     if constexpr (wide) {
       if (input_code_bytes_) {
         const Values codes = with_unsigned(input_code_bytes_, [&](auto zero) {
-          return each(read<decltype(zero), pack_size>(span), [](auto code, int) { return V{code}; });
+          return each(read<decltype(zero), pack_size>(span),
+                      [](auto code, int) { return V{code}; });
         });
         return each(codes, [&](V code, int j) {
           return noting_refusal(value_of(code, coding_, table_), j < place.count);
@@ -93,7 +92,8 @@ class Steps {
         q = each(x, [&](V v, int j) { return w.mul(v, before.at[j % blocks]); });
       }
       const V least = scaling_.rule == Rule::power_of_two;
-      if (scaling_.guarded) q = each(q, [&](V v, int j) { return guard_quotient(v, x.at[j], least); });
+      if (scaling_.guarded)
+        q = each(q, [&](V v, int j) { return guard_quotient(v, x.at[j], least); });
       x = q;
     }
     round_elements(x, place);
@@ -126,7 +126,8 @@ class Steps {
   QFAST_DEVICE void round_elements(Values& x, const Place& place) const {
     const bool stochastic = is_stochastic(rounding_.mode);
     Pack<uint32_t, pack_size> words{};
-    if (stochastic) words = words_for<pack_size>(random_, place.at.noise, stride_.noise, place.count);
+    if (stochastic)
+      words = words_for<pack_size>(random_, place.at.noise, stride_.noise, place.count);
     if (table_.levels < 0) {
       return round_pack<Mode::nearest_even, Mode::stochastic_c>(x, words, rounding_);
     }

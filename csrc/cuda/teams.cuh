@@ -16,7 +16,9 @@ struct Place {
 class Cell {
  public:
   QFAST_DEVICE explicit Cell(const Cells& cells)
-      : team(1 << cells.team_bits), lane(static_cast<int>(threadIdx.x) & (team - 1)), cells_(cells) {
+      : team(1 << cells.team_bits),
+        lane(static_cast<int>(threadIdx.x) & (team - 1)),
+        cells_(cells) {
     uint64_t rest = thread_index() >> cells.team_bits;
     if (rest >= static_cast<uint64_t>(cells.count)) return;
     int height = 1;
@@ -25,7 +27,7 @@ class Cell {
       // Division is slow, and most calls need none.
       const uint64_t outer = d + 1 < cells.ndim ? rest / axis.cells : 0;
       const uint64_t index = rest - outer * axis.cells;
-      const int64_t block = axis.parts == 1             ? index
+      const int64_t block = axis.parts == 1            ? index
                             : axis.period == axis.size ? 0
                                                        : index / axis.parts;
       const int64_t inside = (index - block * axis.parts) * axis.extent;
@@ -78,7 +80,8 @@ QFAST_DEVICE void raise_to(Pack<V, blocks>& amax, const Pack<V, pack_size>& x, b
   QFAST_UNROLL
   for (int j = 0; j < pack_size; ++j) {
     const V a = x.at[j] & (Carrier<V>::sign - 1);
-    amax.at[j % blocks] = max(amax.at[j % blocks], finite_only && a >= Carrier<V>::infinity ? V{} : a);
+    amax.at[j % blocks] =
+        max(amax.at[j % blocks], finite_only && a >= Carrier<V>::infinity ? V{} : a);
   }
 }
 

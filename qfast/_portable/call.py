@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,10 +37,11 @@ class PortableCall(Call):
         if isinstance(x, Tensor) and isinstance(out, Tensor):
             if not (x.is_meta or (x.untyped_storage().size() and out.untyped_storage().size())):
                 raise ValueError("a tensor has elements but no memory: its storage was freed")
-            return _Job(self, x.detach(), out.detach(), extras).run()
-        noise = None if extras.noise is None else to_tensor(extras.noise)
-        result = to_tensor(out)
-        accepted = self.run(to_tensor(x), result, extras._replace(noise=noise), fresh)
+            with torch.inference_mode():  # each operation then costs less to dispatch
+                return _Job(self, x.detach(), out.detach(), extras).run()
+        noise = None if extras.noise is None else to_tensor(np.asarray(extras.noise))
+        source, result = to_tensor(np.asarray(x)), to_tensor(np.asarray(out))
+        accepted = self.run(source, result, extras._replace(noise=noise), fresh)
         out[...] = to_array(result)  # type: ignore[assignment]
         return accepted
 

@@ -109,7 +109,9 @@ def _round_magnitude(
     return _blend(negative_mask(vanishes), k.tiny.underflow, rounded)
 
 
-def _increment(x: Tensor, position: Tensor, drop: Tensor, mask: Tensor, k: Rounding) -> Tensor | int:
+def _increment(
+    x: Tensor, position: Tensor, drop: Tensor, mask: Tensor, k: Rounding
+) -> Tensor | int:
     """What a deterministic mode adds before the dropped bits are cleared."""
 
     def odd() -> Tensor:

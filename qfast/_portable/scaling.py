@@ -1,4 +1,4 @@
-"""Scales: how a block's amax sets them, and what they do on either side of an element's rounding."""
+"""How a block's amax sets its scale, and what that does on either side of a rounding."""
 
 from typing import NamedTuple
 

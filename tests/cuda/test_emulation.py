@@ -24,13 +24,17 @@ def emulated(tmp_path_factory):
     options = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind}"]
     cmake_build("tests/cuda/emulator", folder, f"-DCMAKE_CXX_COMPILER={compiler}", *options)
     (module,) = folder.glob("_cuda_native*.so")
-    runtimes = (run(compiler, f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
+    runtimes = (
+        run(compiler, f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")
+    )
     environment = os.environ | {
         emulation.VARIABLE: str(module),
         "LD_PRELOAD": " ".join(map(str.strip, runtimes)),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     }
-    return lambda *module: run(*under_asan(sys.executable, "-m", *module), cwd=ROOT, env=environment)
+    return lambda *module: run(
+        *under_asan(sys.executable, "-m", *module), cwd=ROOT, env=environment
+    )
 
 
 def test_level_1(emulated):

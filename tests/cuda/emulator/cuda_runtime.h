@@ -1,5 +1,5 @@
-// Stands in for CUDA's header, so that the kernels' own source builds for the host. It has only what
-// they use. emulator.cpp runs the threads.
+// Stands in for CUDA's header, so that the kernels' own source builds for the host. It has only
+// what they use. emulator.cpp runs the threads.
 #pragma once
 
 #include <cstdint>

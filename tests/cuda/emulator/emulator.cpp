@@ -1,4 +1,5 @@
-// Runs a grid on one host thread. A GPU thread keeps a fiber while it waits at a shuffle or a barrier.
+// Runs a grid on one host thread. A GPU thread keeps a fiber while it waits at a shuffle or a
+// barrier.
 //
 // Each warp runs as far as it can before the next starts, and thread blocks run last to first, so a
 // missing barrier or a reliance on their order gives wrong results.
