@@ -11,8 +11,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 conformance: .venv/installed
 	$(BIN)/qfast conformance $(ARGS)
 
+# Idle OpenMP threads spin by default, and would starve the other process.
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: .venv/installed
 	$(INSTALL) --quiet qtorch==0.3.0 qtorch_plus==0.2.0 setuptools
@@ -25,13 +26,13 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	rm -rf build/lint && mkdir -p build/lint
-	cp -R qref qfast build_support pyproject.toml build/lint
+	cp -R qref qfast build_support examples pyproject.toml build/lint
 	cp -R conformance bench build/lint/qfast
-	cd build/lint && ../../$(BIN)/mypy --cache-dir ../mypy qref qfast build_support
+	cd build/lint && ../../$(BIN)/mypy --cache-dir ../mypy qref qfast build_support examples
 	cd build/lint && PYTHONPATH=$$(echo ../../.venv/lib/python3*/site-packages) \
 		../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-cache
 
 .venv/installed: $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[conformance,bench,dev]'
+	$(INSTALL) --editable '.[conformance,bench,examples,dev]'
 	touch $@

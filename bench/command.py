@@ -27,6 +27,9 @@ def main(arguments: Namespace) -> int:
     chosen = [row for row in rows(arguments.quick) if arguments.device in (None, row.device)]
     if not chosen:
         raise UsageError(f"the CUDA backend is not usable here: {cuda_unavailable()}")
+    chosen = [row for row in chosen if arguments.rows.lower() in row.id.lower()]
+    if not chosen:
+        raise UsageError(f"no row has {arguments.rows!r} in its section or name")
     outcomes: dict[str, Outcome] = {row.id: _excuse(row, arguments.quick) for row in chosen}
     runnable = [row for row in chosen if outcomes[row.id] is None]
     done = 0

@@ -48,9 +48,9 @@ def _start(settings: Settings, folder: str, sink: int) -> "subprocess.Popen[byte
         "no:cacheprovider",
         "--import-mode=importlib",
     ]
-    environment = os.environ | settings.as_environment()
+    environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    environment |= settings.as_environment()
     environment |= {
-        "PYTEST_ADDOPTS": "",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         # A peer compiles here, out of reach of any stale lock, with this environment's ninja.
         "TORCH_EXTENSIONS_DIR": folder,

@@ -29,9 +29,7 @@ def print_report(console: Console, rows: Sequence[Row], outcomes: dict[str, Outc
             verdicts.append(met)
             table.add_row(
                 row.name,
-                f"{figures['seconds'] / row.elements * 1e9:.3f}",
-                f"{2 * row.elements * row.dtype.itemsize / figures['seconds'] / 1e9:.2f}",
-                f"{figures['copy']:.2f}",
+                *_speeds(row, figures),
                 f"{figures['versus']:.2f}",
                 row.versus.name,
                 _target(row.versus, met),
@@ -45,6 +43,14 @@ def print_report(console: Console, rows: Sequence[Row], outcomes: dict[str, Outc
     for (status, reason), names in reasons.items():
         console.print(f"{', '.join(dict.fromkeys(names))}: {status}: {reason}")
     console.print(f"Targets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
+
+
+def _speeds(row: Row, figures: dict[str, float]) -> list[str]:
+    seconds = figures["seconds"]
+    if not row.streams:
+        return [f"{seconds * 1e3:.2f} ms", "", ""]
+    bandwidth = 2 * row.elements * row.dtype.itemsize / seconds / 1e9
+    return [f"{seconds / row.elements * 1e9:.3f}", f"{bandwidth:.2f}", f"{figures['copy']:.2f}"]
 
 
 def _target(versus: Versus, met: bool | None) -> str:

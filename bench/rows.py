@@ -8,7 +8,7 @@ import torch
 
 import qfast
 
-from . import work
+from . import training, work
 from .work import Work, ours
 
 HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
@@ -44,6 +44,8 @@ class Row:
     dtype: torch.dtype = torch.float32
     peer: str | None = None  # the package that it needs
     device: str = "cpu"
+    threads: int | None = None  # if its target is for another number than the run's
+    streams: bool = True  # whether it reads and writes each element once, as a copy does
 
     @property
     def id(self) -> str:
@@ -64,6 +66,7 @@ def rows(quick: bool) -> list[Row]:
         *_scaled_peers(),
         *_codes(),
         *_portable(),
+        *_training(),
         *_small(),
         *(gpu_rows(quick) if "cuda" in qfast.backends() else ()),
     ]
@@ -168,6 +171,17 @@ def _peers() -> Iterator[Row]:
         posit,
         100,
     )
+
+
+def _training() -> Iterator[Row]:
+    for name, setup, bound in (
+        ("FP8, by simulate", training.simulated_fp8, 1.3),
+        ("FP8, by quantizers", training.hand_placed_fp8, None),
+        ("MXFP8 operands, by simulate", training.simulated_mxfp8, None),
+    ):
+        versus = Versus("float32", training.step(training.in_float32), bound)
+        section, step = "A training step, one thread", training.step(setup)
+        yield Row(section, name, step, training.PIXELS, versus, threads=1, streams=False)
 
 
 def _portable() -> Iterator[Row]:

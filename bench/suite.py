@@ -64,7 +64,7 @@ def test_row(benchmark: Any, row: Row) -> None:
 
 
 def _measure(benchmark: Any, row: Row) -> dict[str, float]:
-    torch.set_num_threads(_SETTINGS.threads)
+    torch.set_num_threads(row.threads or _SETTINGS.threads)
     own, float32 = (
         _tensors(row.elements, dtype, row.device) for dtype in (row.dtype, torch.float32)
     )

@@ -22,7 +22,14 @@ add_library(qfast_cpu STATIC
 target_link_libraries(qfast_cpu PUBLIC qfast_options)
 set_target_properties(qfast_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
+set(QFAST_SKIP_BUILDS "" CACHE STRING "Vector builds to leave out, from: avx512;avx2;neon")
+
 function(qfast_add_build name vector_bytes)
+  if(name IN_LIST QFAST_SKIP_BUILDS)
+    return()
+  endif()
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(qfast_cpu PRIVATE QFAST_BUILDS_${upper})
   add_library(qfast_${name} OBJECT
     cpu/code_loops.cpp cpu/conversions.cpp cpu/fused_loops.cpp cpu/kernels.cpp
     cpu/random_words.cpp cpu/round_loops.cpp cpu/scale_loops.cpp cpu/table_loops.cpp)
@@ -41,9 +48,7 @@ if(NOT MSVC AND CMAKE_SIZEOF_VOID_P EQUAL 8)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     qfast_add_build(avx2 32 -mavx2 -mf16c)
     qfast_add_build(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
-    target_compile_definitions(qfast_cpu PRIVATE QFAST_BUILDS_X86)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
     qfast_add_build(neon 16)
-    target_compile_definitions(qfast_cpu PRIVATE QFAST_BUILDS_NEON)
   endif()
 endif()

@@ -12,31 +12,47 @@ from qref._formats import (
     format_names,
 )
 
+from . import nn, optim
 from ._backends import FallbackWarning, backends, use_backend
+from ._cast import Cast
 from ._codes import decode, encode
 from ._dtypes import get_format
+from ._observe.observation import Observation, observe
 from ._packed import Packed, pack
 from ._quantize import quantize
+from ._simulate.policy import Policy
+from ._simulate.simulation import Simulation, remove_simulation, simulate
+from ._simulate.weights import round_weights
 
 __version__ = "0.1.0"
 
 __all__ = [
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
+    "Cast",
     "FallbackWarning",
     "Fixed",
     "Float",
     "Format",
+    "Observation",
     "Packed",
+    "Policy",
     "Posit",
     "Scaled",
+    "Simulation",
     "Table",
     "backends",
     "decode",
     "encode",
     "format_names",
     "get_format",
+    "nn",
+    "observe",
+    "optim",
     "pack",
     "quantize",
+    "remove_simulation",
+    "round_weights",
+    "simulate",
     "use_backend",
 ]

@@ -50,6 +50,7 @@ def _parser() -> _Parser:
     bench = command("bench", "time the kernels beside a copy and each installed peer")
     bench.add_argument("--quick", action="store_true", help="fewer rows, and no peer that compiles")
     bench.add_argument("--threads", type=int, default=2, help="the targets are for 2, the default")
+    bench.add_argument("--rows", default="", help="only those whose section or name has this text")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="only the rows of this device")
 
     show = command("show", "print a format's limits and values, or list the names")

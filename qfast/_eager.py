@@ -1,11 +1,16 @@
 """Whether a call may go straight to a kernel, past torch's dispatcher, which costs microseconds."""
 
+import sys
+from collections.abc import Callable
 from functools import reduce
 from operator import or_
+from typing import Any, TypeVar
 
 import torch
 from torch import _C
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -31,6 +36,10 @@ def is_plain(x: object) -> bool:
     return type(x) in _PLAIN_TYPES and not _C._dispatch_keys(x).raw_repr() & _OTHER_KEYS  # type: ignore[arg-type]
 
 
+def is_tracing() -> bool:
+    return torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def transforms_active() -> bool:
     """Inside torch.func, or forward-mode differentiation."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -44,3 +53,15 @@ def unobserved() -> bool:
         or _C._is_torch_function_mode_enabled()
         or transforms_active()
     )
+
+
+def evaluated_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the cost of importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@evaluated_while_tracing  # the compiler takes torch's own answer to be false
+def exporting_to_onnx() -> bool:
+    # torch.onnx is slow to import, and cannot be exporting if nobody has.
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -38,12 +38,12 @@ def check_writable(out: View, x: View, others: dict[str, Any]) -> None:
             )
         span += abs(stride) * (size - 1)
     in_place = (x.address, x.itemsize, _moving_dims(x)) == (out.address, out.itemsize, dims)
-    if not in_place and _overlap(out, x):
+    if not in_place and overlap(out, x):
         raise ValueError(
             "out partly overlaps the input. It must be the input itself, or apart from it"
         )
     for name, other in others.items():
-        if other is not None and _overlap(out, view_of(other)):
+        if other is not None and overlap(out, view_of(other)):
             raise ValueError(f"out overlaps {name}")
 
 
@@ -59,7 +59,7 @@ def _bounds(view: View) -> tuple[int, int]:
     return low, high + view.itemsize
 
 
-def _overlap(a: View, b: View) -> bool:
+def overlap(a: View, b: View) -> bool:
     (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
     if a_high <= b_low or b_high <= a_low:
         return False

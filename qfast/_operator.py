@@ -26,7 +26,7 @@ _library.define(
 quantize_op = torch.ops.qfast.quantize.default
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     x: Tensor
     fmt: str
     rounding: str
@@ -42,7 +42,7 @@ class _Arguments(NamedTuple):
 
 
 _TENSORS = ("x", "key", "noise", "scale", "zero_point")
-_SCALE = _Arguments._fields.index("scale")
+_SCALE = Arguments._fields.index("scale")
 
 
 def check_axis_of(fmt: Format, shape: tuple[int, ...], axis: Any) -> None:
@@ -71,12 +71,12 @@ def check_tensors(
         raise ValueError(f"noise is on {noise.device}, but the input is on {x.device}")
 
 
-def _options(a: _Arguments) -> tuple[Any, ...]:
+def _options(a: Arguments) -> tuple[Any, ...]:
     task = task_for(a.scale, a.zero_point)
     return a.fmt, a.rounding, a.overflow, a.random_bits, a.x.dtype, a.dtype, task
 
 
-def _check(a: _Arguments, fmt: Format) -> None:
+def _check(a: Arguments, fmt: Format) -> None:
     check_tensors(fmt, a.x, a.noise, a.axis, a.scale, a.zero_point)
     if a.rounding in STOCHASTIC_MODES and a.key is None and a.noise is None:
         raise ValueError(f"rounding={a.rounding!r} needs a key or noise")
@@ -86,7 +86,7 @@ def _check(a: _Arguments, fmt: Format) -> None:
 
 
 def _run(*arguments: Any) -> Tensor:
-    a = _Arguments(*arguments)
+    a = Arguments(*arguments)
     call = prepare(*_options(a), a.x.device)  # type: ignore[call-arg]
     _check(a, call.options.fmt)
     check_seed(None, a.offset)
@@ -98,13 +98,13 @@ def _run(*arguments: Any) -> Tensor:
 
 
 def _fake(*arguments: Any) -> Tensor:
-    a = _Arguments(*arguments)
+    a = Arguments(*arguments)
     _check(a, checked_plan(*_options(a))[0].fmt)
     return torch.empty_like(a.x, dtype=a.dtype)
 
 
 def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int | None]:
-    a, dims = _Arguments(*arguments), dict(zip(_Arguments._fields, in_dims, strict=True))
+    a, dims = Arguments(*arguments), dict(zip(Arguments._fields, in_dims, strict=True))
 
     def batch_first(name: str) -> Tensor:
         tensor, dim = getattr(a, name), dims[name]
@@ -155,7 +155,7 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a = _Arguments(*inputs)
+        a = Arguments(*inputs)
         tensors = [getattr(a, name) for name in _TENSORS]
         absent: dict[str, Any] = dict.fromkeys(_TENSORS)
         ctx.arguments = a._replace(**absent)
@@ -168,7 +168,7 @@ class StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd itself casts each gradient to its input's dtype.
-        results: list[Tensor | None] = [gradients[0]] + [None] * (len(_Arguments._fields) - 1)
+        results: list[Tensor | None] = [gradients[0]] + [None] * (len(Arguments._fields) - 1)
         if ctx.needs_input_grad[_SCALE]:
             results[_SCALE] = (gradients[0] * _scale_derivative(ctx)).sum_to_size(ctx.scale_shape)
         return tuple(results)

@@ -15,11 +15,12 @@ from ._arrays import round_array
 from ._backends import CPU
 from ._call import NO_EXTRAS, Call, Extras
 from ._dtypes import FormatSpec, dtype_name
-from ._eager import is_plain, transforms_active, unobserved
+from ._eager import exporting_to_onnx, is_plain, transforms_active, unobserved
 from ._memory import check_writable, view_of
-from ._operator import StraightThrough, check_tensors, quantize_op
+from ._operator import Arguments, StraightThrough, check_tensors, quantize_op
 from ._prepare import checked_plan, prepare, task_for
 from ._randomness import check_sources, draw_key, key_tensor
+from ._sharded import is_dtensor, round_dtensor
 
 Data = TypeVar("Data", Tensor, NDArray[Any])
 
@@ -119,9 +120,17 @@ def quantize(
     key = key_tensor(generator, seed, device) if keyed else None
     if out is not None and scale is not None and scale.requires_grad:
         x = x.clone()  # the scale's gradient needs the input, which `out` may be
-    result = run(
+    arguments = Arguments(
         x, text, rounding, overflow, random_bits, key, offset, noise, dtype, axis, scale, zero_point
     )
+    if type(x) is not Tensor and is_dtensor(x):
+        result = round_dtensor(arguments)
+    elif exporting_to_onnx():
+        from ._onnx import round_for_onnx
+
+        result = round_for_onnx(arguments)
+    else:
+        result = run(*arguments)
     return result if out is None else out.copy_(result)
 
 

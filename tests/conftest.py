@@ -3,6 +3,7 @@ import pytest
 import qfast
 
 from .cuda import emulation
+from .helpers import COMPILED
 
 if emulation.MODULE:
     emulation.install()
@@ -16,7 +17,13 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.fixture(params=[name for name in qfast.backends() if name != "cuda"])
+@pytest.fixture(params=COMPILED)
+def compiled_backend(request):
+    with qfast.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=[*COMPILED, "portable"])
 def backend(request):
     """Each backend for CPU tensors."""
     with qfast.use_backend(request.param):

@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import qfast
 import qref
 
 ROOT = Path(__file__).parent.parent
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+COMPILED = [name for name in qfast.backends() if name not in ("cuda", "portable")]
 DETERMINISTIC = qref.ROUNDING_MODES[:7]
 STOCHASTIC = qref.ROUNDING_MODES[7:]
 

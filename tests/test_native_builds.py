@@ -13,7 +13,7 @@ from qfast.conformance.run import run
 from qfast.conformance.selection import Selection
 from qfast.conformance.subjects import Subject, backend_subject
 
-from .helpers import DTYPES, assert_same_bits, normal
+from .helpers import COMPILED, DTYPES, assert_same_bits, normal
 from .native.remote import remote_build
 from .toolchain import cmake_build, require, under_asan
 
@@ -47,7 +47,8 @@ def build(folder, *options):
 
 def sanitized(folder):
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    return under_asan(build(folder, f"-DCMAKE_CXX_FLAGS={flags}"))
+    skipped = ";".join({"avx512", "avx2"} - set(COMPILED))  # this processor could not run them
+    return under_asan(build(folder, f"-DCMAKE_CXX_FLAGS={flags}", f"-DQFAST_SKIP_BUILDS={skipped}"))
 
 
 def emulated_neon(folder):
@@ -64,8 +65,7 @@ def builds(request, tmp_path_factory):
     """Each build's name, with a context manager that puts it in use."""
     command = request.param(tmp_path_factory.mktemp("build"))
     names = subprocess.check_output(command, encoding="utf-8").split()
-    native = [name for name in qfast.backends() if name not in ("cuda", "portable")]
-    assert names == (native if request.param is sanitized else ["neon", "scalar"])
+    assert names == (COMPILED if request.param is sanitized else ["neon", "scalar"])
     with ExitStack() as stack:
         yield {name: stack.enter_context(remote_build([*command, name])) for name in names}
 

@@ -56,6 +56,7 @@ def built(tmp_path_factory):
     cuda = {
         "QFAST_CUDA": str(int(sys.platform == "linux")),
         "CUDAARCHS": ARCHITECTURES,
+        "CMAKE_ARGS": "-DQFAST_SKIP_BUILDS=avx512;avx2;neon",  # every other test has those
         "CUDAFLAGS": f"--resource-usage --keep --keep-dir {folder}",
     }
     log = run(

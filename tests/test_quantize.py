@@ -77,7 +77,7 @@ def test_lengths_around_a_vector_write_nothing_else(backend, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("start", [0, 3])
-def test_a_streamed_output_equals_a_fresh_one(backend, dtype, start):
+def test_a_streamed_output_equals_a_fresh_one(compiled_backend, dtype, start):
     x = normal(1 << 12, dtype=dtype).repeat(2100)
     x[::100_003] = torch.inf
     out = torch.full((len(x) + 4,), 7, dtype=dtype)

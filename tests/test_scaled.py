@@ -11,7 +11,7 @@ import qref
 from qfast import Scaled
 
 from . import strategies
-from .helpers import assert_same_bits, normal, reference
+from .helpers import COMPILED, assert_same_bits, normal, reference
 
 
 @settings(max_examples=400)
@@ -68,7 +68,7 @@ def test_blocks_of_large_tensors(shape, order, block, axis, lengths):
     x = x.permute(order).contiguous().permute(np.argsort(order).tolist())
     noise = {"seed": 2} if axis != 1 else {"noise": normal(*shape, seed=2).view(torch.int32)}
     expected, fmt = by_hand(x, lengths, noise), Scaled("e2m1", block)
-    for backend in qfast.backends():
+    for backend in COMPILED:
         with qfast.use_backend(backend):
             assert_same_bits(qfast.quantize(x, fmt, "stochastic", axis=axis, **noise), expected)
     assert_same_bits(qfast.pack(x, fmt, "stochastic", axis=axis, **noise).unpack(), expected)
@@ -77,7 +77,7 @@ def test_blocks_of_large_tensors(shape, order, block, axis, lengths):
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("start", [0, 1])
-def test_a_streamed_output_equals_a_fresh_one(backend, axis, start):
+def test_a_streamed_output_equals_a_fresh_one(compiled_backend, axis, start):
     x = normal(64, 2048).repeat(33, 1)
     out = torch.zeros(x.numel() + 1)[start : start + x.numel()].view_as(x)
     assert torch.equal(

@@ -25,13 +25,14 @@ extern const Kernels kernels;
 
 std::vector<Build> builds() {
   std::vector<Build> all;
-#ifdef QFAST_BUILDS_X86
   // These also ask whether the system saves the wide registers. Every AVX2 processor has F16C.
-  const bool has_avx2 = __builtin_cpu_supports("avx2");
+#ifdef QFAST_BUILDS_AVX512
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   all.push_back({&avx512::kernels, has_avx512});
-  all.push_back({&avx2::kernels, has_avx2});
+#endif
+#ifdef QFAST_BUILDS_AVX2
+  all.push_back({&avx2::kernels, __builtin_cpu_supports("avx2") != 0});
 #endif
 #ifdef QFAST_BUILDS_NEON
   all.push_back({&neon::kernels, true});

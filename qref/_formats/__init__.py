@@ -4,7 +4,7 @@ from .base import MAX_LISTED_BITS, Format, power_of_two
 from .checks import check_choice, check_int
 from .fixed import Fixed
 from .floating import Float
-from .names import format_names, short_name
+from .names import display_name, format_names, short_name
 from .options import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
@@ -50,6 +50,7 @@ __all__ = [
     "check_scaling",
     "check_seed",
     "check_unscaled",
+    "display_name",
     "format_names",
     "get_format",
     "overflow_rules",

@@ -1,6 +1,7 @@
 """The named formats."""
 
 import re
+from functools import cache
 
 from .base import Format
 from .fixed import Fixed
@@ -92,6 +93,17 @@ def named_format(name: str) -> Format | None:
         element, block, scale, rule = _SCALED[name]
         return Scaled(element, block, scale=scale, rule=rule)
     return _NAMED.get(name)
+
+
+@cache
+def _names_by_format() -> dict[Format | None, str]:
+    """The shortest name of each."""
+    return {named_format(name): name for name in sorted(format_names(), key=len, reverse=True)}
+
+
+def display_name(fmt: Format) -> str:
+    """For tables and plots: its name, if it has one."""
+    return _names_by_format().get(fmt) or short_name(fmt)
 
 
 def short_name(fmt: Format) -> str:

@@ -104,6 +104,15 @@ class Scaled(Format):
                 "scaled element"
             )
 
+    @property
+    def _by_lines(self) -> "Scaled":
+        """The same with block="axis", in steps that torch.compile can follow."""
+        copy = object.__new__(Scaled)
+        for name in ("element", "scale", "rule"):
+            object.__setattr__(copy, name, getattr(self, name))
+        object.__setattr__(copy, "block", "axis")
+        return copy
+
     def _block_shape(self, shape: Sequence[int], axis: int) -> list[int]:
         """A whole block's length along each dimension of a tensor, cut to the tensor's own."""
         ndim = len(shape)

@@ -1,0 +1,1 @@
+"""`observe`: the range of a model's tensors, and what formats do to them."""

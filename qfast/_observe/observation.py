@@ -1,0 +1,159 @@
+"""`observe`, and the statistics that it returns."""
+
+import math
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from os import PathLike
+from typing import Any, Self
+
+import torch
+from torch.nn import Module
+
+from qref._formats import display_name
+
+from .._cast import Cast, CastSpec, as_cast
+from .._simulate.scope import attach, release, scope_of
+from .._text_table import text_table
+from .recorder import Key, Recorder
+from .tally import LOWEST_EXPONENT, Effect, Tally
+
+_HEADINGS = (
+    "Module",
+    "Op",
+    "Role",
+    ">Smallest",
+    ">Largest",
+    ">RMS",
+    "Format",
+    ">Error",
+    ">Underflowed",
+    ">Saturated",
+)
+
+
+class Observation:
+    """What `observe` returns. It prints as a table. As a context manager, it stops on exit."""
+
+    def __init__(self, model: Module, candidates: list[Cast]) -> None:
+        self._recorder = Recorder(candidates, {m: name for name, m in model.named_modules()})
+        self._order = list(self._recorder.names.values())
+        self._undo = ExitStack()
+        for scope in attach(model):
+            scope.listener = self._recorder
+            self._undo.callback(release, scope)
+            self._undo.callback(setattr, scope, "listener", None)
+        if "torch._dynamo" in sys.modules:  # a compiled graph would hide its tensors
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def remove(self) -> None:
+        """Stop observing. The statistics stay."""
+        self._recorder.active, self._recorder.names = False, {}
+        self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.remove()
+
+    def records(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each module, role and format: see docs/observing.md."""
+        return [
+            _describe(key, tally) | _describe_effect(tally, effect)
+            for key, tally in self._tallies()
+            for effect in tally.effects or [None]  # type: ignore[list-item]
+        ]
+
+    def plot(
+        self, path: str | PathLike[str] | None = None, *, modules: str = "*", roles: str = "*"
+    ) -> Any:
+        """A matplotlib figure of exponent histograms against each format's range, saved to `path`.
+
+        `modules` and `roles` are globs that choose the panels.
+        """
+        from .plot import plot
+
+        return plot(self._tallies(), path, modules, roles)
+
+    def _tallies(self) -> list[tuple[Key, Tally]]:
+        """In the model's order, with each module's forward pass first."""
+        place = {name: index for index, name in enumerate(self._order)}
+        items = self._recorder.tallies.items()
+        return sorted(
+            items,
+            key=lambda item: (place[item[0].module], item[0].role.startswith("grad"), item[0].role),
+        )
+
+    def __repr__(self) -> str:
+        rows, last = [], None
+        for r in self.records():
+            where = [r["module"] or "(model)", r["op"], r["role"]]
+            tensor = where + [f"{r[name]:.2e}" for name in ("smallest", "largest", "rms")]
+            effect = [""] * 4
+            if r["format"]:
+                rounding = "" if r["rounding"] == "nearest_even" else f" {r['rounding']}"
+                effect = [r["format"] + rounding + " (in use)" * r["in_use"]]
+                effect += [
+                    f"{r[name]:.2%}" for name in ("relative_error", "underflowed", "saturated")
+                ]
+            rows.append((tensor if where != last else [""] * len(tensor)) + effect)
+            last = where
+        return text_table(_HEADINGS, rows) if rows else "Nothing has been observed."
+
+
+Observation.__module__ = "qfast"
+
+
+def _describe(key: Key, tally: Tally) -> dict[str, Any]:
+    bins = tally.histogram.nonzero()[:, 0].tolist()
+    return key._asdict() | {
+        "direction": "backward" if key.role.startswith("grad_") else "forward",
+        "calls": tally.calls,
+        "count": tally.count,
+        "zeros": tally.zeros,
+        "not_finite": tally.not_finite,
+        "smallest": tally.smallest if bins else 0.0,
+        "largest": tally.largest,
+        "rms": tally.norm / math.sqrt(max(tally.count - tally.not_finite, 1)),
+        "histogram": {index + LOWEST_EXPONENT: int(tally.histogram[index]) for index in bins},
+    }
+
+
+def _describe_effect(tally: Tally, effect: Effect | None) -> dict[str, Any]:
+    if effect is None:
+        names = (
+            "format",
+            "rounding",
+            "relative_error",
+            "largest_error",
+            "underflowed",
+            "saturated",
+        )
+        return dict.fromkeys(names) | {"in_use": False}
+    return {
+        "format": display_name(effect.cast.fmt),
+        "rounding": effect.cast.rounding,
+        "relative_error": effect.error_norm / tally.norm if tally.norm else 0.0,
+        "largest_error": effect.largest_error,
+        "underflowed": effect.underflowed / max(tally.count, 1),
+        "saturated": effect.saturated / max(tally.count, 1),
+        "in_use": effect.in_use,
+    }
+
+
+def observe(model: Module, candidates: Iterable[CastSpec] | CastSpec = ()) -> Observation:
+    """Record each product's tensors, forward and backward, from now until the result is removed.
+
+    Also each `Quantizer`, and each other result that a simulation rounds. Errors are measured for
+    the cast in use, and for each of `candidates`. The run's results and random numbers are
+    unchanged.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+    specs = [candidates] if isinstance(candidates, CastSpec) else candidates
+    casts = [cast for spec in specs if (cast := as_cast("candidates", spec))]
+    for scope in map(scope_of, model.modules()):
+        if scope and scope.listener:
+            raise ValueError(f"{scope.label} is already observed. Remove that observation first")
+    return Observation(model, casts)

@@ -1,0 +1,57 @@
+"""The wide tensors that updates are made to, and the rounded parameters that come from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._cast import Cast
+from .._dtypes import signed_dtype
+from .._eager import is_plain
+from .rounder import Rounder
+from .shadows import wide_dtype
+
+
+@dataclass
+class Master:
+    values: Tensor
+    step: int  # at which its parameter was last rounded from it
+
+
+class Weights:
+    def __init__(self, weight: Cast | None, master: Cast | None, rounder: Rounder) -> None:
+        self.weight, self.master, self.rounder = weight, master, rounder
+        self.masters: dict[Tensor, Master] = {}
+
+    def working_copy(self, p: Tensor, index: int) -> Tensor:
+        """What the optimizer should update for this parameter. It may be the parameter itself."""
+        if self.master is None:
+            return p if p.dtype == wide_dtype(p) else p.detach().to(wide_dtype(p))
+        master = self.masters.get(p)
+        if master is None or master.values.shape != p.shape:
+            return p.detach().to(wide_dtype(p), copy=True)
+        # Where the parameter is not what its master gave, someone has loaded or changed it.
+        values = master.values.to(p.device, wide_dtype(p))
+        given = self._rounded(values, index, master.step, torch.empty_like(p))
+        if p.is_cpu and is_plain(p) and np.array_equal(_bits(given), _bits(p)):
+            return values
+        return torch.where(given == p, values, p.detach())
+
+    def publish(self, p: Tensor, working: Tensor, index: int, step: int) -> None:
+        if self.master is not None:
+            self.rounder(self.master, working, (step, index, "master"), out=working)
+            self.masters[p] = Master(working, step)
+        if self.weight is not None or working is not p:
+            self._rounded(working, index, step, p)
+
+    def _rounded(self, x: Tensor, index: int, step: int, out: Tensor) -> Tensor:
+        if self.weight is None:
+            return out.copy_(x)
+        return self.rounder(self.weight, x, (step, index, "weight"), out)
+
+
+def _bits(x: Tensor) -> Any:
+    """NumPy compares these several times faster than torch does."""
+    return x.detach().view(signed_dtype(x.itemsize)).numpy()

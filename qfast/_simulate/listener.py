@@ -1,0 +1,42 @@
+"""Someone who is shown each operator's tensors before they are rounded."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from .._cast import Cast
+from .operands import Dims
+from .policy import Policy
+from .product import Product
+
+if TYPE_CHECKING:
+    from .scope import Scope
+    from .site import Site
+
+
+class Listener:
+    """This one does nothing. A method that returns a tensor returns the same values."""
+
+    def run_module(self, scope: "Scope", args: Any, kwargs: dict[str, Any]) -> Any:
+        return scope.run(scope.forward, *args, **kwargs)
+
+    def operand(
+        self, site: "Site", op: str, product: Product, index: int, name: str, x: Tensor
+    ) -> Tensor:
+        return x
+
+    def bias(self, site: "Site", op: str, cast: Cast | None, bias: Tensor) -> None:
+        pass
+
+    def result(self, site: "Site", op: str, policy: Policy, y: Tensor, dims: Dims | None) -> Tensor:
+        """`dims` are those of its gradient, if that is a product's operand."""
+        return y
+
+    def lookup(self, site: "Site", table: Tensor) -> None:
+        """An embedding is reading this."""
+
+    def fused_attention(
+        self, site: "Site", call: Callable[..., Tensor], qkv: list[Tensor]
+    ) -> Tensor:
+        return call(*qkv)

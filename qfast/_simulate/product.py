@@ -1,0 +1,146 @@
+"""A product whose three passes each round their own operands, from the originals."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qref._formats import Scaled
+
+from .._cast import Cast, is_stochastic
+from .._eager import is_plain, is_tracing, unobserved
+from .._gradients import round_gradient
+from .._saturation import flag_saturation
+from .geometry import A, B, C, Geometry, others
+from .operands import Dims, round_operand
+from .policy import Policy
+
+
+class Product(NamedTuple):
+    geometry: Geometry
+    native: Callable[..., Tensor]  # of a, b and any bias
+    roles: tuple[str, str]  # of a and b: "input" or "weight"
+    policy: Policy
+
+    def cast(self, operand: int) -> Cast | None:
+        return (
+            self.policy.grad_output if operand == C else getattr(self.policy, self.roles[operand])
+        )
+
+    def _shares_gradient(self) -> bool:
+        """Whether every pass would round the gradient to the same bits."""
+        cast = self.cast(C)
+        return cast is None or not (isinstance(cast.fmt, Scaled) or is_stochastic(cast))
+
+    def needs_no_passes(self) -> bool:
+        """Whether torch's own backward pass will do, once the gradient is rounded."""
+        untouched = self.cast(A) is None and self.cast(B) is None and not self.policy.hadamard
+        return untouched and self._shares_gradient()
+
+    def rotates(self, made: int) -> bool:
+        return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"
+
+    def rounded(self, operand: int, made: int, x: Tensor, dims: Dims | None = None) -> Tensor:
+        cast = self.cast(operand)
+        y = round_operand(cast, x, dims or self.geometry.dims(operand, made))
+        return y if operand != C or cast is None else flag_saturation(cast, x, y)
+
+    def forward(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        return self.native(self.rounded(A, C, a), self.rounded(B, C, b), bias)
+
+    def backward(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, gradient: Tensor, needed: tuple[bool, ...]
+    ) -> list[Tensor | None]:
+        shared = self.rounded(C, A, gradient) if self._shares_gradient() else None
+        results: list[Tensor | None] = [None, None, None]
+        for made in (A, B):
+            if needed[made] and self.rotates(made):
+                results[made] = self._rotated_gradient(made, [a, b, gradient])
+            elif needed[made]:
+                tensors = [a, b, self.rounded(C, made, gradient) if shared is None else shared]
+                tensors[1 - made] = self.rounded(1 - made, made, tensors[1 - made])
+                # Under autocast the products run in the gradient's dtype.
+                results[made] = self.geometry.gradient(
+                    made, [x.to(gradient.dtype) for x in tensors]
+                )
+        if bias is not None and needed[2]:
+            # Blocks belong to a product, and the bias's sum is none.
+            if shared is None:
+                blocked = isinstance(getattr(self.cast(C), "fmt", None), Scaled)
+                shared = gradient if blocked else self.rounded(C, A, gradient)
+            results[2] = self.geometry.bias_gradient(shared, bias)
+        return results
+
+    def _rotated_gradient(self, made: int, tensors: list[Tensor]) -> Tensor:
+        left, right, first, finish = self.geometry.lower(made, tensors)
+        sides = []
+        for operand, x in ((first, left), (sum(others(made)) - first, right.mT)):
+            x = _rotate(x, self.policy._rotation)  # type: ignore[attr-defined]
+            dims = Dims((x.ndim - 1,), (x.ndim - 2,))
+            sides.append(self.rounded(operand, made, x, dims).to(tensors[C].dtype))
+        return finish(sides[0] @ sides[1].mT)
+
+
+def _rotate(x: Tensor, signs: Tensor) -> Tensor:
+    """Along the last dimension, padded with zeros to whole blocks. It keeps dot products."""
+    size = len(signs)
+    x = torch.nn.functional.pad(
+        x.to(torch.promote_types(x.dtype, torch.float32)), (0, -x.shape[-1] % size)
+    )
+    return (x.unflatten(-1, (-1, size)) @ (signs.to(x) * size**-0.5)).flatten(-2)
+
+
+class _Rounded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        y = product.forward(a, b, bias)
+        # Autograd lets nobody write to a view made in here, and an in-place ReLU may follow.
+        return y if torch.compiler.is_compiling() else y.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:3])
+        ctx.product = inputs[3]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, bias = ctx.saved_tensors
+        return *ctx.product.backward(a, b, bias, gradients[0], ctx.needs_input_grad), None
+
+
+class _RoundedResult(torch.autograd.Function):
+    """For a result that nobody else holds, so that it can be rounded where it lies."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, output: Cast | None, grad_output: Cast | None) -> Tensor:
+        ctx.cast, y = grad_output, y.detach()
+        return y if output is None else output._into(y, y)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return round_gradient(ctx.cast, gradients[0]) if ctx.cast else gradients[0], None, None
+
+
+def run_product(
+    product: Product, a: Tensor, b: Tensor, bias: Tensor | None, output: Cast | None
+) -> Tensor:
+    """The result, rounded by `output`."""
+    eager = not torch.compiler.is_compiling() and is_plain(a) and is_plain(b) and unobserved()
+    grad_output = None
+    # A trace cannot hold a Python function. Its gradient is then straight-through.
+    if not torch.is_grad_enabled() or is_tracing():
+        y = product.forward(a, b, bias)
+    elif product.needs_no_passes() and (eager or product.cast(C) is None):
+        y, grad_output = product.forward(a, b, bias), product.cast(C)
+    else:  # the compiler refuses one tensor in two places
+        y = _Rounded.apply(a, b.view_as(b) if a is b else b, bias, product)
+    if output is not None and not (eager and output.scale is None):
+        if grad_output is not None:  # a learned scale gets the gradient as it was
+            y = _RoundedResult.apply(y, None, grad_output)
+        return output(y)
+    if output is None and grad_output is None:
+        return y
+    return _RoundedResult.apply(y, output, grad_output)

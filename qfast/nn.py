@@ -1,0 +1,91 @@
+"""A module that rounds what passes through it."""
+
+import torch
+from torch import Tensor
+
+from ._cast import Cast, CastSpec, as_cast
+from ._clipping import round_clipping_gradient
+from ._eager import exporting_to_onnx
+from ._gradients import rounding_gradient
+
+__all__ = ["Quantizer", "strip_quantizers"]
+
+_GIVEN = ("scale", "zero_point")
+
+
+class Quantizer(torch.nn.Module):
+    """Rounds its input with the cast `forward`, and that input's gradient with `backward`.
+
+    Either may be None. The forward rounding's derivative is 1, or with `clip_gradient` 0 where the
+    input was clipped. A tensor that a cast has as its `scale` or `zero_point` becomes a buffer, or
+    a parameter if it is one, such as `forward_scale`. Otherwise the module has no state.
+    """
+
+    def __init__(
+        self,
+        forward: CastSpec | None = None,
+        backward: CastSpec | None = None,
+        *,
+        clip_gradient: bool = False,
+    ) -> None:
+        super().__init__()
+        self._casts = {
+            "forward": as_cast("forward", forward, keeps_dtype=False),
+            "backward": as_cast("backward", backward),
+        }
+        if not isinstance(clip_gradient, bool):
+            raise TypeError(f"clip_gradient must be True or False, got {clip_gradient!r}")
+        if clip_gradient and forward is None:
+            raise ValueError("clip_gradient needs a forward cast, whose range does the clipping")
+        self.clip_gradient = clip_gradient
+        self._held: list[tuple[str, str]] = []
+        for direction, cast in self._casts.items():
+            for option in _GIVEN:
+                value = getattr(cast, option, None)
+                if isinstance(value, Tensor):
+                    is_parameter = isinstance(value, torch.nn.Parameter)
+                    register = self.register_parameter if is_parameter else self.register_buffer
+                    register(f"{direction}_{option}", value)  # type: ignore[arg-type]
+                    self._held.append((direction, option))
+
+    @property
+    def forward_cast(self) -> Cast | None:
+        return self._current("forward")
+
+    @property
+    def backward_cast(self) -> Cast | None:
+        return self._current("backward")
+
+    def _current(self, direction: str) -> Cast | None:
+        """With the tensors that the module holds now, which `to` or a load may have replaced."""
+        cast = self._casts[direction]
+        for held, option in self._held:
+            if held == direction and cast is not None:
+                cast = cast._with(option, getattr(self, f"{direction}_{option}"))
+        return cast
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"a Quantizer takes one tensor, got {type(x).__name__}")
+        cast = self.forward_cast
+        x = rounding_gradient(x, self.backward_cast, copies=cast is None)
+        if cast is None:
+            return x
+        if not self.clip_gradient or exporting_to_onnx():
+            return cast(x)
+        return round_clipping_gradient(cast, x)
+
+    def extra_repr(self) -> str:
+        casts = [f"{name}={cast!r}" for name, cast in self._casts.items() if cast is not None]
+        return ", ".join(casts + ["clip_gradient=True"] * self.clip_gradient)
+
+
+def strip_quantizers(model: torch.nn.Module) -> torch.nn.Module:
+    """Replace each `Quantizer` inside `model` by an identity, in place, and return the model."""
+    if isinstance(model, Quantizer):
+        return torch.nn.Identity()
+    for module in list(model.modules()):
+        for name, child in module._modules.items():
+            if isinstance(child, Quantizer):
+                module._modules[name] = torch.nn.Identity().train(child.training)
+    return model
