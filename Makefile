@@ -16,7 +16,6 @@ test: .venv/installed
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: .venv/installed
-	$(INSTALL) --quiet qtorch==0.3.0 qtorch_plus==0.2.0 setuptools
 	$(BIN)/qfast bench $(ARGS)
 
 # mypy and import-linter read the packages as they are installed, with conformance and bench
@@ -34,5 +33,5 @@ lint: .venv/installed
 
 .venv/installed: $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[conformance,bench,examples,dev]'
+	$(INSTALL) --editable '.[conformance,bench,qtorch,examples,dev]'
 	touch $@

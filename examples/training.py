@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,18 +23,19 @@ class Run(NamedTuple):
 
 def network(data: Data) -> nn.Sequential:
     _, channels, side, _ = data.train_images.shape
-    return nn.Sequential(
-        nn.Conv2d(channels, 16, 3, padding=1),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Conv2d(16, 32, 3, padding=1),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Linear(32 * (side // 4) ** 2, 128),
-        nn.ReLU(),
-        nn.Linear(128, 10),
+    layers = OrderedDict[str, nn.Module](
+        conv1=nn.Conv2d(channels, 16, 3, padding=1),
+        relu1=nn.ReLU(),
+        pool1=nn.MaxPool2d(2),
+        conv2=nn.Conv2d(16, 32, 3, padding=1),
+        relu2=nn.ReLU(),
+        pool2=nn.MaxPool2d(2),
+        flatten=nn.Flatten(),
+        hidden=nn.Linear(32 * (side // 4) ** 2, 128),
+        relu3=nn.ReLU(),
+        head=nn.Linear(128, 10),
     )
+    return nn.Sequential(layers)
 
 
 def sgd(model: nn.Module) -> torch.optim.SGD:

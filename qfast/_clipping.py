@@ -15,8 +15,7 @@ _RECIPE_SLACK = 2.0**-21
 
 def round_clipping_gradient(cast: Cast, x: Tensor) -> Tensor:
     """The cast's result, whose derivative is 0 where the input was clipped."""
-    # Every rounding here must draw alike.
-    draws = {"generator": None, "noise": _noise(cast, x)} if is_stochastic(cast) else {}
+    draws = shared_draws(cast, x)
     return cast(torch.where(clipped(cast, x, **draws), x.detach(), x), **draws)
 
 
@@ -39,7 +38,9 @@ def clipped(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
     return outside & ~lifted | plain.isinf()
 
 
-def _noise(cast: Cast, x: Tensor) -> Tensor:
-    if cast.generator is None:
-        return torch.randint(1 << 32, x.shape, device=x.device)
-    return torch.randint(1 << 32, x.shape, device=x.device, generator=cast.generator)
+def shared_draws(cast: Cast, x: Tensor) -> dict[str, Any]:
+    """The arguments under which several roundings of `x` draw alike."""
+    if not is_stochastic(cast):
+        return {}
+    source = {} if cast.generator is None else {"generator": cast.generator}
+    return {"generator": None, "noise": torch.randint(1 << 32, x.shape, device=x.device, **source)}  # type: ignore[call-overload]

@@ -16,13 +16,11 @@ from ._optim.loss_scale import DynamicScale, LossScale
 from ._optim.rounder import Rounder
 from ._optim.shadows import inverse, standing_in, wide_dtype
 from ._optim.weights import Master, Weights
+from ._optim.wrapper import SCALAR_STATE, Wrapper
 from ._saturation import saturates
 from ._sharded import local_part, on_any_rank
 
 __all__ = ["DynamicScale", "QuantizedOptimizer"]
-
-# torch keeps these counters and coefficients as tensors, but they are not per-element state.
-_SCALARS = ("step", "eta", "mu", "mu_product", "t", "H_diag")
 
 _UNBOUNDED = Cast("float64")
 
@@ -38,7 +36,7 @@ def _checked_cast(role: str, spec: CastSpec | None) -> Cast | None:
     return cast
 
 
-class QuantizedOptimizer(Optimizer):
+class QuantizedOptimizer(Wrapper):
     """Rounds what `optimizer` reads and writes. It shares that optimizer's groups, state and hooks.
 
     A step rounds each gradient while it is still scaled, unscales it, makes the update in float32
@@ -64,9 +62,7 @@ class QuantizedOptimizer(Optimizer):
         *,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, QuantizedOptimizer):
-            raise TypeError(f"give a torch.optim optimizer to wrap, not {type(optimizer).__name__}")
-        self.optimizer = optimizer
+        super().__init__(optimizer)
         self._round = Rounder(check_seed(seed, 0)[0])
         self._weights = Weights(
             _checked_cast("weight", weight), _checked_cast("master", master), self._round
@@ -81,19 +77,6 @@ class QuantizedOptimizer(Optimizer):
         self._steps = 0
         self._overflowed: bool | None = None  # known once this step's gradients are rounded
         self._unscaled = False
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "optimizer" or name.startswith("__") or name == "_opt_called":
-            raise AttributeError(name)
-        return getattr(self.optimizer, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name != "step"
-        }  # a scheduler's
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
 
     def __repr__(self) -> str:
         state = self._named_state or self._all_state
@@ -134,10 +117,7 @@ class QuantizedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._forget_gradients()
-        self.optimizer.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.optimizer.add_param_group(param_group)
+        super().zero_grad(set_to_none)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -188,10 +168,6 @@ class QuantizedOptimizer(Optimizer):
             p = parameters[index]
             copy = values.to(p.device, wide_dtype(p), copy=True)
             self._weights.masters[p] = Master(copy, own["master_steps"][index])
-
-    def _parameters(self, with_gradients: bool = False) -> Iterator[tuple[int, Tensor]]:
-        everything = enumerate(p for group in self.param_groups for p in group["params"])
-        return ((i, p) for i, p in everything if not with_gradients or p.grad is not None)
 
     def _forget_gradients(self) -> None:
         self._overflowed, self._unscaled = None, False
@@ -291,7 +267,7 @@ class QuantizedOptimizer(Optimizer):
 
     def _round_state(self, state: dict[str, Any], index: int) -> None:
         for name, value in state.items():
-            cast = self._named_state.get(name, None if name in _SCALARS else self._all_state)
+            cast = self._named_state.get(name, None if name in SCALAR_STATE else self._all_state)
             if cast is None:
                 continue
             tensors = value if isinstance(value, list) else [value]

@@ -1,0 +1,5 @@
+"""Importing this puts the drop-in in its place."""
+
+from qfast.compat import install
+
+install()

@@ -1,0 +1,5 @@
+"""The low-precision optimizer."""
+
+from .optim_low import OptimLP
+
+__all__ = ["OptimLP"]

@@ -1,0 +1,135 @@
+"""`OptimLP`, whose roundings are the caller's own functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...._optim.shadows import inverse, standing_in
+from ...._optim.wrapper import SCALAR_STATE, Wrapper
+
+__all__ = ["OptimLP"]
+
+Quant = Callable[[Tensor], Tensor]
+
+_KEY, _VERSION = "qfast_optim_lp", 1
+
+
+class OptimLP(Wrapper):
+    """Rounds gradients, weights, momentum and a wider accumulator of each weight around `optim`'s step.
+
+    A gradient is multiplied by `grad_scaling` before `grad_quant` rounds it, and not at all without one.
+    """
+
+    def __init__(
+        self,
+        optim: Optimizer,
+        weight_quant: Quant | None = None,
+        grad_scaling: float = 1.0,
+        grad_quant: Quant | None = None,
+        momentum_quant: Quant | None = None,
+        acc_quant: Quant | None = None,
+    ) -> None:
+        super().__init__(optim)
+        if not grad_scaling > 0:
+            raise ValueError(f"grad_scaling must be positive, got {grad_scaling}")
+        if not all(callable(f) or f is None for f in (weight_quant, grad_quant, momentum_quant, acc_quant)):
+            raise TypeError("each *_quant must be a function from a tensor to a tensor, or None")
+        self.optim, self.grad_scaling = optim, grad_scaling
+        self.weight_quant, self.grad_quant = weight_quant, grad_quant
+        self.momentum_quant, self.acc_quant = momentum_quant, acc_quant
+        # None stands for all of the state.
+        self.momentum_keys = ["exp_avg", "exp_avg_sq"] if isinstance(optim, torch.optim.Adam) else None
+        self.weight_acc: dict[Tensor, Tensor] = {}
+        self._given: dict[Tensor, Tensor] = {}  # what each parameter was left as
+        self._accumulators()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        shadows, evaluations = self._accumulators(), 0
+
+        def evaluate() -> Any:
+            nonlocal evaluations
+            with standing_in(self.optim, inverse(shadows)), torch.no_grad():
+                if evaluations:  # as in L-BFGS, the optimizer has moved the weights
+                    self._round_weights(shadows)
+                evaluations += 1
+                with torch.enable_grad():
+                    loss = closure() if closure else None
+                self._round_gradients(shadows)
+            return loss
+
+        if closure is None:
+            self._round_gradients(shadows)
+        with standing_in(self.optim, shadows):
+            loss = self.optim.step(evaluate) if closure else self.optim.step()
+        self._round_weights(shadows)
+        self._round_momentum()
+        for shadow in shadows.values():
+            shadow.grad = None
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"version": _VERSION}
+        for name, tensors in (("accumulators", self.weight_acc), ("weights", self._given)):
+            own[name] = {index: tensors[p] for index, p in self._parameters() if p in tensors}
+        return self.optim.state_dict() | {_KEY: own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A state from QPyTorch has no accumulators, so they start again from the weights."""
+        own = state_dict.get(_KEY, {"version": _VERSION, "accumulators": {}, "weights": {}})
+        if own.get("version") != _VERSION:
+            raise ValueError(f"this OptimLP state has version {own.get('version')!r}. Upgrade qfast")
+        loaded = [
+            {p: own[name][index].to(p, copy=True) for index, p in self._parameters() if index in own[name]}
+            for name in ("accumulators", "weights")
+        ]
+        if any(p.shape != tensor.shape for tensors in loaded for p, tensor in tensors.items()):
+            raise ValueError("the stored accumulators do not fit this optimizer's parameters")
+        self.optim.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
+        self.weight_acc, self._given = loaded
+
+    def __repr__(self) -> str:
+        return f"LP Optimizer: {self.optim!r}"
+
+    def _trainable(self) -> list[Tensor]:
+        return [p for _, p in self._parameters() if p.requires_grad or p.grad is not None]
+
+    def _accumulators(self) -> dict[Tensor, Tensor]:
+        """Where a parameter has been loaded or changed, its accumulator takes the new value."""
+        if self.acc_quant is None:
+            return {}
+        for p in self._trainable():
+            now = p.detach()
+            if p in self._given:
+                self.weight_acc[p] = torch.where(now == self._given[p].to(p), self.weight_acc[p].to(p), now)
+            else:
+                self.weight_acc[p] = now.clone()
+        return {p: self.weight_acc[p] for p in self._trainable()}
+
+    def _round_gradients(self, shadows: dict[Tensor, Tensor]) -> None:
+        for p in self._trainable():
+            if self.grad_quant is not None and p.grad is not None:
+                p.grad = self.grad_quant(p.grad * self.grad_scaling)
+            if p in shadows:
+                shadows[p].grad = p.grad
+
+    def _round_weights(self, shadows: dict[Tensor, Tensor]) -> None:
+        for p in self._trainable():
+            if self.acc_quant is not None:
+                p.copy_(shadows[p].copy_(self.acc_quant(shadows[p])))
+            if self.weight_quant is not None:
+                p.copy_(self.weight_quant(p.detach()))
+            if self.acc_quant is not None:
+                self._given[p] = p.detach().clone()
+
+    def _round_momentum(self) -> None:
+        if self.momentum_quant is None:
+            return
+        for _, p in self._parameters(with_gradients=True):
+            state = self.state.get(p, {})
+            for key in self.momentum_keys or [key for key in state if key not in SCALAR_STATE]:
+                if isinstance(state.get(key), Tensor):
+                    state[key] = self.momentum_quant(state[key])
