@@ -8,7 +8,7 @@ import torch
 
 import qfast
 
-from . import training, work
+from . import products, training, work
 from .work import Work, ours
 
 HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
@@ -67,6 +67,7 @@ def rows(quick: bool) -> list[Row]:
         *_codes(),
         *_portable(),
         *_training(),
+        *_products(quick),
         *_small(),
         *(gpu_rows(quick) if "cuda" in qfast.backends() else ()),
     ]
@@ -171,6 +172,18 @@ def _peers() -> Iterator[Row]:
         posit,
         100,
     )
+
+
+def _products(quick: bool) -> Iterator[Row]:
+    def row(name: str, run: Work, bound: float | None = None) -> Row:
+        versus = Versus("torch.mm", products.torch_mm, bound)
+        return Row("512 x 512 x 512 matmul", name, run, 512 * 512, versus, streams=False)
+
+    yield row("float16 accumulator", products.ours(qfast.Accumulator("float16")), 40)
+    yield row("H100 float16", products.ours(qfast.tensor_core("h100", "float16")), 40)
+    if not quick:
+        yield row("H100 e4m3", products.ours(qfast.tensor_core("h100", "e4m3", promote=128), "e4m3"))
+        yield row("float16 stochastic", products.ours(qfast.Accumulator("float16", "stochastic")))
 
 
 def _training() -> Iterator[Row]:

@@ -19,6 +19,9 @@ def ask_qref(question: Question) -> Floats:
         return qref.quantize(qref.decode(q.x.numpy(), q.fmt), q.fmt, dtype=q.dtype).astype(
             np.float64
         )
+    if q.via == "matmul":
+        arrays = {k: v.double().numpy() for k, v in options.items() if isinstance(v, torch.Tensor)}
+        return qref.matmul(q.x.double().numpy(), dtype=q.dtype, **options | arrays)
     # A recipe's precision follows the input's dtype, and float32 holds both of the narrower ones.
     x = q.x.to(torch.promote_types(q.x.dtype, torch.float32)).numpy()
     if q.via == "encode":

@@ -15,6 +15,7 @@ from .cases import Floats, generator_for
 from .code_questions import affine_questions, code_questions, table_questions
 from .direct import ask_qref
 from .selection import Selection
+from .sum_questions import sum_questions
 from .suite import Question, Suite
 
 _FEW_BITS = 3
@@ -36,6 +37,7 @@ def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Fl
         yield from table_questions(suite.fmt, selection)
     else:
         yield from _rounding_questions(suite, selection)
+        yield from sum_questions(suite.fmt, selection)
     yield from code_questions(suite, selection)
     yield from affine_questions(suite.fmt, selection)
 

@@ -82,10 +82,10 @@ def _judge(
     suite: Suite, selection: Selection, subjects: list[tuple[Subject, Tally]], audit: Tally
 ) -> None:
     for question, expected in questions(suite, selection):
-        # A block's scale has no one input, so it is shown beside its index.
+        # A block's scale or a sum has no one input, so it is shown beside its index.
         values = (
             question.x.double().numpy().ravel()
-            if question.via != "scales"
+            if question.via not in ("scales", "matmul")
             else np.arange(float(expected.size))
         )
         expected = expected.ravel()
@@ -123,6 +123,8 @@ def _detail(question: Question) -> str:
         parts.append(f"seed={question.seed}, offset={question.offset}")
     if question.x.ndim > 1:
         parts.append(f"shape={tuple(question.x.shape)}, axis={question.axis}")
+    if question.accumulator is not None:
+        parts.append(f"{question.accumulator}, where the input is an element's index")
     if question.scale is not None:
         parts.append("with scale" if question.zero_point is None else "with scale and zero_point")
     return ", ".join(parts)

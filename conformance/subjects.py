@@ -49,6 +49,8 @@ def _answer(backend: str, device: str, question: Question) -> torch.Tensor | Non
 
 
 def _call(q: Question, x: torch.Tensor, **options: Any) -> torch.Tensor:
+    if q.via == "matmul":
+        return qfast.matmul(x, dtype=q.dtype, **options)
     if q.via == "encode":
         return qfast.encode(x, q.fmt, q.rounding, **options)
     options |= {"axis": q.axis, "dtype": q.dtype}

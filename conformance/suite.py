@@ -32,10 +32,15 @@ class Question:
     axis: int = -1
     scale: torch.Tensor | None = None
     zero_point: torch.Tensor | None = None
-    via: Literal["quantize", "encode", "decode", "pack", "scales"] = "quantize"
+    via: Literal["quantize", "encode", "decode", "pack", "scales", "matmul"] = "quantize"
+    b: torch.Tensor | None = None  # with these three, the call is x @ b + c
+    c: torch.Tensor | None = None
+    accumulator: Any = None
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that qref and qfast share."""
+        if self.via == "matmul":
+            return {name: getattr(self, name) for name in ("b", "c", "accumulator", "seed")}
         names = ("overflow", "random_bits", "seed", "offset", "scale", "zero_point")
         noise = None if self.noise is None else torch.from_numpy(self.noise)
         return {name: getattr(self, name) for name in names} | {"noise": noise}

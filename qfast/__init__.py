@@ -3,6 +3,7 @@
 from qref._formats import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
+    Accumulator, TensorCore, tensor_core,
     Fixed,
     Float,
     Format,
@@ -17,6 +18,7 @@ from ._backends import FallbackWarning, backends, use_backend
 from ._cast import Cast
 from ._codes import decode, encode
 from ._dtypes import get_format
+from ._matmul.operator import matmul
 from ._observe.observation import Observation, observe
 from ._packed import Packed, pack
 from ._quantize import quantize
@@ -31,6 +33,7 @@ __all__ = [
     "ROUNDING_MODES",
     "Cast",
     "FallbackWarning",
+    "Accumulator", "TensorCore", "matmul", "tensor_core",
     "Fixed",
     "Float",
     "Format",

@@ -12,6 +12,7 @@ from qref._formats import Format
 
 from ._call import NO_EXTRAS
 from ._dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
+from ._geometry import broadcasts_to
 from ._prepare import prepare
 
 
@@ -36,8 +37,7 @@ def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_
             continue
         if tensor.is_complex() or tensor.dtype == torch.bool or tensor.layout != torch.strided:
             raise TypeError(f"{name} must be strided and real, got {tensor.layout} {tensor.dtype}")
-        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-        if tensor.ndim > len(shape) or any(size not in (1, whole) for size, whole in sizes):
+        if not broadcasts_to(tensor.shape, shape):
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the input's "
                 f"{tuple(shape)}"

@@ -11,6 +11,7 @@ from torch import Tensor
 from qref._formats import STOCHASTIC_MODES
 
 from ._constants import Options
+from ._matmul.summing import Matrices, Summing
 from ._plan import Plan
 from ._scaling import Rule
 
@@ -65,6 +66,10 @@ class Call(ABC):
 
     @abstractmethod
     def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None: ...
+
+    @abstractmethod
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        """Adds each element's products to its total. Of the call, only the backend and device count."""
 
     def round(
         self, x: Tensor, dtype: torch.dtype, extras: Extras, out: Tensor | None = None

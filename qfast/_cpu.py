@@ -6,6 +6,7 @@ from torch import Tensor
 from ._call import Dense, Extras
 from ._compiled import CompiledCall
 from ._loader import native
+from ._matmul.summing import Matrices, Summing, packed
 
 
 def _on_host(key: int | Tensor) -> int:
@@ -49,3 +50,7 @@ class CpuCall(CompiledCall):
 
     def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None:
         native.unpack_bits(stream.data_ptr(), codes.itemsize, bits, codes.numel(), codes.data_ptr())
+
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        key = _on_host(matrices.key)
+        native.matmul(self.backend, packed(summing), matrices.addresses(), matrices.sizes, key)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ._call import Dense, Extras
 from ._compiled import CompiledCall
 from ._loader import cuda_module
+from ._matmul.summing import Matrices, Summing, packed
 from ._portable import philox
 
 # A table is kept for this many streams. A pool of streams is finite, but external ones are not.
@@ -68,6 +69,12 @@ class CudaCall(CompiledCall):
             cuda_module().unpack_bits(
                 stream.data_ptr(), codes.itemsize, bits, codes.numel(), codes.data_ptr(), queue
             )
+
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        key = matrices.key
+        keys = (0, key.data_ptr()) if isinstance(key, Tensor) else (key, 0)
+        with current_stream(self.device) as stream:
+            cuda_module().matmul(packed(summing), matrices.addresses(), matrices.sizes, *keys, stream)
 
     def _bytes(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self.device)

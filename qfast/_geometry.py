@@ -25,3 +25,8 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
     for d in reversed(range(len(shape) - 1)):
         strides[d] = strides[d + 1] * shape[d + 1]
     return strides
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, whole) for size, whole in sizes)

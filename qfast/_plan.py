@@ -49,8 +49,12 @@ class Plan(NamedTuple):
     def packed(self) -> bytes:
         """As the compiled modules read it."""
         levels, arrays = (self.table.levels, self.table.packed()) if self.table else (-1, [b""])
-        words = [word % 2**64 for word in (*_words(self[:-1]), levels, len(arrays[0]))]
-        return b"".join([struct.pack(f"={len(words)}Q", *words), *arrays])
+        return b"".join([pack_words((self[:-1], levels, len(arrays[0]))), *arrays])
+
+
+def pack_words(fields: tuple[Any, ...]) -> bytes:
+    words = [word % 2**64 for word in _words(fields)]
+    return struct.pack(f"={len(words)}Q", *words)
 
 
 def _words(value: Any) -> Iterator[int]:

@@ -6,6 +6,7 @@ from ._encode import encode
 from ._formats import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
+    Accumulator, TensorCore, tensor_core,
     Fixed,
     Float,
     Format,
@@ -16,11 +17,13 @@ from ._formats import (
     get_format,
 )
 from ._irrational import exp, log, sqrt, tanh
+from ._matmul import matmul
 from ._quantize import quantize
 
 __all__ = [
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
+    "Accumulator", "TensorCore", "matmul", "tensor_core",
     "Fixed",
     "Float",
     "Format",

@@ -22,7 +22,7 @@ def add(
 ) -> Any:
     """a + b, correctly rounded. The options are those of `quantize`."""
     request = Request(fmt, rounding, **options)
-    return _rounded(request, lambda x, y: _sum([x, y], request.rounding), a, b)
+    return _rounded(request, lambda x, y: exact_sum([x, y], request.rounding), a, b)
 
 
 def sub(
@@ -30,7 +30,7 @@ def sub(
 ) -> Any:
     """a - b, correctly rounded."""
     request = Request(fmt, rounding, **options)
-    return _rounded(request, lambda x, y: _sum([x, -y], request.rounding), a, b)
+    return _rounded(request, lambda x, y: exact_sum([x, -y], request.rounding), a, b)
 
 
 def mul(
@@ -58,7 +58,7 @@ def fma(
 ) -> Any:
     """a * b + c, with one rounding."""
     request = Request(fmt, rounding, **options)
-    return _rounded(request, lambda x, y, z: _sum([product(x, y), z], request.rounding), a, b, c)
+    return _rounded(request, lambda x, y, z: exact_sum([product(x, y), z], request.rounding), a, b, c)
 
 
 def dot(
@@ -72,7 +72,7 @@ def dot(
             f"dot needs two sequences of one length, got shapes {left.shape} and {right.shape}"
         )
     xs, ys = (as_operands(map(exact, side.tolist()), request.fmt) for side in (left, right))
-    total = _sum(list(map(product, xs, ys)), request.rounding)
+    total = exact_sum(list(map(product, xs, ys)), request.rounding)
     return request.round_and_store(total, next(iter(request.draws(()))))
 
 
@@ -87,7 +87,7 @@ def _rounded(request: Request, operation: Callable[..., Exact], *operands: Any) 
     return request.map(element, operands, np.float64)
 
 
-def _sum(terms: Sequence[Exact], rounding: str) -> Exact:
+def exact_sum(terms: Sequence[Exact], rounding: str) -> Exact:
     infinite_signs = {term.negative for term in terms if term.is_infinite}
     if any(term.is_nan for term in terms) or len(infinite_signs) == 2:
         return NAN

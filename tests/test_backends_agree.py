@@ -232,3 +232,20 @@ def test_the_key_comes_from_the_devices_generator(target, requires_grad):
     torch.manual_seed(3)
     got = target.call(qfast.quantize, x, "e2m1", "stochastic")
     assert_same_bits(got.cpu(), qfast.quantize(x, "e2m1", "stochastic", seed=key))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        qfast.Accumulator("float16", "stochastic", chunk=4),
+        qfast.Accumulator("float32", "stochastic", product="bfloat16"),
+        qfast.Accumulator("posit16", exact=True),
+        qfast.tensor_core("a100", "bfloat16", promote=8),
+    ],
+    ids=["chunks", "precise", "exact", "tensor core"],
+)
+def test_matmul(target, how):
+    a, b = normal(2, 1, 7, 11, dtype=torch.bfloat16), normal(3, 19, 11, dtype=torch.bfloat16).mT
+    options = {"c": normal(19), "seed": 3, "dtype": torch.float32}
+    got = target.call(qfast.matmul, a, b=b, accumulator=how, **options)
+    assert_same_bits(got.cpu(), qfast.matmul(a, b, how, **options))

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "call/layout.h"
+#include "call/matrices.h"
 #include "call/operands.h"
 
 namespace qfast {
@@ -41,6 +42,14 @@ inline Operands operands_of(const Arguments& arguments, bool fresh) {
           static_cast<int64_t>(blocks),
           pointer(block_scales),
           fresh};
+}
+
+inline Matrices matrices_of(const std::array<uintptr_t, 4>& addresses,
+                            const std::array<int64_t, 4>& sizes, uint64_t key) {
+  const auto [a, b, which, totals] = addresses;
+  const auto [batch, rows, length, columns] = sizes;
+  return {pointer<uint64_t>(a), pointer<uint64_t>(b), pointer<int64_t>(which), pointer<uint64_t>(totals),
+          batch, rows, length, columns, key};
 }
 
 }  // namespace qfast

@@ -118,4 +118,17 @@ struct Coding {
   BySign<uint64_t> limit;  // the largest magnitudes, as float64 patterns
 };
 
+// How the products of a matrix multiplication are summed. Values are float64 patterns.
+struct Summing {
+  uint64_t wide;     // a product may need two float64s
+  uint64_t precise;  // a sum's rounding may depend on more than its first 52 bits and a sticky one
+  uint64_t rounds_products, exact;
+  int64_t run;      // the length of a chunk or of a promotion, or 0
+  uint64_t period;  // of a format that wraps, or 0
+  // A tensor core, unless `block` is 0. The lowest exponents are fields.
+  int64_t block, fraction_bits;
+  uint64_t lowest_a, lowest_b, lowest_sum;
+  Rounding<uint64_t> sum, product, total;
+};
+
 }  // namespace qfast

@@ -16,6 +16,7 @@ bool decode_all(const Coding& coding, const Table& table, const char* codes, int
                 char* values, int64_t count);
 void to_float32(DType from, const char* src, char* dst, int64_t count);
 void from_float32(DType to, const char* src, char* dst, int64_t count);
+void sum_elements(const Summing& summing, const Matrices& matrices, int64_t first, int64_t count);
 void philox_from(uint64_t key, uint64_t first, int64_t count, uint32_t* words);
 void philox_at(uint64_t key, const uint64_t* counters, int64_t count, uint32_t* words);
 

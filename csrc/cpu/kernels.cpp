@@ -11,6 +11,6 @@ extern const Kernels kernels;
 constexpr Kernels kernels{
     QFAST_NAME(QFAST_ISA), choose_round_loop, choose_table_loop, choose_scale_loops,
     choose_fused_loop,     encode_all,        decode_all,        to_float32,
-    from_float32,          philox_from,       philox_at,         fence};
+    from_float32,          philox_from,       philox_at, sum_elements,         fence};
 
 }  // namespace qfast::QFAST_ISA

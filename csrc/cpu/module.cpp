@@ -6,6 +6,7 @@
 #include "call/arguments.h"
 #include "cpu/bits.h"
 #include "cpu/job.h"
+#include "cpu/matmul.h"
 #include "cpu/system.h"
 
 namespace nb = nanobind;
@@ -78,6 +79,13 @@ NB_MODULE(_native, m) {
         unpack_bits(pointer<uint8_t>(stream), bytes, bits, count, pointer(codes));
       },
       without_gil());
+
+  m.def("matmul", [](const std::string& build, const nb::bytes& plan,
+                     const std::array<uintptr_t, 4>& addresses, const std::array<int64_t, 4>& sizes, uint64_t key) {
+    const Summing summing = read_summing(plan.c_str(), plan.size());
+    const nb::gil_scoped_release released;
+    matmul(usable_kernels(build), summing, matrices_of(addresses, sizes, key));
+  });
 
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<const std::string&, const nb::bytes&>())

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "call/layout.h"
+#include "call/matrices.h"
 #include "call/operands.h"
 #include "call/plan.h"
 
@@ -37,6 +38,9 @@ void pack_bits(const char* codes, int bytes, int bits, int64_t count, uint8_t* d
                cudaStream_t stream);
 void unpack_bits(const uint8_t* data, int bytes, int bits, int64_t count, char* codes,
                  cudaStream_t stream);
+
+// `key` may be absent.
+void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key, cudaStream_t stream);
 
 // Empty if the current device can run the kernels.
 std::string unusable_reason();

@@ -3,11 +3,11 @@
 from images import Data
 from training import Run, network, sgd, train
 
-from qfast import Cast, Policy, simulate
+from qfast import Accumulator, Cast, Policy, simulate
 from qfast.optim import QuantizedOptimizer
 
 FP8, FP16 = Cast("e5m2", overflow="saturate"), "float(6,9)"
-SUMS = None
+SUMS = Accumulator(FP16, chunk=64)
 
 
 def run(data: Data, steps: int, seed: int) -> Run:

@@ -59,4 +59,6 @@ def run(data: Data, steps: int, seed: int) -> Run:
     model.append(Quantizer(backward=ERRORS))
     simulate(model, Policy(weight=TERNARY))
     optimizer = QuantizedOptimizer(ShiftedDescent(model.parameters()), weight=Cast(BYTE, "stochastic"))
+    slower = torch.optim.lr_scheduler.MultiStepLR(optimizer, [steps * 2 // 3], 1 / 8)
+    optimizer.register_step_post_hook(lambda *_: slower.step())
     return train(model, optimizer, data, steps, seed, loss_of=squared_error)

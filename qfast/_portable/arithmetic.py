@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._dtypes import FLOAT32, DType
 from .patterns import (
+    bit_length,
     compose,
     convert,
     decompose,
@@ -56,6 +57,15 @@ def mul_by_power_of_two(x: Tensor, power: Tensor, dtype: DType) -> Tensor:
     return torch.where(power > dtype.infinity, power, product | sign(x, dtype))
 
 
+def long_product(m: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
+    """The high and the low 53 bits of the product of two integers of 53."""
+    half = (1 << 26) - 1
+    low = (m & half) * (n & half)
+    middle = (m >> 26) * (n & half) + (m & half) * (n >> 26) + (low >> 26)
+    high = (m >> 26) * (n >> 26) + (middle >> 26)
+    return high >> 1, (high & 1) << 52 | (middle & half) << 26 | low & half
+
+
 def _mul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
     a, b = magnitude(x, dtype), magnitude(y, dtype)
     split = decompose if dtype == FLOAT32 else normalized
@@ -63,11 +73,8 @@ def _mul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
     if dtype == FLOAT32:
         product = compose(m * n, e + f, dtype)
     else:
-        half = (1 << 26) - 1
-        low = (m & half) * (n & half)
-        middle = (m >> 26) * (n & half) + (m & half) * (n >> 26) + (low >> 26)
-        high = ((m >> 26) * (n >> 26) << 4) + (middle >> 22)
-        product = compose(high | _nonzero(low & half | middle & (half >> 4)), e + f + 48, dtype)
+        high, low = long_product(m, n)
+        product = compose(high << 5 | low >> 48 | _nonzero(low & ((1 << 48) - 1)), e + f + 48, dtype)
     infinite = torch.maximum(a, b) == dtype.infinity
     invalid = infinite & (torch.minimum(a, b) == 0)
     return _finish(product, x ^ y, infinite, invalid, a, b, dtype)
@@ -90,7 +97,7 @@ def _div(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
     return _finish(result, x ^ y, infinite, infinite & (a == b), a, b, dtype)
 
 
-def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+def add(x: Tensor, y: Tensor, dtype: DType, to_odd: bool = False) -> Tensor:
     swap = magnitude(x, dtype) < magnitude(y, dtype)
     x, y = torch.where(swap, y, x), torch.where(swap, x, y)
     a, b = magnitude(x, dtype), magnitude(y, dtype)
@@ -100,6 +107,9 @@ def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
     total = m + negate_where(aligned, negative_mask(x ^ y))
     signs = torch.where(total == 0, x & y, x)
     invalid = (b == dtype.infinity) & (x != y)
+    if to_odd:
+        dropped = (1 << (bit_length(total) - (dtype.man_bits + 1)).clamp_(min=0)) - 1
+        total = (total | (total & dropped) + dropped) & ~dropped
     result = compose(total, e - _GUARD_BITS, dtype)
     return _finish(result, signs, a == dtype.infinity, invalid, a, b, dtype)
 

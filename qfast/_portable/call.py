@@ -12,6 +12,7 @@ from .._call import Call, Dense, Extras
 from .._coding import REFUSED
 from .._dtypes import signed_dtype
 from .._geometry import block_lengths, grid_shape, row_major_strides
+from .._matmul.summing import Matrices, Summing
 from .._numpy import to_array, to_tensor
 from .._scaling import Rule
 from . import boxes, philox
@@ -21,6 +22,7 @@ from .codes import decode, encode, regroup, unsigned
 from .patterns import load, magnitude, patterns_of, store
 from .rounding import round_patterns
 from .scaling import Factors, Scaler
+from .summation import sum_all
 from .tables import Arrays, round_to_table
 
 
@@ -53,6 +55,10 @@ class PortableCall(Call):
 
     def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None:
         regroup(stream, 8, codes.view(-1), bits, chunk_for(stream))
+
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        with torch.inference_mode():
+            sum_all(summing, matrices)
 
 
 class _Job:

@@ -57,6 +57,15 @@ def draws_up(rest: Tensor, drop: Tensor, draws: Tensor, k: Rounding, carrier: DT
     return (scaled >> right) + draws >= 1 << bits
 
 
+def dropped_bits(position: Tensor, k: Rounding, carrier: DType) -> Tensor:
+    """`position` is a magnitude of the smallest value or more. A posit's counts from 1.0."""
+    if k.is_posit:
+        run = (position ^ negative_mask(position)) >> k.kept.regime_shift
+        return run.add_(carrier.bits - k.kept.base).clamp_(0, carrier.bits - k.kept.limit)
+    drop = carrier.bits - k.kept.base - (position >> carrier.man_bits)
+    return drop.clamp_(min=carrier.bits - k.kept.limit)
+
+
 def _blend(mask: Tensor, word: int, otherwise: Tensor) -> Tensor:
     """In place. On a CPU, integer masks cost a fraction of what comparing and selecting do."""
     return otherwise.bitwise_xor_(mask.bitwise_and_(otherwise ^ word))
@@ -75,15 +84,11 @@ def _round_magnitude(
     position = a.clamp(k.tiny.smallest, carrier.infinity)
     if k.is_posit:
         position -= origin
-        drop = (position ^ negative_mask(position)) >> k.kept.regime_shift
-        drop.add_(carrier.bits - k.kept.base).clamp_(0, carrier.bits - k.kept.limit)
-    else:
-        drop = carrier.bits - k.kept.base - (position >> carrier.man_bits)
-        drop.clamp_(min=carrier.bits - k.kept.limit)
+    drop = dropped_bits(position, k, carrier)
     mask = (1 << drop).sub_(1)
 
     if draws is None:
-        added = _increment(x, position, drop, mask, k)
+        added = increment(x, position, drop, mask, k)
     else:
         up = draws_up(position & mask, drop, draws, k, carrier)
         if k.is_posit and k.kept.regime_shift > carrier.man_bits:
@@ -109,7 +114,7 @@ def _round_magnitude(
     return _blend(negative_mask(vanishes), k.tiny.underflow, rounded)
 
 
-def _increment(
+def increment(
     x: Tensor, position: Tensor, drop: Tensor, mask: Tensor, k: Rounding
 ) -> Tensor | int:
     """What a deterministic mode adds before the dropped bits are cleared."""

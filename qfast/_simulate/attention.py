@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .contraction import Contraction, matmul_labels
+from .contraction import contraction, matmul_labels
+from .product import result_dtype
 from .site import Site, is_dense_float
 
 _INPUTS = ("input", "input")
@@ -63,16 +64,12 @@ def scaled_dot_product(
             [query, key, value],
         )
 
-    device = query.device.type
-    autocast = (
-        device != "meta" and torch.is_autocast_enabled(device) and query.dtype != torch.float64
-    )
-    dtype = torch.get_autocast_dtype(device) if autocast else query.dtype
+    dtype = result_dtype(query)
     # As in torch's kernels, the scores and the probabilities are never narrower than float32.
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (query, key, value))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    with torch.autocast(device if autocast else "cpu", enabled=False):
+    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
         site.output = "scores"
         scores = _product(site, q, k.mT, ("Q", "K"))
         site.output = "output"
@@ -92,7 +89,7 @@ def scaled_dot_product(
 
 
 def _product(site: Site, a: Tensor, b: Tensor, names: tuple[str, str]) -> Any:
-    geometry = Contraction(a, b, matmul_labels(a, b))
+    geometry = contraction(a, b, matmul_labels(a, b))
     return site.product("attention", geometry, _matmul, a, b, None, _INPUTS, names)
 
 

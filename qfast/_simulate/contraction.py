@@ -13,19 +13,9 @@ Labels = list[str]
 
 
 class Contraction(Geometry):
-    def __init__(self, a: Tensor, b: Tensor, labels: list[Labels]) -> None:
-        """`labels` are those of a, b and c."""
-        sizes = [dict(zip(labels[i], x.shape, strict=True)) for i, x in enumerate((a, b))]
-        # A dimension that is broadcast takes no part, so it gets a label that nothing else has.
-        self.labels = [
-            [
-                f"{label} of {i}"
-                if sizes[i][label] == 1 and sizes[1 - i].get(label, 1) != 1
-                else label
-                for label in labels[i]
-            ]
-            for i in range(2)
-        ] + [labels[2]]
+    def __init__(self, labels: list[Labels]) -> None:
+        """Those of a, b and c."""
+        self.labels = labels
 
     def dims(self, operand: int, made: int) -> Dims:
         own, other, result = (
@@ -63,8 +53,22 @@ class Contraction(Geometry):
         left = matrices(tensors[first], u, [rows, summed])
         return Lowered(left, matrices(tensors[second], v, [summed, columns]), first, finish)
 
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
+        return y + bias.to(y.dtype)
+
     def bias_gradient(self, gradient: Tensor, bias: Tensor) -> Tensor:
         return gradient.sum_to_size(bias.shape)
+
+
+def contraction(a: Tensor, b: Tensor, labels: list[Labels]) -> Contraction:
+    """A dimension that is broadcast takes no part, so it gets a label that nothing else has."""
+    sizes = [dict(zip(labels[i], x.shape, strict=True)) for i, x in enumerate((a, b))]
+
+    def own(label: str, i: int) -> str:
+        broadcast = sizes[i][label] == 1 and sizes[1 - i].get(label, 1) != 1
+        return f"{label} of {i}" if broadcast else label
+
+    return Contraction([*([own(label, i) for label in labels[i]] for i in range(2)), labels[2]])
 
 
 def _leading(count: int) -> Labels:

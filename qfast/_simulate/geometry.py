@@ -37,6 +37,13 @@ class Geometry(ABC):
     @abstractmethod
     def bias_gradient(self, gradient: Tensor, bias: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def add_bias(self, y: Tensor, bias: Tensor) -> Tensor: ...
+
+    def keeps_blocks(self, operand: int, made: int) -> bool:
+        """Whether an operand's summed dimensions are all that `lower` lays along the sum."""
+        return True
+
     def gradient(self, made: int, tensors: list[Tensor]) -> Tensor:
         lowered = self.lower(made, tensors)
         return lowered.finish(lowered.left @ lowered.right)

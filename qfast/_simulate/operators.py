@@ -11,6 +11,7 @@ from torch.nn import functional
 from . import attention
 from .contraction import (
     Contraction,
+    contraction,
     Labels,
     einsum_labels,
     linear_labels,
@@ -28,7 +29,7 @@ def _linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = Non
     projection = getattr(site.scope.module, "out_proj", None) if site.frame.in_attention else None
     if projection is not None and projection.weight is weight:
         site.scope = projection.forward
-    geometry = Contraction(input, weight, linear_labels(input, weight))
+    geometry = contraction(input, weight, linear_labels(input, weight))
     return site.product("linear", geometry, functional.linear, input, weight, bias)
 
 
@@ -41,7 +42,7 @@ def _pair(
     bias: Tensor | None = None,
 ) -> Tensor | None:
     op, roles = _kind(site, a, b)
-    return site.product(op, Contraction(a, b, labels), native, a, b, bias, roles)
+    return site.product(op, contraction(a, b, labels), native, a, b, bias, roles)
 
 
 def _kind(site: Site, a: Tensor, b: Tensor) -> tuple[str, tuple[str, str]]:
@@ -85,7 +86,7 @@ def _add_product(site: Site, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs
         native = partial(_with_addend_first, partial(function, beta=beta, alpha=alpha))
         y = _pair(site, native, a, b, labels, addend)
     else:
-        geometry = Contraction(a, b, labels)
+        geometry = contraction(a, b, labels)
         y = _pair(site, partial(_by_geometry, geometry), a, b, labels)
         if y is not None:
             y = y * alpha if beta == 0 else torch.add(addend * beta, y, alpha=alpha).to(y.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qref._formats import check_choice, check_int
+from qref._formats import Summing, check_choice, check_int, check_summing
 
 from .._cast import Cast, CastSpec, as_cast
 
@@ -24,7 +24,7 @@ class Policy:
 
     `input`, `weight` and `grad_output` are the operands of the three products, and `output`,
     `grad_input` and `grad_weight` their results. An operator that is not a product has only
-    `output` and `grad_output`. `hadamard` is the size of a rotation of the weight gradient's
+    `output` and `grad_output`. `accumulator` sums all three products, as in `matmul`. `hadamard` is the size of a rotation of the weight gradient's
     operands, whose signs come from `hadamard_seed`.
     """
 
@@ -35,7 +35,7 @@ class Policy:
     grad_input: Cast | None
     grad_weight: Cast | None
     bias: Cast | None
-    accumulator: Any
+    accumulator: Summing | None
     ops: tuple[str, ...]
     hadamard: int | None
     hadamard_seed: int
@@ -49,7 +49,7 @@ class Policy:
         grad_input: CastSpec | None = None,
         grad_weight: CastSpec | None = None,
         bias: CastSpec | None = None,
-        accumulator: Any = None,
+        accumulator: Summing | None = None,
         ops: Iterable[str] | str = ("linear", "conv"),
         *,
         hadamard: int | None = None,
@@ -61,7 +61,7 @@ class Policy:
             if getattr(getattr(casts[role], "scale", None), "requires_grad", False):
                 raise ValueError(f"{role}: a Policy cannot learn a scale. Use a Quantizer for that")
         if accumulator is not None:
-            raise TypeError(f"accumulator must be None, got {accumulator!r}")
+            check_summing(accumulator)
         names = (ops,) if isinstance(ops, str) else ops
         if hadamard is not None and check_int("hadamard", hadamard, 2, 4096).bit_count() != 1:
             raise ValueError(f"hadamard must be a power of two, got {hadamard}")

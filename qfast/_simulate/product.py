@@ -12,9 +12,11 @@ from .._cast import Cast, is_stochastic
 from .._eager import is_plain, is_tracing, unobserved
 from .._gradients import round_gradient
 from .._saturation import flag_saturation
+from .contraction import Contraction, matmul_labels
 from .geometry import A, B, C, Geometry, others
-from .operands import Dims, round_operand
+from .operands import round_operand
 from .policy import Policy
+from .summed import summed
 
 
 class Product(NamedTuple):
@@ -36,34 +38,34 @@ class Product(NamedTuple):
     def needs_no_passes(self) -> bool:
         """Whether torch's own backward pass will do, once the gradient is rounded."""
         untouched = self.cast(A) is None and self.cast(B) is None and not self.policy.hadamard
-        return untouched and self._shares_gradient()
+        return untouched and self.policy.accumulator is None and self._shares_gradient()
 
     def rotates(self, made: int) -> bool:
         return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"
 
-    def rounded(self, operand: int, made: int, x: Tensor, dims: Dims | None = None) -> Tensor:
+    def rounded(self, operand: int, made: int, x: Tensor, geometry: Geometry | None = None) -> Tensor:
         cast = self.cast(operand)
-        y = round_operand(cast, x, dims or self.geometry.dims(operand, made))
+        y = round_operand(cast, x, (geometry or self.geometry).dims(operand, made))
         return y if operand != C or cast is None else flag_saturation(cast, x, y)
 
     def forward(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        return self.native(self.rounded(A, C, a), self.rounded(B, C, b), bias)
+        if self.policy.accumulator is None:
+            return self.native(self.rounded(A, C, a), self.rounded(B, C, b), bias)
+        y = self._pass(self.geometry, C, [a, b, a], result_dtype(a), None)
+        return y if bias is None else self.geometry.add_bias(y, bias)
 
     def backward(
         self, a: Tensor, b: Tensor, bias: Tensor | None, gradient: Tensor, needed: tuple[bool, ...]
     ) -> list[Tensor | None]:
-        shared = self.rounded(C, A, gradient) if self._shares_gradient() else None
+        shares = self._shares_gradient() and self.policy.accumulator is None
+        shared = self.rounded(C, A, gradient) if shares else None
         results: list[Tensor | None] = [None, None, None]
         for made in (A, B):
+            # Under autocast, the products run in the gradient's dtype.
             if needed[made] and self.rotates(made):
-                results[made] = self._rotated_gradient(made, [a, b, gradient])
+                results[made] = self._rotated_pass(made, [a, b, gradient])
             elif needed[made]:
-                tensors = [a, b, self.rounded(C, made, gradient) if shared is None else shared]
-                tensors[1 - made] = self.rounded(1 - made, made, tensors[1 - made])
-                # Under autocast the products run in the gradient's dtype.
-                results[made] = self.geometry.gradient(
-                    made, [x.to(gradient.dtype) for x in tensors]
-                )
+                results[made] = self._pass(self.geometry, made, [a, b, gradient], gradient.dtype, shared)
         if bias is not None and needed[2]:
             # Blocks belong to a product, and the bias's sum is none.
             if shared is None:
@@ -72,14 +74,35 @@ class Product(NamedTuple):
             results[2] = self.geometry.bias_gradient(shared, bias)
         return results
 
-    def _rotated_gradient(self, made: int, tensors: list[Tensor]) -> Tensor:
+    def _pass(
+        self, geometry: Geometry, made: int, tensors: list[Tensor], dtype: torch.dtype, shared: Tensor | None
+    ) -> Tensor:
+        """`shared` is the gradient, if it has been rounded."""
+        casts = [self.cast(A), self.cast(B), self.cast(C)]
+        if self.policy.accumulator is not None:
+            y = summed(self.policy.accumulator, geometry, made, tensors, casts, dtype)
+            return y if made == C or casts[C] is None else flag_saturation(casts[C], tensors[C], y)
+        rounded = list(tensors)
+        for i in others(made):
+            given = shared if i == C else None
+            rounded[i] = self.rounded(i, made, tensors[i], geometry) if given is None else given
+        return geometry.gradient(made, [x.to(dtype) for x in rounded])
+
+    def _rotated_pass(self, made: int, tensors: list[Tensor]) -> Tensor:
         left, right, first, finish = self.geometry.lower(made, tensors)
-        sides = []
-        for operand, x in ((first, left), (sum(others(made)) - first, right.mT)):
-            x = _rotate(x, self.policy._rotation)  # type: ignore[attr-defined]
-            dims = Dims((x.ndim - 1,), (x.ndim - 2,))
-            sides.append(self.rounded(operand, made, x, dims).to(tensors[C].dtype))
-        return finish(sides[0] @ sides[1].mT)
+        second, signs = sum(others(made)) - first, self.policy._rotation  # type: ignore[attr-defined]
+        rotated = list(tensors)
+        rotated[first], rotated[second] = _rotate(left, signs), _rotate(right.mT, signs).mT
+        labels = matmul_labels(left, right)
+        by_tensor = [labels[0 if i == first else 1 if i == second else 2] for i in (A, B, C)]
+        return finish(self._pass(Contraction(by_tensor), made, rotated, tensors[C].dtype, None))
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """Of a product of `x`, which autocast may narrow."""
+    device = x.device.type
+    narrows = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if narrows else x.dtype
 
 
 def _rotate(x: Tensor, signs: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Format descriptions: parameters, limits, names and options. Nothing here rounds a number."""
 
+from .accumulators import Accumulator, TensorCore
+from .tensor_cores import GPUS, Summing, check_summing, tensor_core, with_inputs
 from .base import MAX_LISTED_BITS, Format, power_of_two
 from .checks import check_choice, check_int
 from .fixed import Fixed
@@ -24,7 +26,7 @@ from .table import Table
 from .text import get_format
 
 # Pickles name the public module, so that the files of this package can move.
-for _family in (Format, Float, Fixed, Posit, Table, Scaled):
+for _family in (Format, Float, Fixed, Posit, Table, Scaled, Accumulator, TensorCore):
     _family.__module__ = "qref"
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "RULES",
     "STOCHASTIC_MODES",
     "TWO_LEVEL_RULES",
+    "Accumulator", "GPUS", "Summing", "TensorCore", "check_summing", "tensor_core", "with_inputs",
     "Fixed",
     "Float",
     "Format",

@@ -5,6 +5,7 @@ import math
 import struct
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 from qfast import _cpu, _prepare
@@ -73,6 +74,20 @@ class _Kernel:
         return accepted == b"\1"
 
 
+def _matmul(process, build, plan, addresses, sizes, key):
+    batch, rows, length, columns = sizes
+    which = struct.unpack(f"={2 * batch}q", ctypes.string_at(addresses[2], 16 * batch))
+    counts = [(max(which[::2]) + 1) * rows * length, (max(which[1::2]) + 1) * length * columns + 8]
+    counts += [2 * batch, batch * rows * columns]
+    views = [View(address, [count], [8], 8) for address, count in zip(addresses, counts, strict=True)]
+    message = [b"*", _words(0, len(plan)), plan, _words(*sizes, key), *map(_memory, views)]
+    process.stdin.write(b"".join(message))
+    process.stdin.flush()
+    totals = process.stdout.read(8 * counts[3])
+    assert len(totals) == 8 * counts[3], "the runner died: see its report on stderr"
+    ctypes.memmove(addresses[3], totals, len(totals))
+
+
 @contextmanager
 def remote_build(command):
     """Gives a context manager, inside which `qfast.quantize` runs in that process."""
@@ -82,6 +97,7 @@ def remote_build(command):
         def in_use():
             with (
                 mock.patch.object(_cpu.native, "Kernel", lambda _, plan: _Kernel(process, plan)),
+                mock.patch.object(_cpu.native, "matmul", partial(_matmul, process)),
                 mock.patch.object(_prepare, "_cached", _prepare._derive),
             ):
                 yield

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/job.h"
+#include "cpu/matmul.h"
 #include "cpu/system.h"
 
 namespace {
@@ -57,6 +58,18 @@ void serve(const qfast::Kernels& kernels) {
   std::fflush(stdout);
 }
 
+void multiply(const qfast::Kernels& kernels) {
+  Memory plan;
+  const int64_t batch = read_word(), rows = read_word(), length = read_word(), columns = read_word();
+  const uint64_t key = read_word();
+  Memory a, b, which, totals;
+  const auto words = [](Memory& memory) { return reinterpret_cast<uint64_t*>(memory.first_element()); };
+  qfast::matmul(kernels, qfast::read_summing(plan.bytes.data(), plan.bytes.size()),
+                {words(a), words(b), reinterpret_cast<int64_t*>(words(which)), words(totals), batch, rows, length, columns, key});
+  write(totals.bytes);
+  std::fflush(stdout);
+}
+
 }  // namespace
 
 // With no argument, lists the builds that can run. With one, serves calls on that build.
@@ -66,7 +79,7 @@ int main(int count, char** arguments) {
     if (count == 1) {
       std::puts(build.kernels->name);
     } else if (std::string(arguments[1]) == build.kernels->name) {
-      while (std::getchar() != EOF) serve(*build.kernels);
+      for (int kind; (kind = std::getchar()) != EOF;) (kind == '*' ? multiply : serve)(*build.kernels);
     }
   }
 }

@@ -1,0 +1,79 @@
+// A matrix product, with a thread for each element of the result.
+#include "core/summation.h"
+#include "cuda/draws.cuh"
+#include "cuda/job.h"
+#include "cuda/rounding.cuh"
+
+namespace qfast::gpu {
+namespace {
+
+struct Product {
+  Summing summing;
+  Matrices matrices;
+  const uint64_t* key;  // takes the place of the matrices' own
+};
+
+QFAST_CALLED uint64_t stand_in_for(uint64_t head, uint64_t tail, uint32_t word,
+                                   const Rounding<uint64_t>& rounding) {
+  return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
+    return stand_in<decltype(s)::value, decltype(m)::value>(Extended<uint64_t>{head, tail},
+        noise_lane<uint64_t>(word), rounding.constants);
+  });
+}
+
+class Element {
+ public:
+  QFAST_DEVICE Element(const Product& job, int64_t index)
+      : job_(job), index_(index), start_(job.matrices.start(index)) {}
+
+  QFAST_DEVICE int vectors() const { return 1; }
+
+  QFAST_DEVICE void load(int64_t k, uint64_t* a, uint64_t* b) const {
+    *a = start_.a[k], *b = start_.b[k * job_.matrices.columns];
+  }
+
+  QFAST_DEVICE void draw(int64_t number) {
+    const uint64_t index = static_cast<uint64_t>(number) * job_.matrices.count() + index_;
+    word_ = word_at(job_.key ? *job_.key : job_.matrices.key, index);
+  }
+
+  QFAST_DEVICE void round(uint64_t* x, const Rounding<uint64_t>& rounding) const {
+    *x = round_with_care(*x, word_, rounding);
+  }
+
+  QFAST_DEVICE void stand_in(uint64_t* head, const uint64_t* tail, const Rounding<uint64_t>& rounding) const {
+    *head = stand_in_for(*head, *tail, word_, rounding);
+  }
+
+ private:
+  const Product& job_;
+  const int64_t index_;
+  const Matrices::Start start_;
+  uint32_t word_ = 0;
+};
+
+// A quire is indexed as the kernel runs, so it lives in local memory and has a kernel of its own.
+template <bool exact>
+__global__ __launch_bounds__(threads, 2) void matmul_kernel(const Product __grid_constant__ job) {
+  const int64_t index = thread_index();
+  if (index >= job.matrices.count()) return;
+  Element element(job, index);
+  Summation<uint64_t, 1, Element> summation(job.summing, element);
+  uint64_t total = job.matrices.totals[index];
+  if constexpr (exact) {
+    Quire quire;
+    summation.exactly(job.matrices.length, &total, &quire);
+  } else {
+    summation.stepwise(job.matrices.length, &total);
+  }
+  job.matrices.totals[index] = total;
+}
+
+}  // namespace
+
+void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key, cudaStream_t stream) {
+  launch(summing.exact ? matmul_kernel<true> : matmul_kernel<false>, matrices.count(),
+         Product{summing, matrices, key}, stream);
+}
+
+}  // namespace qfast::gpu

@@ -1,0 +1,1 @@
+"""`matmul`: matrix products with low-precision sums."""

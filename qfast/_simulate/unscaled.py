@@ -1,0 +1,78 @@
+"""A cast's elements and its scales apart, as a tensor core takes them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qref._formats import Format, Scaled
+
+from .._affine import as_tensor
+from .._block_scales import BlockScales, factors
+from .._call import NO_EXTRAS
+from .._cast import Cast
+from .._clipping import shared_draws
+from .._codes import decode
+from .._dtypes import get_format
+from .._packed import pack
+from .._prepare import prepare
+from .operands import Dims, arrange
+
+_library = torch.library.Library("qfast", "FRAGMENT")
+_library.define(
+    "split_blocks(Tensor x, str fmt, str rounding, int random_bits, Tensor? noise, int axis) -> (Tensor, Tensor)"
+)
+
+
+class Unscaled(NamedTuple):
+    elements: Tensor
+    scales: Tensor | None  # one for all, or one for each element
+    period: int | None  # how many summed elements in a row share a scale. None is all of them
+
+
+def element_format(cast: Cast) -> Format:
+    return cast.fmt.element if isinstance(cast.fmt, Scaled) else cast.fmt
+
+
+def split(cast: Cast | None, x: Tensor, dims: Dims) -> Unscaled:
+    if cast is None or not (isinstance(cast.fmt, Scaled) or cast.scale is not None):
+        return Unscaled(x if cast is None else cast(x), None, None)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if not isinstance(cast.fmt, Scaled):
+        given: Any = as_tensor("scale", cast.scale, x.device)
+        scale = given.to(wide).to(x.device)
+        sizes = [1] * (x.ndim - scale.ndim) + list(scale.shape)
+        varies = any(sizes[d] > 1 for d in dims._replace(summed=dims.summed + dims.window).unsplit())
+        scales = scale.reshape(()) if scale.numel() == 1 else scale.expand(x.shape)
+        return Unscaled(cast(x.to(wide) / scale, scale=None), scales, 1 if varies else None)
+
+    block, arranged = cast.fmt.block, arrange(cast, x.detach(), dims)
+    noise = shared_draws(cast, arranged.tensor).get("noise")
+    options = (str(arranged.cast.fmt), cast.rounding, cast.random_bits, noise, arranged.cast.axis)
+    elements, scales = torch.ops.qfast.split_blocks(arranged.tensor, *options)
+    scales = scales.flatten()[:1].sum() if block == "tensor" else arranged.restore(scales, x)
+    period = block[1] if isinstance(block, tuple) else block if isinstance(block, int) else None
+    return Unscaled(arranged.restore(elements, x), scales, period)
+
+
+def _split_blocks(
+    x: Tensor, text: str, rounding: str, random_bits: int, noise: Tensor | None, axis: int
+) -> tuple[Tensor, Tensor]:
+    fmt, wide = get_format(text), torch.promote_types(x.dtype, torch.float32)
+    assert isinstance(fmt, Scaled)
+    packed: Any = pack(x, fmt, rounding, axis=axis, random_bits=random_bits, noise=noise, check=False)
+    bits = factors(fmt, BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks), wide, False)
+    exact = prepare("float64", "nearest_even", "standard", 32, torch.float64, wide, None, x.device)
+    scales = exact.round(bits, wide, NO_EXTRAS)
+    for d, length in enumerate(fmt._block_shape(x.shape, axis)):
+        scales = scales.index_select(d, torch.arange(x.shape[d], device=x.device) // length)
+    return decode(packed.codes(), fmt.element, wide, check=False), scales.contiguous()
+
+
+def _fake(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(x.shape, dtype=wide), x.new_empty(x.shape, dtype=wide)
+
+
+_library.impl("split_blocks", _split_blocks, "CompositeExplicitAutograd")
+torch.library.register_fake("qfast::split_blocks", _fake, lib=_library)
