@@ -1,4 +1,4 @@
-"""Matrix products. Each takes the elements of one square matrix, and multiplies it by its transpose."""
+"""Matrix products. Each takes the elements of a square matrix, and multiplies by its transpose."""
 
 from typing import Any
 
@@ -26,3 +26,19 @@ def ours(accumulator: Any, inputs: str = "float16") -> Work:
         return lambda: qfast.matmul(a, b, accumulator)
 
     return prepare
+
+
+def mmasim_h100(x: Tensor, out: Tensor) -> Call:
+    """It simulates one instruction at a time."""
+    from mmasim.nv_ptx import WGMMA
+
+    a, b = (operand.half() for operand in _operands(x))
+    instruction = WGMMA("Hopper", "m64n128k16.f32.f16.f16")
+
+    def tile(rows: Tensor, columns: Tensor) -> Tensor:
+        total = torch.zeros(64, 128)
+        for left, right in zip(rows.split(16, 1), columns.split(16), strict=True):
+            total = instruction(left, right, total)
+        return total
+
+    return lambda: [tile(rows, columns) for rows in a.split(64) for columns in b.split(128, 1)]

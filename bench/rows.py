@@ -182,8 +182,13 @@ def _products(quick: bool) -> Iterator[Row]:
     yield row("float16 accumulator", products.ours(qfast.Accumulator("float16")), 40)
     yield row("H100 float16", products.ours(qfast.tensor_core("h100", "float16")), 40)
     if not quick:
-        yield row("H100 e4m3", products.ours(qfast.tensor_core("h100", "e4m3", promote=128), "e4m3"))
+        yield row(
+            "H100 e4m3", products.ours(qfast.tensor_core("h100", "e4m3", promote=128), "e4m3")
+        )
         yield row("float16 stochastic", products.ours(qfast.Accumulator("float16", "stochastic")))
+        versus = Versus("qfast", products.ours(qfast.tensor_core("h100", "float16")))
+        peer = ("mmasim H100 float16", products.mmasim_h100, 128 * 128, versus)
+        yield Row("128 x 128 x 128 matmul", *peer, peer="mmasim", streams=False)
 
 
 def _training() -> Iterator[Row]:

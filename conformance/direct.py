@@ -20,8 +20,8 @@ def ask_qref(question: Question) -> Floats:
             np.float64
         )
     if q.via == "matmul":
-        arrays = {k: v.double().numpy() for k, v in options.items() if isinstance(v, torch.Tensor)}
-        return qref.matmul(q.x.double().numpy(), dtype=q.dtype, **options | arrays)
+        options |= {name: options[name].double().numpy() for name in ("b", "c")}
+        return qref.matmul(q.x.double().numpy(), dtype=q.dtype, **options)
     # A recipe's precision follows the input's dtype, and float32 holds both of the narrower ones.
     x = q.x.to(torch.promote_types(q.x.dtype, torch.float32)).numpy()
     if q.via == "encode":

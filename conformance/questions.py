@@ -15,8 +15,8 @@ from .cases import Floats, generator_for
 from .code_questions import affine_questions, code_questions, table_questions
 from .direct import ask_qref
 from .selection import Selection
-from .sum_questions import sum_questions
 from .suite import Question, Suite
+from .sum_questions import sum_questions
 
 _FEW_BITS = 3
 _SEEDED_ELEMENTS = 100

@@ -1,4 +1,4 @@
-"""Trains with each recipe, and writes a table of accuracy and step time, and a plot of the losses."""
+"""Trains with each recipe. Writes a table of accuracy and step time, and a plot of the losses."""
 
 import statistics
 import sys
@@ -16,7 +16,10 @@ _SMOOTHING = 10  # steps
 
 def table(results: dict[str, list[Run]]) -> str:
     baseline = statistics.median(run.step_seconds for run in results["float32"])
-    lines = ["| Recipe | Accuracy, mean | Lowest to highest | Step | x float32 |", "|---|---|---|---|---|"]
+    lines = [
+        "| Recipe | Accuracy, mean | Lowest to highest | Step | x float32 |",
+        "|---|---|---|---|---|",
+    ]
     for name, runs in results.items():
         accuracies = [run.accuracy for run in runs]
         step = statistics.median(run.step_seconds for run in runs)
@@ -44,7 +47,14 @@ def plot(results: dict[str, list[Run]], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> dict[str, list[Run]]:
     parser = training.parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=RECIPES, default=RECIPES, metavar="RECIPE", help=", ".join(RECIPES))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=RECIPES,
+        default=RECIPES,
+        metavar="RECIPE",
+        help=", ".join(RECIPES),
+    )
     parser.add_argument("--seeds", type=training.positive, default=3)
     parser.add_argument("--output", type=Path, default=Path("recipes-output"), help="a folder")
     arguments = parser.parse_args(argv)

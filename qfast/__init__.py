@@ -3,14 +3,16 @@
 from qref._formats import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
-    Accumulator, TensorCore, tensor_core,
+    Accumulator,
     Fixed,
     Float,
     Format,
     Posit,
     Scaled,
     Table,
+    TensorCore,
     format_names,
+    tensor_core,
 )
 
 from . import nn, optim
@@ -31,9 +33,9 @@ __version__ = "0.1.0"
 __all__ = [
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
+    "Accumulator",
     "Cast",
     "FallbackWarning",
-    "Accumulator", "TensorCore", "matmul", "tensor_core",
     "Fixed",
     "Float",
     "Format",
@@ -44,11 +46,13 @@ __all__ = [
     "Scaled",
     "Simulation",
     "Table",
+    "TensorCore",
     "backends",
     "decode",
     "encode",
     "format_names",
     "get_format",
+    "matmul",
     "nn",
     "observe",
     "optim",
@@ -57,5 +61,6 @@ __all__ = [
     "remove_simulation",
     "round_weights",
     "simulate",
+    "tensor_core",
     "use_backend",
 ]

@@ -69,7 +69,7 @@ class Call(ABC):
 
     @abstractmethod
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
-        """Adds each element's products to its total. Of the call, only the backend and device count."""
+        """Adds each element's products to its total. Only the call's backend and device count."""
 
     def round(
         self, x: Tensor, dtype: torch.dtype, extras: Extras, out: Tensor | None = None

@@ -74,7 +74,9 @@ class CudaCall(CompiledCall):
         key = matrices.key
         keys = (0, key.data_ptr()) if isinstance(key, Tensor) else (key, 0)
         with current_stream(self.device) as stream:
-            cuda_module().matmul(packed(summing), matrices.addresses(), matrices.sizes, *keys, stream)
+            cuda_module().matmul(
+                packed(summing), matrices.addresses(), matrices.sizes, *keys, stream
+            )
 
     def _bytes(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self.device)

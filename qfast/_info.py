@@ -19,6 +19,7 @@ _OPTIONAL = (
     "gmpy2",
     "torchao",
     "pytest-benchmark",
+    "mmasim",
     "qtorch",
     "qtorch_plus",
 )

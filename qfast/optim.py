@@ -1,6 +1,6 @@
 """Wraps any `torch.optim` optimizer in low precision."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 

@@ -6,15 +6,17 @@ from ._encode import encode
 from ._formats import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
-    Accumulator, TensorCore, tensor_core,
+    Accumulator,
     Fixed,
     Float,
     Format,
     Posit,
     Scaled,
     Table,
+    TensorCore,
     format_names,
     get_format,
+    tensor_core,
 )
 from ._irrational import exp, log, sqrt, tanh
 from ._matmul import matmul
@@ -23,13 +25,14 @@ from ._quantize import quantize
 __all__ = [
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
-    "Accumulator", "TensorCore", "matmul", "tensor_core",
+    "Accumulator",
     "Fixed",
     "Float",
     "Format",
     "Posit",
     "Scaled",
     "Table",
+    "TensorCore",
     "add",
     "decode",
     "div",
@@ -40,9 +43,11 @@ __all__ = [
     "format_names",
     "get_format",
     "log",
+    "matmul",
     "mul",
     "quantize",
     "sqrt",
     "sub",
     "tanh",
+    "tensor_core",
 ]

@@ -17,9 +17,14 @@ Pairs = Sequence[tuple[Exact, Exact]]
 _ZERO = Exact(False)
 
 
-def accumulate(pairs: Pairs, c: Exact | None, how: Accumulator, draw: Callable[[int], Draw]) -> Exact:
-    """`draw(d)` is for rounding number d: 0 for c, and for term k, 3k + 1 for its product, 3k + 2 for
-    its addition, and 3k + 3 for the addition of a chunk that ends with it. An exact total's is 2."""
+def accumulate(
+    pairs: Pairs, c: Exact | None, how: Accumulator, draw: Callable[[int], Draw]
+) -> Exact:
+    """`draw(d)` gives the random bits of rounding number d.
+
+    That is 0 for c. For term k it is 3k + 1 for the product, 3k + 2 for its addition, and 3k + 3
+    for the addition of a chunk that ends with it. An exact total's is 2.
+    """
 
     def rounded(x: Exact, number: int) -> Exact:
         return round_element(x, how.fmt, how.rounding, how.overflow, draw(number))

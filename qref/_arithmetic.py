@@ -58,7 +58,9 @@ def fma(
 ) -> Any:
     """a * b + c, with one rounding."""
     request = Request(fmt, rounding, **options)
-    return _rounded(request, lambda x, y, z: exact_sum([product(x, y), z], request.rounding), a, b, c)
+    return _rounded(
+        request, lambda x, y, z: exact_sum([product(x, y), z], request.rounding), a, b, c
+    )
 
 
 def dot(

@@ -8,18 +8,34 @@ from numpy.typing import NDArray
 from ._accumulate import accumulate, accumulate_in_blocks
 from ._element import round_element
 from ._exact import Exact, exact
-from ._formats import STOCHASTIC_MODES, Float, Summing, TensorCore, check_seed, display_name, with_inputs
+from ._formats import (
+    STOCHASTIC_MODES,
+    Float,
+    Summing,
+    TensorCore,
+    check_seed,
+    display_name,
+    with_inputs,
+)
 from ._philox import seeded_draws
 from ._request import as_array
 from ._round import Draw
 from ._store import STORAGE, store
 
 
-def matmul(a: Any, b: Any, accumulator: Summing, *, c: Any = None, seed: int | None = None, dtype: Any = "float64") -> Any:
+def matmul(
+    a: Any,
+    b: Any,
+    accumulator: Summing,
+    *,
+    c: Any = None,
+    seed: int | None = None,
+    dtype: Any = "float64",
+) -> Any:
     """a @ b + c, summed as `accumulator` does. It broadcasts as `numpy.matmul` does.
 
-    The result is a float64 array of values that `dtype` holds. A stochastic mode needs `seed`: rounding
-    number d of element i, of n in all, takes draw d n + i of its stream.
+    The result is a float64 array of values that `dtype` holds. A stochastic mode needs `seed`:
+    rounding number d of element i, of n in all, takes draw d n + i of its stream.
     """
     left, right = as_array(a), as_array(b)
     how = with_inputs(accumulator, (left.dtype.name, right.dtype.name))
@@ -32,7 +48,9 @@ def matmul(a: Any, b: Any, accumulator: Summing, *, c: Any = None, seed: int | N
 
     shape = np.matmul(np.zeros(left.shape, np.bool_), np.zeros(right.shape, np.bool_)).shape
     rows = _exact(left).reshape(left.shape if left.ndim > 1 else (1, len(left)))
-    columns = _exact(right).reshape(right.shape if right.ndim > 1 else (len(right), 1)).swapaxes(-1, -2)
+    columns = (
+        _exact(right).reshape(right.shape if right.ndim > 1 else (len(right), 1)).swapaxes(-1, -2)
+    )
     if isinstance(how, TensorCore) and how.inputs:
         for name, operand, fmt in zip("ab", (rows, columns), how.inputs, strict=True):
             _check_values(name, operand, fmt)
@@ -44,7 +62,11 @@ def matmul(a: Any, b: Any, accumulator: Summing, *, c: Any = None, seed: int | N
         pairs = list(zip(rows[index], columns[index], strict=True))
 
         def draw(number: int, i: int = i) -> Draw:
-            return Draw(next(seeded_draws(seed or 0, number * len(starts) + i, 32))) if stochastic else Draw()
+            return (
+                Draw(next(seeded_draws(seed or 0, number * len(starts) + i, 32)))
+                if stochastic
+                else Draw()
+            )
 
         if isinstance(how, TensorCore):
             total = accumulate_in_blocks(pairs, starts[i], how)
@@ -65,4 +87,6 @@ def _check_values(name: str, operand: NDArray[np.object_], fmt: Float) -> None:
     x: Exact
     for x in operand.ravel():
         if round_element(x, fmt, "nearest_even", "standard", Draw())[1:] != x[1:]:
-            raise ValueError(f"{name} holds {float(x)!r}, which is not a value of {display_name(fmt)}")
+            raise ValueError(
+                f"{name} holds {float(x)!r}, which is not a value of {display_name(fmt)}"
+            )

@@ -26,7 +26,9 @@ def boundaries():
 def blocks():
     """Multiples of 2^-7, so that ties are many and the package's own sums are exact."""
     draws = torch.randint(-255, 256, (6, 7, 8), generator=torch.Generator().manual_seed(0))
-    return draws / 128 * torch.tensor([2.0**-20, 1, 4, 1, 1, 2.0**-3])[:, None, None].clamp(min=0.125)
+    return (
+        draws / 128 * torch.tensor([2.0**-20, 1, 4, 1, 1, 2.0**-3])[:, None, None].clamp(min=0.125)
+    )
 
 
 def roundings(name, quant):
@@ -48,8 +50,12 @@ def roundings(name, quant):
     results["table", "new"] = quant.new_format_quantize(x)
     results["table", "act"] = quant.act_format_quantize(x, 4.0)
     results["table", "own"] = quant.configurable_table_quantize(x, TABLE)
-    results["hints", "given"] = quant.configurable_table_quantize_rounding_hint(x, TABLE, TABLE.flip(0), 0.3)
-    results["hints", "geomean"] = quant.configurable_table_quantize_geomean(x, TABLE.sort().values[1:])
+    results["hints", "given"] = quant.configurable_table_quantize_rounding_hint(
+        x, TABLE, TABLE.flip(0), 0.3
+    )
+    results["hints", "geomean"] = quant.configurable_table_quantize_geomean(
+        x, TABLE.sort().values[1:]
+    )
     return results
 
 
@@ -62,7 +68,9 @@ class Network(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         relu = nn.ReLU()
-        self.features = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.GELU(), nn.MaxPool1d(2))
+        self.features = nn.Sequential(
+            nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.GELU(), nn.MaxPool1d(2)
+        )
         self.shared = nn.Sequential(nn.Linear(3, 5), relu, nn.Linear(5, 5), relu, nn.Linear(5, 5))
         self.others = nn.ModuleDict({"0": nn.Linear(5, 5), "stack": Stack(nn.Linear(5, 5))})
         self.head = nn.Linear(20, 3)
@@ -76,7 +84,13 @@ def training(package, quant, auto_low, optim):
     """In formats and ranges where the package rounds only once."""
     number, results = package.FloatingPoint(8, 4), {}
     x = torch.randn(6, 2, 8, generator=torch.Generator().manual_seed(1))
-    options = (["conv", "linear", "activation", "normalization", "pool"], number, number, "nearest", "nearest")
+    options = (
+        ["conv", "linear", "activation", "normalization", "pool"],
+        number,
+        number,
+        "nearest",
+        "nearest",
+    )
 
     def bits(man):
         return lambda t: quant.float_quantize(t, 8, man, "nearest")
@@ -129,6 +143,8 @@ if __name__ == "__main__":
         "roundings": roundings(name, parts[1]),
         "training": training(*parts),
         "interface": interface(parts[0]),
-        "layers": {kind: sorted({cls.__name__ for cls in classes}) for kind, classes in layers.items()},
+        "layers": {
+            kind: sorted({cls.__name__ for cls in classes}) for kind, classes in layers.items()
+        },
     }
     torch.save(saved, sys.argv[2])

@@ -25,14 +25,29 @@ NAN, INF = torch.nan, torch.inf
 @pytest.mark.parametrize(
     ("function", "options", "x", "expected"),
     [
-        (quant.float_quantize, (4, 3), [1e3, -INF, 4.25, 2**-10, NAN], [480, -480, 4.5, 2**-9, NAN]),
-        (plus.float_quantize, (4, 3), [1e3, 2**-7 * 1.125, 2**-8 * 1.01, 2**-9], [240, 2**-7 * 1.125, 2**-7, 0]),
+        (
+            quant.float_quantize,
+            (4, 3),
+            [1e3, -INF, 4.25, 2**-10, NAN],
+            [480, -480, 4.5, 2**-9, NAN],
+        ),
+        (
+            plus.float_quantize,
+            (4, 3),
+            [1e3, 2**-7 * 1.125, 2**-8 * 1.01, 2**-9],
+            [240, 2**-7 * 1.125, 2**-7, 0],
+        ),
         (quant.float_quantize, (8, 23), [3.0, 0.1, INF], [3.0, 0.1, INF]),
         (quant.fixed_point_quantize, (8, 8), [1.0, 2.5 / 256, -1], [127 / 256, 2 / 256, -0.5]),
         (quant.fixed_point_quantize, (4, 0, False), [1e3, 0.5 + 2**-24], [1e3, 1]),
         (quant.block_quantize, (4,), [1.99, -1.99, 0.375, -0.375], [1.75, -1.75, 0.5, -0.25]),
         (plus.block_quantize, (4, 0), [[-8, 1.1]], [[-8, 2]]),
-        (plus.posit_quantize, (20, 1, 4.0), [0.25, 1 / 4 + 2**-18, NAN], [0.25, 1 / 4 + 2**-18, NAN]),
+        (
+            plus.posit_quantize,
+            (20, 1, 4.0),
+            [0.25, 1 / 4 + 2**-18, NAN],
+            [0.25, 1 / 4 + 2**-18, NAN],
+        ),
         (plus.posit_sigmoid, (8,), [0, 1, -1, INF, NAN], [0.5, 0.75, 0.25, 255 / 256, NAN]),
         (plus.new_format_quantize, (), [0, -1e-9, 0.75, 1e6, NAN], [0, -(2**-16), 0.5, 1, NAN]),
         (plus.configurable_table_quantize, (torch.tensor([2.0, 1, 3]),), [1.5, -2.5], [2, -2]),
@@ -53,7 +68,12 @@ def test_the_switch_for_fixed_point_ties(monkeypatch):
 
 @pytest.mark.parametrize(
     "number",
-    [qtorch.FixedPoint(8, 2), qtorch.FloatingPoint(4, 1), qtorch.BlockFloatingPoint(3), qtorch_plus.Posit(5, 1, 2)],
+    [
+        qtorch.FixedPoint(8, 2),
+        qtorch.FloatingPoint(4, 1),
+        qtorch.BlockFloatingPoint(3),
+        qtorch_plus.Posit(5, 1, 2),
+    ],
     ids=str,
 )
 def test_stochastic_rounding_is_unbiased_and_follows_the_seed(number):
@@ -78,7 +98,9 @@ def test_results_are_contiguous_and_only_quantizers_have_a_gradient():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_lowered_model_can_be_copied(function, clone):
     model = nn.Sequential(nn.Linear(3, 3))
-    model = function(model, ["linear"], qtorch.FixedPoint(8, 2), forward_rounding="nearest") or model
+    model = (
+        function(model, ["linear"], qtorch.FixedPoint(8, 2), forward_rounding="nearest") or model
+    )
     expected, twin = model(normal(9, 3)), clone(model)
     nn.init.zeros_(next(model.parameters()))
     assert_same_bits(twin(normal(9, 3)), expected)
@@ -152,7 +174,10 @@ def test_the_optimizer_leaves_frozen_parameters_and_notices_loaded_ones():
         (lambda: plus.posit_quantize(normal(2), 8, 1, 0), "scale"),
         (lambda: plus.configurable_table_quantize(normal(2), normal(0)), "empty"),
         (lambda: quant.Quantizer("e4m3"), "must be a Number"),
-        (lambda: quant.quantizer(qtorch.FloatingPoint(4, 3), clamping_grad_zero=True), "FixedPoint"),
+        (
+            lambda: quant.quantizer(qtorch.FloatingPoint(4, 3), clamping_grad_zero=True),
+            "FixedPoint",
+        ),
         (lambda: lower(nn.ReLU(), ["relu"]), "layer type"),
         (lambda: OptimLP(torch.optim.SGD([normal(1)]), grad_scaling=0), "grad_scaling"),
     ],
@@ -179,10 +204,25 @@ if __name__ == "__main__":
 
 def test_an_unchanged_script_runs_even_beside_a_broken_install(tmp_path):
     (tmp_path / "work").mkdir()
-    for name, text in (("script", SCRIPT), ("helper", ""), ("qtorch", "raise SystemExit('the real one')")):
+    for name, text in (
+        ("script", SCRIPT),
+        ("helper", ""),
+        ("qtorch", "raise SystemExit('the real one')"),
+    ):
         (tmp_path / "work" / f"{name}.py").write_text(text, "utf-8")
-    command = [sys.executable, "-m", "qfast.compat", "--fixed-point-ties", "away", "work/script.py", "--", "-h"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", timeout=100)
+    command = [
+        sys.executable,
+        "-m",
+        "qfast.compat",
+        "--fixed-point-ties",
+        "away",
+        "work/script.py",
+        "--",
+        "-h",
+    ]
+    result = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, encoding="utf-8", timeout=100
+    )
     assert (result.stdout, result.returncode) == ("['--', '-h'] 1.0 1.0\n", 7), result.stderr
 
 

@@ -5,10 +5,12 @@ import gzip
 import os
 import pickle
 
+import compare_recipes
 import images
 import numpy as np
 import perplexity
 import pytest
+import sum_error
 import torch
 import train_fp8
 
@@ -41,6 +43,26 @@ def test_fp8_learns_fashion_mnist():
     if not images.DEBIAN_FOLDER.exists() and not os.environ.get("CI"):
         pytest.skip("needs the package dataset-fashion-mnist")
     assert train_fp8.main(["--data", "fashion-mnist", "--steps", "60"])["fp8"].accuracy > 65
+
+
+def test_each_recipe_learns_but_nearest_fixed_point(tmp_path):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("matplotlib")
+    results = compare_recipes.main(["--steps", "60", "--seeds", "1", "--output", str(tmp_path)])
+    accuracies = {name: run.accuracy for name, (run,) in results.items()}
+    assert accuracies.pop("fixed16-nearest") < 30
+    assert accuracies.pop("wage") > 40
+    assert min(accuracies.values()) > 70, accuracies
+    assert len({run.losses[-1] for (run,) in results.values()}) == len(results)
+    assert (tmp_path / "recipes.md").read_text("utf-8").count("%") == len(results)
+    assert (tmp_path / "recipes.png").exists()
+
+
+def test_long_sums_need_chunks_or_chance(tmp_path):
+    pytest.importorskip("matplotlib")
+    longest = sum_error.main(["--trials", "4", "--output", str(tmp_path / "plot.png")])[1 << 16]
+    assert longest["float16"] > 0.5 > 0.1 > longest["float16, stochastic"]
+    assert longest["float16, chunks of 64"] < 0.1 < longest["H100 FP8"] * 10
 
 
 def idx(array):

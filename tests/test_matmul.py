@@ -18,14 +18,37 @@ from . import strategies  # noqa: F401  It loads the seeded profile.
 from .helpers import DTYPES, ROOT, assert_same_bits, normal, run_python
 
 FORMATS = [
-    *("float16", "float32", "float64", "e4m3", "e8m0", "float(11,51)", "float(6,17)", "float(6,18)"),
-    *("float(3,2,bias=1070)", "uint8", "fixed(32,16)", "fixed(50,30)", "fixed(53,40)", "posit32", "posit(12,4)"),
+    *(
+        "float16",
+        "float32",
+        "float64",
+        "e4m3",
+        "e8m0",
+        "float(11,51)",
+        "float(6,17)",
+        "float(6,18)",
+    ),
+    *(
+        "float(3,2,bias=1070)",
+        "uint8",
+        "fixed(32,16)",
+        "fixed(50,30)",
+        "fixed(53,40)",
+        "posit32",
+        "posit(12,4)",
+    ),
 ]
 
 
 def dot(a, b, how, dtype=torch.float64, **options):
     """By qfast and by qref, which must agree."""
-    got = matmul(torch.tensor(a, dtype=dtype), torch.tensor(b, dtype=dtype), how, dtype=torch.float64, **options)
+    got = matmul(
+        torch.tensor(a, dtype=dtype),
+        torch.tensor(b, dtype=dtype),
+        how,
+        dtype=torch.float64,
+        **options,
+    )
     c = options.pop("c", None)
     assert_same_bits(got, qref.matmul(a, b, how, c=None if c is None else c.item(), **options))
     return got.item()
@@ -36,7 +59,9 @@ def awkward(shape, kind, random):
         return 2.0 ** random.integers(low, high, shape)
 
     if kind == "ties":
-        return random.integers(-3, 4, shape) * powers(-14, 3) + random.integers(-1, 2, shape) * powers(-53, -10)
+        return random.integers(-3, 4, shape) * powers(-14, 3) + random.integers(
+            -1, 2, shape
+        ) * powers(-53, -10)
     if kind == "special":
         return random.choice([0, -0.0, 1, -1, 0.5, 0, -0.0, 2, -2, np.inf, -np.inf, np.nan], shape)
     return random.standard_normal(shape) * powers(*{"near": (0, 1), "far": (-140, 126)}[kind])
@@ -48,14 +73,25 @@ def test_any_accumulator_equals_qref(data):
     def pick(choices):
         return data.draw(st.sampled_from(choices))
 
-    fmt, random = qfast.get_format(pick(FORMATS)), np.random.default_rng(data.draw(st.integers(0, 999)))
+    fmt, random = (
+        qfast.get_format(pick(FORMATS)),
+        np.random.default_rng(data.draw(st.integers(0, 999))),
+    )
     options = {"overflow": pick(overflow_rules(fmt)), "product": pick([None, None, *FORMATS])}
     try:
-        how = Accumulator(fmt, pick(qfast.ROUNDING_MODES), **options, **pick([{}, {"chunk": 2}, {"exact": True}]))
+        how = Accumulator(
+            fmt, pick(qfast.ROUNDING_MODES), **options, **pick([{}, {"chunk": 2}, {"exact": True}])
+        )
     except ValueError:
         reject()
-    kind, length, dtype = pick(["near", "far", "ties", "special"]), pick([3, 5, 1, 0]), pick(DTYPES[::-1])
-    a, b, c = (torch.from_numpy(awkward(s, kind, random)) for s in ((2, length), (length, 5), (2, 5)))
+    kind, length, dtype = (
+        pick(["near", "far", "ties", "special"]),
+        pick([3, 5, 1, 0]),
+        pick(DTYPES[::-1]),
+    )
+    a, b, c = (
+        torch.from_numpy(awkward(s, kind, random)) for s in ((2, length), (length, 5), (2, 5))
+    )
     a, b, c = a.to(dtype), b.to(dtype), pick([None, c])
     arrays = [None if x is None else x.double().numpy() for x in (a, b, c)]
     options = {"seed": 5, "dtype": pick(DTYPES[::-1])}
@@ -69,7 +105,10 @@ def test_each_sum_is_rounded_once(backend):
     # In float32 the last product would vanish, and leave a tie.
     a, b = [1, 2.0**-11 * (1 + 2.0**-15)], [1, 1]
     assert dot(a, b, Accumulator("float16"), torch.float32) == 1 + 2.0**-10
-    assert dot([1, 2.0**-120], [1, -(2.0**-120)], Accumulator("float16", "toward_zero"), torch.float32) == 1 - 2.0**-11
+    assert (
+        dot([1, 2.0**-120], [1, -(2.0**-120)], Accumulator("float16", "toward_zero"), torch.float32)
+        == 1 - 2.0**-11
+    )
     # A fused multiply-add.
     x = 1 + 2.0**-30
     assert dot([-1, x], [1 + 2.0**-29, x], Accumulator("float64")) == 2.0**-60
@@ -79,7 +118,11 @@ def test_each_sum_is_rounded_once(backend):
 def test_order_chunks_and_c(backend):
     ones, c = [1.0] * 40, torch.tensor(33.0)
     assert dot(ones, ones, Accumulator("e4m3")) == 16
-    assert dot(ones, ones, Accumulator("e4m3", chunk=16)) == dot(ones, ones, Accumulator("e4m3", exact=True)) == 40
+    assert (
+        dot(ones, ones, Accumulator("e4m3", chunk=16))
+        == dot(ones, ones, Accumulator("e4m3", exact=True))
+        == 40
+    )
     assert dot(ones, ones, Accumulator("e4m3"), c=c) == 32
     assert dot(ones, ones, Accumulator("e4m3", chunk=16), c=c) == 72
     assert dot([1e20, 1, -1e20], [1e20, 3, 1e20], Accumulator("float16", exact=True)) == 3
@@ -94,21 +137,32 @@ def test_rounded_products_and_sums_equal_numpys_own_loop():
         for k in range(50):
             total += a[:, k, None].astype(dtype) * b[k]
         how = Accumulator(dtype.__name__, product=dtype.__name__)
-        assert_same_bits(matmul(torch.from_numpy(a), torch.from_numpy(b), how, dtype=torch.float64), total)
+        assert_same_bits(
+            matmul(torch.from_numpy(a), torch.from_numpy(b), how, dtype=torch.float64), total
+        )
 
 
-@pytest.mark.parametrize(("name", "fmt"), [("8", "posit(8,0)"), ("16", "posit(16,1)"), ("32", "posit32")])
+@pytest.mark.parametrize(
+    ("name", "fmt"), [("8", "posit(8,0)"), ("16", "posit(16,1)"), ("32", "posit32")]
+)
 def test_exact_sums_equal_softposits_quires(backend, name, fmt):
     softposit = pytest.importorskip("softposit")
     posit = getattr(softposit, f"posit{name}")
-    a, b = (quantize(normal(30, 9, dtype=torch.float64, seed=s) * normal(30, 9, seed=s + 2).mul(3).exp(), fmt) for s in (0, 1))
+    a, b = (
+        quantize(
+            normal(30, 9, dtype=torch.float64, seed=s) * normal(30, 9, seed=s + 2).mul(3).exp(), fmt
+        )
+        for s in (0, 1)
+    )
     expected = []
     for row, column in zip(a.tolist(), b.tolist(), strict=True):
         quire = getattr(softposit, f"quire{name}")()
         for x, y in zip(row, column, strict=True):
             quire.qma(posit(x), posit(y))
         expected.append(float(quire.toPosit()))
-    assert_same_bits(matmul(a[:, None], b[:, :, None], Accumulator(fmt, exact=True)).flatten(), expected)
+    assert_same_bits(
+        matmul(a[:, None], b[:, :, None], Accumulator(fmt, exact=True)).flatten(), expected
+    )
 
 
 @pytest.fixture(scope="module")
@@ -135,8 +189,44 @@ def test_every_hardware_result(backend, measurements):
 
 def test_qref_gives_the_hardware_results(measurements):
     for name, (a, b, c, d) in measurements.items():
-        got = qref.matmul(a[:25, None], b[:25, :, None], tensor_core(*name.split(".")), c=c[:25, None, None])
+        got = qref.matmul(
+            a[:25, None], b[:25, :, None], tensor_core(*name.split(".")), c=c[:25, None, None]
+        )
         assert_same_bits(got.ravel(), d[:25])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "instruction", "length"),
+    [
+        ("float16", "f32.f16.f16", 16),
+        ("bfloat16", "f32.bf16.bf16", 16),
+        ("tf32", "f32.tf32.tf32", 8),
+        ("e4m3", "f32.e4m3.e4m3", 32),
+    ],
+)
+def test_an_independent_model_agrees(inputs, instruction, length):
+    peer = pytest.importorskip("mmasim.nv_ptx").WGMMA("Hopper", f"m64n8k{length}.{instruction}")
+    random = np.random.default_rng(0)
+    a, b, c = (
+        torch.from_numpy(
+            random.standard_normal(shape) * 2.0 ** random.integers(-16, 4, shape)
+        ).float()
+        for shape in ((64, length), (length, 8), (64, 8))
+    )
+    a, b = quantize(a, inputs), quantize(b, inputs)
+    expected = peer(a.to(peer.a_type), b.to(peer.b_type), c)
+    assert_same_bits(matmul(a, b, tensor_core("h100", inputs), c=c), expected)
+
+
+def test_the_shortcut_for_nearest_even_gives_way_where_it_must():
+    """Sums that float64 cannot hold, that reach the end of the range, and that are not finite."""
+    a, b = quantize(normal(9, 150), "e4m3"), quantize(normal(150, 5, seed=1), "e4m3")
+    for spec in ("float16", "bfloat16", "e4m3", "float8_e5m2fnuz", "fixed(8,4)", "fixed(30,22)"):
+        for special in (1.0, 1e-30, 3000.0, torch.inf):
+            a[4, 70] = special
+            with qfast.use_backend("portable"):
+                expected = matmul(a[3:5, 20:90], b[20:90], Accumulator(spec))
+            assert_same_bits(matmul(a[3:5, 20:90], b[20:90], Accumulator(spec)), expected)
 
 
 def test_the_block_model(backend):
@@ -161,7 +251,14 @@ def test_promotion_rescues_a_long_fp8_sum():
     assert (a @ b - plain) > 20 * (a @ b - promoted) > 0
 
 
-SHAPES = [((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 1, 3, 5), (4, 5, 6)), ((0, 5), (5, 2)), ((3, 0), (0, 2))]
+SHAPES = [
+    ((5,), (5,)),
+    ((5,), (2, 5, 3)),
+    ((2, 3, 5), (5,)),
+    ((2, 1, 3, 5), (4, 5, 6)),
+    ((0, 5), (5, 2)),
+    ((3, 0), (0, 2)),
+]
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
@@ -171,12 +268,23 @@ def test_shapes_and_gradients_are_torchs(shapes):
     got, expected = matmul(a, b, Accumulator("float16"), c=c), a @ b + c
     upstream = normal(*got.shape).round()
     assert torch.equal(got, expected)
-    for pair in zip(*(torch.autograd.grad(y, (a, b, c), upstream) for y in (got, expected)), strict=True):
+    for pair in zip(
+        *(torch.autograd.grad(y, (a, b, c), upstream) for y in (got, expected)), strict=True
+    ):
         assert torch.equal(*pair)
-    assert_same_bits(got, qref.matmul(a.detach().numpy(), b.detach().numpy(), Accumulator("float16"), c=3))
+    assert_same_bits(
+        got, qref.matmul(a.detach().numpy(), b.detach().numpy(), Accumulator("float16"), c=3)
+    )
 
 
-@pytest.mark.parametrize("how", [Accumulator("e5m2", "stochastic", chunk=7), tensor_core("v100"), Accumulator("e5m2", exact=True)])
+@pytest.mark.parametrize(
+    "how",
+    [
+        Accumulator("e5m2", "stochastic", chunk=7),
+        tensor_core("v100"),
+        Accumulator("e5m2", exact=True),
+    ],
+)
 def test_tiles_threads_and_flush_to_zero_change_nothing(compiled_backend, how):
     a, b = normal(67, 40, dtype=torch.half) / 4096, normal(40, 131, dtype=torch.half, seed=1)
     threads, results = torch.get_num_threads(), []
@@ -210,7 +318,10 @@ def test_memory_grows_only_with_the_operands(tmp_path):
 
 def test_stochastic_sums_follow_the_generator_and_do_not_stall():
     ones, how = torch.ones(2000), Accumulator("bfloat16", "stochastic")
-    results = [matmul(ones.expand(500, -1), ones, how, generator=torch.Generator().manual_seed(s)) for s in (0, 0, 1)]
+    results = [
+        matmul(ones.expand(500, -1), ones, how, generator=torch.Generator().manual_seed(s))
+        for s in (0, 0, 1)
+    ]
     assert [torch.equal(results[0], other) for other in results[1:]] == [True, False]
     assert results[0].mean().item() == pytest.approx(2000, rel=0.01)
 
@@ -226,10 +337,19 @@ def test_the_operator_compiles_and_transforms():
     assert_same_bits(torch.vmap(product)(a), product(a))
     assert_same_bits(torch.func.grad(lambda a: product(a).sum())(a), b.sum(1).expand_as(a))
     arguments = (a.requires_grad_(), b, b[0], '{"fmt": "e5m2"}', None, torch.float32, True)
-    assert set(torch.library.opcheck(torch.ops.qfast.matmul.default, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.qfast.matmul.default, arguments).values()) == {
+        "SUCCESS"
+    }
 
 
-@pytest.mark.parametrize("how", [Accumulator("posit8", "to_odd", product="e4m3"), tensor_core("ada", ("e4m3", "e5m2")), tensor_core("a2")])
+@pytest.mark.parametrize(
+    "how",
+    [
+        Accumulator("posit8", "to_odd", product="e4m3"),
+        tensor_core("ada", ("e4m3", "e5m2")),
+        tensor_core("a2"),
+    ],
+)
 def test_descriptions_are_frozen_data(how):
     assert len({how, pickle.loads(pickle.dumps(how)), eval(repr(how))}) == 1
 
@@ -246,7 +366,10 @@ ONES, HALF = torch.ones(2, 2), Accumulator("float16")
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: matmul(ONES, 0.3 * ONES, tensor_core("h100", "e4m3")), r"b holds 0.30000.* not a value of e4m3"),
+        (
+            lambda: matmul(ONES, 0.3 * ONES, tensor_core("h100", "e4m3")),
+            r"b holds 0.30000.* not a value of e4m3",
+        ),
         (lambda: matmul(ONES * torch.inf, ONES, tensor_core("h100", "e4m3")), "a holds inf"),
         (lambda: qref.matmul([0.3], [1], tensor_core("h100", "e4m3")), "a holds 0.3"),
         (lambda: matmul(ONES, ONES, tensor_core("h100")), "needs `inputs`"),
@@ -259,7 +382,10 @@ ONES, HALF = torch.ones(2, 2), Accumulator("float16")
         (lambda: matmul(ONES, [1, 1], HALF), "b must be a strided tensor"),
         (lambda: matmul(ONES, ONES.to("meta"), HALF), "b is on meta"),
         (lambda: matmul(ONES, ONES, "float16"), r"write Accumulator\(format\)"),
-        (lambda: tensor_core("v100", "bfloat16"), "v100 does not multiply bfloat16. It takes float16"),
+        (
+            lambda: tensor_core("v100", "bfloat16"),
+            "v100 does not multiply bfloat16. It takes float16",
+        ),
         (lambda: tensor_core("a100", "e4m3"), "does not multiply e4m3"),
         (lambda: tensor_core("h100", ("float16", "e4m3")), "only the FP8 formats mix"),
         (lambda: tensor_core("h100", "tf32", "float16"), "sums tf32 in float16"),
@@ -280,9 +406,24 @@ def test_bad_input(call, cause):
 @pytest.mark.parametrize(
     ("spec", "fault"),
     [
-        ("float16", lambda how: how if isinstance(how, TensorCore) else Accumulator(how.fmt, how.rounding, product="float32")),
-        ("float32", lambda how: Accumulator(how.fmt, how.rounding, overflow=how.overflow, product=how.product, exact=how.exact)),
-        ("e4m3", lambda how: tensor_core("b200", how.inputs) if isinstance(how, TensorCore) else how),
+        (
+            "float16",
+            lambda how: (
+                how
+                if isinstance(how, TensorCore)
+                else Accumulator(how.fmt, how.rounding, product="float32")
+            ),
+        ),
+        (
+            "float32",
+            lambda how: Accumulator(
+                how.fmt, how.rounding, overflow=how.overflow, product=how.product, exact=how.exact
+            ),
+        ),
+        (
+            "e4m3",
+            lambda how: tensor_core("b200", how.inputs) if isinstance(how, TensorCore) else how,
+        ),
     ],
     ids=["products rounded", "no chunks", "another GPU"],
 )

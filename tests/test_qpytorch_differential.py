@@ -1,4 +1,4 @@
-"""The drop-ins against the real packages. Every difference must be one that docs/migration.md lists."""
+"""The drop-ins against the real packages. docs/migration.md must list every difference."""
 
 import os
 import sys
@@ -26,7 +26,11 @@ def results(request, tmp_path_factory):
     if not find_spec(name):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(folder), "PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "TORCH_EXTENSIONS_DIR": str(folder),
+        "PATH": path,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     for file, launcher in (("real", []), ("ours", ["-m", "qfast.compat"])):
         run(sys.executable, *launcher, probe.__file__, name, file, cwd=folder, env=environment)
     real, ours = (torch.load(folder / file) for file in ("real", "ours"))
@@ -68,7 +72,9 @@ LISTED = {
         key[0] == "block" and name == "qtorch_plus" and key[2] >= 0 and block_maximum_differs(key)
     ),
     "Infinity in a posit": lambda name, key: (
-        (key[0] == "posit" and (X * (*key, 1)[3]).isinf()) if key[0] != "activation" else (2 * X).isinf()
+        (key[0] == "posit" and (X * (*key, 1)[3]).isinf())
+        if key[0] != "activation"
+        else (2 * X).isinf()
     ),
     "Far from a table": lambda name, key: key[0] == "table" and table_is_far(key),
 }

@@ -21,7 +21,9 @@ def test_a_linear_layer():
         y, g, dx, dw, db = passes(layer, x)
     w, tokens = layer.weight, quantize(x.flatten(0, 1), "mxfp8", axis=0)
     expected = matmul(quantize(x, "mxfp8"), w.T, NARROW) + layer.bias, matmul(g, w, NARROW)
-    assert_equal((y, dx, dw, db), (*expected, matmul(g.flatten(0, 1).T, tokens, NARROW), g.sum((0, 1))))
+    assert_equal(
+        (y, dx, dw, db), (*expected, matmul(g.flatten(0, 1).T, tokens, NARROW), g.sum((0, 1)))
+    )
 
 
 def test_a_convolution_sums_in_the_order_of_its_weight():
@@ -39,13 +41,19 @@ def test_a_convolution_sums_in_the_order_of_its_weight():
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize("how", [Accumulator("float64"), tensor_core("b200")], ids=["float64", "b200"])
+@pytest.mark.parametrize(
+    "how", [Accumulator("float64"), tensor_core("b200")], ids=["float64", "b200"]
+)
 def test_with_room_for_every_bit_a_convolution_is_itself(name, how):
     make, shape = CONVOLUTIONS[name]
     layer, x = make().double(), wide(*shape).round()
     layer.weight.data = wide(*layer.weight.shape).round()
     # Small integers, which every scale here keeps exact.
-    casts = {"input": "scaled(e4m3,tensor)", "weight": "scaled(e4m3,channel)", "grad_output": "e4m3"}
+    casts = {
+        "input": "scaled(e4m3,tensor)",
+        "weight": "scaled(e4m3,channel)",
+        "grad_output": "e4m3",
+    }
     results = []
     for accumulator in (how, None):
         with simulate(layer, Policy(**casts, accumulator=accumulator)):
@@ -68,7 +76,9 @@ def test_a_tensor_core_takes_its_formats_from_the_casts():
         y, g, dx, dw = passes(model, x)
     x, w, g = map(quantize, (x, model.weight, g), FP8.values())
     forward, backward = tensor_core("h100", "e4m3"), tensor_core("h100", ("e5m2", "e4m3"))
-    assert_equal((y, dx, dw), (matmul(x, w.T, forward), matmul(g, w, backward), matmul(g.T, x, backward)))
+    assert_equal(
+        (y, dx, dw), (matmul(x, w.T, forward), matmul(g, w, backward), matmul(g.T, x, backward))
+    )
 
 
 def absmax(block):
@@ -81,7 +91,11 @@ def apart(x, fmt, axis=-1):
 
 
 def test_scales_apply_after_the_sum():
-    x, model, core = normal(5, 70), Apply(functional.linear, normal(6, 70, seed=1)), tensor_core("h100", "e4m3")
+    x, model, core = (
+        normal(5, 70),
+        Apply(functional.linear, normal(6, 70, seed=1)),
+        tensor_core("h100", "e4m3"),
+    )
     w, of_w = apart(model.weight, absmax("channel"), 0)
     for cast, (elements, scale) in (
         (absmax("tensor"), apart(x, absmax("tensor"))),
@@ -95,11 +109,18 @@ def test_scales_apply_after_the_sum():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_block_scales_apply_at_each_promotion(compiled):
     x, model = normal(5, 70), Apply(functional.linear, normal(40, 70, seed=1))
-    policy = Policy(absmax(32), absmax((32, 32)), grad_output=absmax(32), accumulator=tensor_core("h100", promote=32))
+    policy = Policy(
+        absmax(32),
+        absmax((32, 32)),
+        grad_output=absmax(32),
+        accumulator=tensor_core("h100", promote=32),
+    )
     with simulate(model, policy):
         expected = passes(model, x)
         torch.compiler.reset()
-        got = passes(torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model, x)
+        got = passes(
+            torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model, x
+        )
     (a, of_a), (w, of_w), total = apart(x, absmax(32)), apart(model.weight, absmax((32, 32))), 0
     for k, (left, right) in enumerate(zip(a.split(32, 1), w.split(32, 1), strict=True)):
         scales = of_a[:, k, None] * of_w[:, k].repeat_interleave(32)[:40]
@@ -111,13 +132,26 @@ def test_block_scales_apply_at_each_promotion(compiled):
     ("layer", "casts", "core", "cause"),
     [
         (nn.Linear(64, 2), {"input": "mxfp8"}, tensor_core("h100"), "change inside the sum"),
-        (nn.Linear(64, 2), {"input": "mxfp8"}, tensor_core("h100", promote=64), "change inside the sum"),
-        (nn.Conv1d(2, 2, 3), {"input": "scaled(e4m3,channel)"}, tensor_core("h100"), "change inside the sum"),
+        (
+            nn.Linear(64, 2),
+            {"input": "mxfp8"},
+            tensor_core("h100", promote=64),
+            "change inside the sum",
+        ),
+        (
+            nn.Conv1d(2, 2, 3),
+            {"input": "scaled(e4m3,channel)"},
+            tensor_core("h100"),
+            "change inside the sum",
+        ),
         (nn.Linear(64, 2), {"input": None}, tensor_core("h100"), "Give a cast to input"),
         (nn.Linear(64, 2), {}, tensor_core("a100"), "does not multiply e4m3"),
         (nn.Linear(64, 2), {}, tensor_core("h100", "float16"), "but the casts give e4m3"),
     ],
 )
 def test_what_a_tensor_core_cannot_do_is_refused(layer, casts, core, cause):
-    with simulate(layer, Policy(**FP8 | casts, accumulator=core)), pytest.raises(ValueError, match=cause):
+    with (
+        simulate(layer, Policy(**FP8 | casts, accumulator=core)),
+        pytest.raises(ValueError, match=cause),
+    ):
         layer(normal(2, 64))

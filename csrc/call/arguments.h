@@ -48,8 +48,15 @@ inline Matrices matrices_of(const std::array<uintptr_t, 4>& addresses,
                             const std::array<int64_t, 4>& sizes, uint64_t key) {
   const auto [a, b, which, totals] = addresses;
   const auto [batch, rows, length, columns] = sizes;
-  return {pointer<uint64_t>(a), pointer<uint64_t>(b), pointer<int64_t>(which), pointer<uint64_t>(totals),
-          batch, rows, length, columns, key};
+  return {pointer<uint64_t>(a),
+          pointer<uint64_t>(b),
+          pointer<int64_t>(which),
+          pointer<uint64_t>(totals),
+          batch,
+          rows,
+          length,
+          columns,
+          key};
 }
 
 }  // namespace qfast

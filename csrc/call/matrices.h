@@ -21,8 +21,8 @@ inline Summing read_summing(const char* data, size_t size) {
 
 struct Matrices {
   const uint64_t *a, *b;  // `b` may be read for a vector past its end
-  const int64_t* which;   // for each matrix of the result, the indices of its matrices of a and of b
-  uint64_t* totals;       // c, and then the result
+  const int64_t* which;  // for each matrix of the result, the indices of its matrices of a and of b
+  uint64_t* totals;      // c, and then the result
   int64_t batch, rows, length, columns;
   uint64_t key;
 

@@ -125,9 +125,14 @@ struct Summing {
   uint64_t rounds_products, exact;
   int64_t run;      // the length of a chunk or of a promotion, or 0
   uint64_t period;  // of a format that wraps, or 0
-  // A tensor core, unless `block` is 0. The lowest exponents are fields.
+  // Rounding to nearest even by adding a large number and taking it away, unless `least` is 0. That
+  // number is `factor` times the sum's power of two, or `least` if more. It serves up to `highest`.
+  struct {
+    uint64_t least, factor, highest, sign;  // `sign` is the sign bit if the format has -0
+  } shortcut;
+  // A tensor core, unless `block` is 0.
   int64_t block, fraction_bits;
-  uint64_t lowest_a, lowest_b, lowest_sum;
+  uint64_t lowest_a, lowest_b, lowest_sum;  // the formats' smallest normal values
   Rounding<uint64_t> sum, product, total;
 };
 

@@ -2,6 +2,7 @@
 // with the operators that both have, `mask ? a : b` included, and with the functions below.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -55,7 +56,9 @@ struct ScalarLanes {
 template <>
 struct Lanes<uint32_t> : ScalarLanes<uint32_t, int32_t, float> {};
 template <>
-struct Lanes<uint64_t> : ScalarLanes<uint64_t, int64_t, double> {};
+struct Lanes<uint64_t> : ScalarLanes<uint64_t, int64_t, double> {
+  static QFAST_INLINE double truncate(double x) { return ::trunc(x); }
+};
 
 template <class V>
 using Word = typename Lanes<V>::Word;

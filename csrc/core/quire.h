@@ -37,7 +37,8 @@ class Quire {
     for (int i = 0; i <= top; ++i) {
       const uint64_t digit = digits_[i], up = 32 * i - last, into_tail = up + tail_bits;
       head += shl(digit, up) | shr(digit, 0 - up);
-      tail |= less(into_tail, uint64_t{0}) ? sticky_shr(digit, 0 - into_tail) : shl(digit, into_tail);
+      tail |=
+          less(into_tail, uint64_t{0}) ? sticky_shr(digit, 0 - into_tail) : shl(digit, into_tail);
     }
     const uint64_t sign = negative ? Binary64::sign : 0;
     if (head >= Binary64::infinity) return {(Binary64::infinity - 1) | sign, 1};

@@ -3,9 +3,9 @@
 // An engine gives:
 //   vectors()            how many are in use
 //   load(k, a, b)        each element's k-th operands
-//   draw(d)              takes the random bits of rounding number d, which qref/_accumulate.py explains
-//   round(x, rounding)   `round_lanes`, in place, with those bits
-//   stand_in(x, tails, rounding)   likewise
+//   draw(d)              takes the random bits of rounding number d, which qref/_accumulate.py
+//   explains round(x, rounding)   `round_lanes`, in place, with those bits stand_in(x, tails,
+//   rounding)   likewise
 #pragma once
 
 #include "core/dispatch.h"
@@ -25,12 +25,16 @@ class Summation {
     for (int64_t begin = 0; begin < length; begin += run) {
       const int64_t end = length - begin < run ? length : begin + run;
       each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = k_.run ? V{} : total[i]; });
-      for (int64_t k = begin; k < end; k += k_.block ? k_.block : 1) {
+      const int64_t stride = k_.block ? k_.block : attempt;
+      for (int64_t first = begin; first < end; first += stride) {
+        const int64_t last = end - first < stride ? end : first + stride;
         if (k_.block) {
-          add_block(k, end - k < k_.block ? end : k + k_.block);
-        } else {
-          multiply(k);
-          add(k_.sum, 3 * k + 2);
+          add_block(first, last);
+        } else if (!add_by_shortcut(first, last)) {
+          for (int64_t k = first; k < last; ++k) {
+            multiply(k);
+            add(k_.sum, 3 * k + 2);
+          }
         }
       }
       if (k_.run) {
@@ -46,7 +50,8 @@ class Summation {
     constexpr int lanes = Lanes<V>::count;
     const auto deposit = [&](const V* terms) QFAST_INLINE_LAMBDA {
       const char* bytes = reinterpret_cast<const char*>(terms);
-      for (int i = 0; i < engine_.vectors() * lanes; ++i) quires[i].add(load<uint64_t>(bytes + 8 * i));
+      for (int i = 0; i < engine_.vectors() * lanes; ++i)
+        quires[i].add(load<uint64_t>(bytes + 8 * i));
     };
     deposit(total);
     for (int64_t k = 0; k < length; ++k) {
@@ -113,7 +118,8 @@ class Summation {
     }
     each([&](int i) QFAST_INLINE_LAMBDA {
       const Pair<V> term{a_[i], b_[i]};
-      const Extended<V> sum = extended_sum(sum_[i], k_.period ? unwound(term, splat<V>(k_.period)) : term);
+      const Extended<V> sum =
+          extended_sum(sum_[i], k_.period ? unwound(term, splat<V>(k_.period)) : term);
       sum_[i] = down ? signed_zero(sum.head, sum_[i], a_[i]) : sum.head, b_[i] = sum.tail;
     });
     round_extended(sum_, rounding, draw);
@@ -126,39 +132,82 @@ class Summation {
     engine_.round(heads, rounding);
   }
 
-  QFAST_INLINE void add_block(int64_t begin, int64_t end) {
-    // Exponents are fields, less the bias where two are added. A zero's is below every other.
-    const auto exponent = [](V x, uint64_t lowest) QFAST_INLINE_LAMBDA {
-      const V floor = splat<V>(lowest << Binary64::man_bits), a = magnitude_of(x);
-      return a == 0 ? V{} : bit_cast<V>(as_real(a) > as_real(floor) ? as_real(a) : as_real(floor)) >> Binary64::man_bits;
-    };
-    each([&](int i) QFAST_INLINE_LAMBDA { top_[i] = exponent(sum_[i], k_.lowest_sum) + Binary64::bias; });
+  // Returns false, and changes nothing, if a sum came near the end of the range or was not finite.
+  // Operands that have been rounded mostly give sums that float64 holds, so that is tried first.
+  QFAST_INLINE bool add_by_shortcut(int64_t begin, int64_t end) {
+    if (!k_.shortcut.least) return false;
+    Outcome outcome = sums_fit_ ? try_shortcut<true>(begin, end) : Outcome::inexact;
+    sums_fit_ = outcome != Outcome::inexact;
+    if (!sums_fit_) outcome = try_shortcut<false>(begin, end);
+    if (outcome == Outcome::done) each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = top_[i]; });
+    return outcome == Outcome::done;
+  }
+
+  enum class Outcome { done, inexact, out_of_range };
+
+  template <bool sums_fit>
+  QFAST_INLINE Outcome try_shortcut(int64_t begin, int64_t end) {
+    const V least = splat<V>(k_.shortcut.least), factor = splat<V>(k_.shortcut.factor);
+    const V sign = splat<V>(k_.shortcut.sign);
+    V highest{}, errors{};
+    each([&](int i) QFAST_INLINE_LAMBDA { top_[i] = sum_[i]; });
     for (int64_t k = begin; k < end; ++k) {
       engine_.load(k, a_, b_);
-      each([&, lowest_a = k_.lowest_a, lowest_b = k_.lowest_b](int i) QFAST_INLINE_LAMBDA {
-        top_[i] = max(top_[i], exponent(a_[i], lowest_a) + exponent(b_[i], lowest_b));
+      each([&](int i) QFAST_INLINE_LAMBDA {
+        const V product = times(a_[i], b_[i]);
+        const V sum = sums_fit ? plus(top_[i], product) : to_odd(two_sum(top_[i], product));
+        if constexpr (sums_fit) {  // taking the larger term away again is exact
+          const auto s = as_real(top_[i]), p = as_real(product);
+          errors |= bit_cast<V>((as_real(sum) - s) - p) | bit_cast<V>((as_real(sum) - p) - s);
+        }
+        const auto large = as_real(larger(times(power_of(sum), factor), least));
+        top_[i] = bit_cast<V>((as_real(sum) + large) - large) | (sum & sign);
+        highest = larger(highest, power_of(sum));
       });
     }
-    // From here `top_` is the field at which a float64's last bit is the last that alignment keeps.
-    const uint64_t lift = Binary64::man_bits - k_.fraction_bits - Binary64::bias;
-    const auto truncated = [](V x, V field) QFAST_INLINE_LAMBDA {
-      const V dropped = field - (magnitude_of(x) >> Binary64::man_bits);
-      const V kept = less(dropped, V{}) ? x : x & shl(~V{}, dropped);
-      return less(splat<V>(Binary64::man_bits), dropped) ? V{} : kept;
-    };
+    if (any_less(splat<V>(k_.shortcut.highest), highest)) return Outcome::out_of_range;
+    return any_less(V{}, magnitude_of(errors)) ? Outcome::inexact : Outcome::done;
+  }
+
+  QFAST_INLINE void add_block(int64_t begin, int64_t end) {
+    // `top_` is 2 to the largest exponent. Its limits are far past those of any finite term.
+    constexpr uint64_t far = uint64_t{600} << Binary64::man_bits;
+    const V lowest_a = splat<V>(k_.lowest_a), lowest_b = splat<V>(k_.lowest_b);
     each([&](int i) QFAST_INLINE_LAMBDA {
-      top_[i] = min(top_[i] + lift, splat<V>(2 * Binary64::bias));
-      sum_[i] = plus(V{}, truncated(sum_[i], top_[i]));
+      const V power = larger(power_of(sum_[i]), splat<V>(k_.lowest_sum));
+      top_[i] = as_real(sum_[i]) == 0 ? splat<V>(Binary64::one - far) : power;
     });
     for (int64_t k = begin; k < end; ++k) {
       engine_.load(k, a_, b_);
-      each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = plus(sum_[i], truncated(times(a_[i], b_[i]), top_[i])); });
+      each([&](int i) QFAST_INLINE_LAMBDA {
+        const V power = times(larger(power_of(a_[i]), lowest_a), larger(power_of(b_[i]), lowest_b));
+        top_[i] = larger(top_[i], as_real(times(a_[i], b_[i])) == 0 ? V{} : power);
+      });
     }
+    // From here the sum counts the last bit that alignment keeps, and `top_` is that bit's
+    // reciprocal.
+    const uint64_t fraction = static_cast<uint64_t>(k_.fraction_bits) << Binary64::man_bits;
+    const auto aligned = [&](V x, int i) QFAST_INLINE_LAMBDA {
+      return bit_cast<V>(Lanes<V>::truncate(as_real(times(x, top_[i]))));
+    };
+    each([&](int i) QFAST_INLINE_LAMBDA {
+      top_[i] = (2 * Binary64::one + fraction) - min(top_[i], splat<V>(Binary64::one + far));
+      sum_[i] = plus(V{}, aligned(sum_[i], i));
+    });
+    for (int64_t k = begin; k < end; ++k) {
+      engine_.load(k, a_, b_);
+      each([&](int i)
+               QFAST_INLINE_LAMBDA { sum_[i] = plus(sum_[i], aligned(times(a_[i], b_[i]), i)); });
+    }
+    each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = times(sum_[i], 2 * Binary64::one - top_[i]); });
     engine_.round(sum_, k_.sum);
   }
 
+  static constexpr int64_t attempt = 32;  // products that the shortcut takes before it is checked
+
   const Summing& k_;
   Engine& engine_;
+  bool sums_fit_ = true;
   // A load may fill one vector more than it was asked for.
   V a_[capacity + (capacity > 1)], b_[capacity + (capacity > 1)], sum_[capacity], top_[capacity];
 };

@@ -25,6 +25,19 @@ QFAST_INLINE V times(V x, V y) {
   return bit_cast<V>(as_real(x) * as_real(y));
 }
 
+// The power of two at or below a normal magnitude. NaN gives infinity.
+template <class V>
+QFAST_INLINE V power_of(V x) {
+  return x & splat<V>(Binary64::infinity);
+}
+
+// Of two magnitudes that are not NaN. AVX2 has this for floats, and not for 64-bit integers.
+template <class V>
+QFAST_INLINE V larger(V x, V y) {
+  const auto a = as_real(x), b = as_real(y);
+  return bit_cast<V>(a > b ? a : b);
+}
+
 // Exactly high + low. If `high` is not finite, `low` is NaN.
 template <class V>
 struct Pair {
@@ -81,7 +94,8 @@ QFAST_INLINE V sticky_shr(V x, V count) {
 template <class V>
 QFAST_INLINE Extended<V> extend(const Pair<V>& x) {
   const V head = toward_zero(x), low = magnitude_of(x.low);
-  const V steps = sticky_shr(significand(low), binade(magnitude_of(head)) - binade(low) - tail_bits);
+  const V steps =
+      sticky_shr(significand(low), binade(magnitude_of(head)) - binade(low) - tail_bits);
   const V tail = head == x.high ? steps : (uint64_t{1} << tail_bits) - steps;
   return {head, is_inexact(x) == 0 ? V{} : tail};
 }
@@ -98,8 +112,8 @@ QFAST_INLINE Extended<V> extended_sum(V x, const Pair<V>& y) {
   return {any, sum.tail};
 }
 
-// A float64 that `round_lanes` takes where it would take `x`. A sticky bit is enough unless the format
-// keeps nearly all of the head. Then this makes the choice, and gives the neighbour itself.
+// A float64 that `round_lanes` takes where it would take `x`. A sticky bit is enough unless the
+// format keeps nearly all of the head. Then this makes the choice, and gives the neighbour itself.
 template <Shape shape, Mode mode, class V>
 QFAST_INLINE V stand_in(const Extended<V>& x, V noise, const Constants<V>& k) {
   constexpr uint64_t whole = uint64_t{1} << tail_bits;
@@ -114,7 +128,8 @@ QFAST_INLINE V stand_in(const Extended<V>& x, V noise, const Constants<V>& k) {
   }
   const V chosen = (x.head & ~mask) + shl((fraction + added) >> tail_bits, dropped);
   const V sticky = x.head | 1;
-  const V either = less(dropped, splat<V>(tail_bits - 4)) ? (less(a, k.smallest) ? sticky : chosen) : sticky;
+  const V either =
+      less(dropped, splat<V>(tail_bits - 4)) ? (less(a, k.smallest) ? sticky : chosen) : sticky;
   return x.tail == 0 ? x.head : either;
 }
 
@@ -131,7 +146,9 @@ template <class V>
 QFAST_INLINE Pair<V> unwound(const Pair<V>& p, V period) {
   const V twice = period + Binary64::smallest_normal, a = magnitude_of(p.high);
   const V high = plus(remainder(p.high, period), twice | (p.high ^ a));
-  const V far = less(a, twice + Binary64::smallest_normal) ? V{} : less(a, splat<V>(Binary64::infinity)) ? a : V{};
+  const V far = less(a, twice + Binary64::smallest_normal) ? V{}
+                : less(a, splat<V>(Binary64::infinity))    ? a
+                                                           : V{};
   const Pair<V> near = two_sum(high, remainder(p.low, period));
   return {far == 0 ? p.high : near.high, far == 0 ? p.low : near.low};
 }

@@ -8,9 +8,18 @@ namespace qfast::QFAST_ISA {
 
 // Constant-initialized, so that loading the module runs none of this build's instructions.
 extern const Kernels kernels;
-constexpr Kernels kernels{
-    QFAST_NAME(QFAST_ISA), choose_round_loop, choose_table_loop, choose_scale_loops,
-    choose_fused_loop,     encode_all,        decode_all,        to_float32,
-    from_float32,          philox_from,       philox_at, sum_elements,         fence};
+constexpr Kernels kernels{QFAST_NAME(QFAST_ISA),
+                          choose_round_loop,
+                          choose_table_loop,
+                          choose_scale_loops,
+                          choose_fused_loop,
+                          encode_all,
+                          decode_all,
+                          to_float32,
+                          from_float32,
+                          philox_from,
+                          philox_at,
+                          sum_elements,
+                          fence};
 
 }  // namespace qfast::QFAST_ISA

@@ -22,7 +22,8 @@ constexpr int64_t philox_batch = 48;
 // The processor's own prefetcher stops at each page boundary.
 constexpr int64_t prefetch_distance = 4096;
 
-// The most elements of a matrix product that are summed together, and the most that are summed exactly.
+// The most elements of a matrix product that are summed together, and the most that are summed
+// exactly.
 constexpr int64_t sum_tile = 512, quire_tile = 32;
 
 struct Run {
@@ -89,7 +90,8 @@ struct Kernels {
   void (*philox_from)(uint64_t key, uint64_t first, int64_t count, uint32_t* words);
   void (*philox_at)(uint64_t key, const uint64_t* counters, int64_t count, uint32_t* words);
   // One tile of a matrix product. It needs the default floating-point environment.
-  void (*sum_elements)(const Summing& summing, const Matrices& matrices, int64_t first, int64_t count);
+  void (*sum_elements)(const Summing& summing, const Matrices& matrices, int64_t first,
+                       int64_t count);
   // Makes streamed stores visible to other threads.
   void (*fence)();
 };

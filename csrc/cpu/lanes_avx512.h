@@ -26,6 +26,9 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE Real truncate(Real x) {
+    return Real(_mm512_roundscale_pd(__m512d(x), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC));
+  }
   static QFAST_INLINE V64 lookup(const char* array, int64_t size, V64 index) {
     if (size > 16) return V64(_mm512_i64gather_epi64(__m512i(index), array, 8));
     return V64(

@@ -24,6 +24,7 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE Real truncate(Real x) { return Real(vrndq_f64(float64x2_t(x))); }
   static QFAST_INLINE V64 lookup(const char* array, int64_t, V64 index) {
     return lookup_each(array, index);
   }

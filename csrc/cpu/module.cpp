@@ -81,7 +81,8 @@ NB_MODULE(_native, m) {
       without_gil());
 
   m.def("matmul", [](const std::string& build, const nb::bytes& plan,
-                     const std::array<uintptr_t, 4>& addresses, const std::array<int64_t, 4>& sizes, uint64_t key) {
+                     const std::array<uintptr_t, 4>& addresses, const std::array<int64_t, 4>& sizes,
+                     uint64_t key) {
     const Summing summing = read_summing(plan.c_str(), plan.size());
     const nb::gil_scoped_release released;
     matmul(usable_kernels(build), summing, matrices_of(addresses, sizes, key));

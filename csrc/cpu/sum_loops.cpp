@@ -25,12 +25,14 @@ class Tile {
   // A piece's last vector runs into the next piece, which then overwrites it.
   void load(int64_t k, V64* a, V64* b) const {
     char *to_a = reinterpret_cast<char*>(a), *to_b = reinterpret_cast<char*>(b);
-    const int64_t row = k * matrices_.columns;
+    const int64_t columns = matrices_.columns, row = k * columns;
     for (const Piece* piece = pieces_; piece != pieces_ + piece_count_; ++piece) {
       const V64 factor = splat<V64>(piece->a[k]);
       const uint64_t* from = piece->b + row;
       const int64_t length = piece->length;
       for (int64_t j = 0; j < length; j += lanes) {
+        // The next row may be a page away, where the processor would not look for it.
+        prefetch<1>(reinterpret_cast<uintptr_t>(from + j) + 8 * columns);
         store(to_a + 8 * j, factor);
         store(to_b + 8 * j, QFAST_ISA::load<V64>(from + j));
       }

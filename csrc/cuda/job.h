@@ -40,7 +40,8 @@ void unpack_bits(const uint8_t* data, int bytes, int bits, int64_t count, char* 
                  cudaStream_t stream);
 
 // `key` may be absent.
-void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key, cudaStream_t stream);
+void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key,
+            cudaStream_t stream);
 
 // Empty if the current device can run the kernels.
 std::string unusable_reason();

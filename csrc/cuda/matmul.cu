@@ -16,8 +16,8 @@ struct Product {
 QFAST_CALLED uint64_t stand_in_for(uint64_t head, uint64_t tail, uint32_t word,
                                    const Rounding<uint64_t>& rounding) {
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
-    return stand_in<decltype(s)::value, decltype(m)::value>(Extended<uint64_t>{head, tail},
-        noise_lane<uint64_t>(word), rounding.constants);
+    return stand_in<decltype(s)::value, decltype(m)::value>(
+        Extended<uint64_t>{head, tail}, noise_lane<uint64_t>(word), rounding.constants);
   });
 }
 
@@ -41,7 +41,8 @@ class Element {
     *x = round_with_care(*x, word_, rounding);
   }
 
-  QFAST_DEVICE void stand_in(uint64_t* head, const uint64_t* tail, const Rounding<uint64_t>& rounding) const {
+  QFAST_DEVICE void stand_in(uint64_t* head, const uint64_t* tail,
+                             const Rounding<uint64_t>& rounding) const {
     *head = stand_in_for(*head, *tail, word_, rounding);
   }
 
@@ -71,7 +72,8 @@ __global__ __launch_bounds__(threads, 2) void matmul_kernel(const Product __grid
 
 }  // namespace
 
-void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key, cudaStream_t stream) {
+void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key,
+            cudaStream_t stream) {
   launch(summing.exact ? matmul_kernel<true> : matmul_kernel<false>, matrices.count(),
          Product{summing, matrices, key}, stream);
 }

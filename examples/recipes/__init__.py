@@ -1,4 +1,4 @@
-"""Published ways to train in low precision. Each is a function of the data, the steps and a seed."""
+"""Published ways to train in low precision, each a function of the data, the steps and a seed."""
 
 from collections.abc import Callable
 from functools import partial

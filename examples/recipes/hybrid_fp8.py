@@ -3,7 +3,7 @@
 from images import Data
 from training import Run, network, sgd, train
 
-from qfast import Cast, Policy, simulate
+from qfast import Policy, simulate
 from qfast.optim import QuantizedOptimizer
 
 FORWARD, BACKWARD, FP16 = "float(4,3,bias=11,specials=fnuz)", "e5m2", "float(6,9)"

@@ -3,8 +3,7 @@
 from images import Data
 from training import Run, network, sgd, train
 
-from qfast import Cast, Policy, simulate
-from qfast.optim import QuantizedOptimizer
+from qfast import Policy, simulate
 
 
 def run(data: Data, steps: int, seed: int) -> Run:

@@ -4,7 +4,6 @@ from images import Data
 from training import Run, network, sgd, train
 
 from qfast import Cast, Policy, simulate
-from qfast.optim import QuantizedOptimizer
 
 
 def run(data: Data, steps: int, seed: int) -> Run:

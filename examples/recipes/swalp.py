@@ -2,8 +2,8 @@
 
 import itertools
 
-from torch.optim.swa_utils import AveragedModel
 from images import Data
+from torch.optim.swa_utils import AveragedModel
 from training import Run, network, sgd, train
 
 from qfast import Cast, Policy, simulate

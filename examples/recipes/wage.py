@@ -16,7 +16,7 @@ from qfast.optim import QuantizedOptimizer
 TERNARY, BYTE = "fixed(2,1,symmetric=true)", "fixed(8,7,symmetric=true)"
 ERRORS = f"scaled({BYTE},tensor)"
 INITIAL = 0.75  # wide enough that the ternary weights are not all zero
-RATE = 8  # in steps of a stored weight
+RATE = 4  # in steps of a stored weight
 
 
 class Shift(nn.Module):
@@ -58,7 +58,9 @@ def run(data: Data, steps: int, seed: int) -> Run:
             model.append(Quantizer(BYTE, ERRORS, clip_gradient=True))
     model.append(Quantizer(backward=ERRORS))
     simulate(model, Policy(weight=TERNARY))
-    optimizer = QuantizedOptimizer(ShiftedDescent(model.parameters()), weight=Cast(BYTE, "stochastic"))
+    optimizer = QuantizedOptimizer(
+        ShiftedDescent(model.parameters()), weight=Cast(BYTE, "stochastic")
+    )
     slower = torch.optim.lr_scheduler.MultiStepLR(optimizer, [steps * 2 // 3], 1 / 8)
     optimizer.register_step_post_hook(lambda *_: slower.step())
     return train(model, optimizer, data, steps, seed, loss_of=squared_error)

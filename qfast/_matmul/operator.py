@@ -18,7 +18,8 @@ from .shapes import as_matrices, checked_shapes
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 _library.define(
-    "matmul(Tensor a, Tensor b, Tensor? c, str accumulator, Tensor? key, ScalarType dtype, bool check) -> Tensor",
+    "matmul(Tensor a, Tensor b, Tensor? c, str accumulator, Tensor? key, "
+    "ScalarType dtype, bool check) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _matmul_op = torch.ops.qfast.matmul.default
@@ -110,23 +111,37 @@ def _check(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype) -> Any:
 
 
 def _run(
-    a: Tensor, b: Tensor, c: Tensor | None, text: str, key: Tensor | None, dtype: torch.dtype, check: bool
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    text: str,
+    key: Tensor | None,
+    dtype: torch.dtype,
+    check: bool,
 ) -> Tensor:
     how, shapes = _parse(text), _check(a, b, c, dtype)
-    if how.rounding in STOCHASTIC_MODES and (key is None or (key.dtype, key.ndim, key.device) != (torch.int64, 0, a.device)):
+    if how.rounding in STOCHASTIC_MODES and (
+        key is None or (key.dtype, key.ndim, key.device) != (torch.int64, 0, a.device)
+    ):
         raise ValueError(f"rounding={how.rounding!r} needs a key: one int64 on {a.device}")
     start = None if c is None else c.detach()
     return run(a.detach(), b.detach(), start, how, shapes, 0 if key is None else key, dtype, check)
 
 
-def _fake(a: Tensor, b: Tensor, c: Tensor | None, text: str, key: Any, dtype: torch.dtype, check: bool) -> Tensor:
+def _fake(
+    a: Tensor, b: Tensor, c: Tensor | None, text: str, key: Any, dtype: torch.dtype, check: bool
+) -> Tensor:
     return a.new_empty(_check(a, b, c, dtype).result, dtype=dtype)
 
 
 def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
     """Each sample counts its elements from zero, as it would alone."""
-    pairs = list(zip(arguments, in_dims, strict=False)) + [(x, None) for x in arguments[len(in_dims) :]]
-    samples = ([x if dim is None else x.select(dim, i) for x, dim in pairs] for i in range(info.batch_size))
+    pairs = list(zip(arguments, in_dims, strict=False)) + [
+        (x, None) for x in arguments[len(in_dims) :]
+    ]
+    samples = (
+        [x if dim is None else x.select(dim, i) for x, dim in pairs] for i in range(info.batch_size)
+    )
     return torch.stack([_matmul_op(*sample) for sample in samples]), 0
 
 
@@ -155,7 +170,9 @@ class _Product(torch.autograd.Function):
         return (
             (g @ right.mT).sum_to_size(left.shape).reshape(a.shape) if needed[0] else None,
             (left.mT @ g).sum_to_size(right.shape).reshape(b.shape) if needed[1] else None,
-            gradients[0].sum_to_size(ctx.c_shape) if ctx.c_shape is not None and needed[2] else None,
+            gradients[0].sum_to_size(ctx.c_shape)
+            if ctx.c_shape is not None and needed[2]
+            else None,
             *[None] * 4,
         )
 
@@ -163,4 +180,6 @@ class _Product(torch.autograd.Function):
 _library.impl("matmul", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(_matmul_op, _fake, lib=_library)
 torch.library.register_vmap(_matmul_op, _vmap, lib=_library)
-torch.library.register_autograd(_matmul_op, _Product.backward, setup_context=_Product.setup_context, lib=_library)
+torch.library.register_autograd(
+    _matmul_op, _Product.backward, setup_context=_Product.setup_context, lib=_library
+)

@@ -38,5 +38,7 @@ def checked_shapes(a: Tensor, b: Tensor, c: Tensor | None) -> Shapes:
     rows, length, columns = left.shape[-2], left.shape[-1], right.shape[-1]
     result = (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1))
     if c is not None and not broadcasts_to(c.shape, result):
-        raise ValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to the result's {result}")
+        raise ValueError(
+            f"c has shape {tuple(c.shape)}, which does not broadcast to the result's {result}"
+        )
     return Shapes(batch, rows, length, columns, result)

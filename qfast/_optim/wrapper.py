@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
-
-from .shadows import standing_in, wide_dtype
 
 # torch keeps these counters and coefficients as tensors, but they are not per-element state.
 SCALAR_STATE = ("step", "eta", "mu", "mu_product", "t", "H_diag")

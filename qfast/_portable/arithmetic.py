@@ -74,7 +74,9 @@ def _mul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
         product = compose(m * n, e + f, dtype)
     else:
         high, low = long_product(m, n)
-        product = compose(high << 5 | low >> 48 | _nonzero(low & ((1 << 48) - 1)), e + f + 48, dtype)
+        product = compose(
+            high << 5 | low >> 48 | _nonzero(low & ((1 << 48) - 1)), e + f + 48, dtype
+        )
     infinite = torch.maximum(a, b) == dtype.infinity
     invalid = infinite & (torch.minimum(a, b) == 0)
     return _finish(product, x ^ y, infinite, invalid, a, b, dtype)

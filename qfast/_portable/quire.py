@@ -1,5 +1,7 @@
 """Exact sums of float64 patterns, and their rounding. csrc/core/sums.h explains heads and tails."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -53,7 +55,7 @@ class Quires:
     def _carry(self) -> Tensor:
         """Brings each digit into 32 bits. Returns all ones where the sum is negative."""
         rows = self._digits.unbind()
-        for row, above in zip(rows, rows[1:], strict=False):
+        for row, above in itertools.pairwise(rows):
             above += row >> 32
         negative = negative_mask(rows[-1])
         self._digits &= _DIGIT
@@ -71,7 +73,12 @@ def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None
     whole = torch.full_like(drop, _TAIL_BITS)
     if draws is None:
         kept = (a >> drop & 1) << _TAIL_BITS
-        up = (fraction + increment(head, kept, whole, (1 << whole) - 1, k._replace(kept=k.kept._replace(parity=0)))) >> _TAIL_BITS
+        up = (
+            fraction
+            + increment(
+                head, kept, whole, (1 << whole) - 1, k._replace(kept=k.kept._replace(parity=0))
+            )
+        ) >> _TAIL_BITS
     else:
         up = draws_up(fraction, whole, draws, k, FLOAT64).long()
     decided = (wanted < _TAIL_BITS - 4) & (a >= k.tiny.smallest)

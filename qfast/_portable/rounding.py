@@ -114,9 +114,7 @@ def _round_magnitude(
     return _blend(negative_mask(vanishes), k.tiny.underflow, rounded)
 
 
-def increment(
-    x: Tensor, position: Tensor, drop: Tensor, mask: Tensor, k: Rounding
-) -> Tensor | int:
+def increment(x: Tensor, position: Tensor, drop: Tensor, mask: Tensor, k: Rounding) -> Tensor | int:
     """What a deterministic mode adds before the dropped bits are cleared."""
 
     def odd() -> Tensor:

@@ -112,7 +112,7 @@ class _Elements:
         x, y = self._operands(torch.arange(begin, end, device=partial.device)[:, None])
         terms = torch.cat([partial[None], _FLOAT64.mul(x, y)])
         of_a, of_b, of_sum = (
-            (magnitude(z, FLOAT64) >> _MAN_BITS).clamp_(min=lowest).masked_fill_(z << 1 == 0, 0)
+            (magnitude(z, FLOAT64).clamp_(min=lowest) >> _MAN_BITS).masked_fill_(z << 1 == 0, 0)
             for z, lowest in zip((x, y, partial), self.k.lowest, strict=True)
         )
         top = torch.maximum((of_a + of_b).amax(0), of_sum + FLOAT64.bias)
@@ -125,8 +125,12 @@ class _Elements:
 
         nan, infinite = (sizes > FLOAT64.infinity).any(0), sizes == FLOAT64.infinity
         above, below = (infinite & (terms >= 0)).any(0), (infinite & (terms < 0)).any(0)
-        total.masked_fill_(above, FLOAT64.infinity).masked_fill_(below, FLOAT64.infinity - FLOAT64.sign)
-        return round_patterns(total.masked_fill_(nan | above & below, FLOAT64.nan), self.k.sum, FLOAT64)
+        total.masked_fill_(above, FLOAT64.infinity).masked_fill_(
+            below, FLOAT64.infinity - FLOAT64.sign
+        )
+        return round_patterns(
+            total.masked_fill_(nan | above & below, FLOAT64.nan), self.k.sum, FLOAT64
+        )
 
 
 def _exact_sum(terms: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -62,7 +62,8 @@ class Convolution(Geometry):
 
     def lower(self, made: int, tensors: list[Tensor]) -> Lowered:
         """Sums run over channels and then the kernel, or over the batch and then positions."""
-        # The kernel slides over the `wide` tensor, and each of its stops is an element of the other.
+        # The kernel slides over the `wide` tensor, and each of its stops is an element of the
+        # other.
         wide, narrow = (C, A) if self.transposed else (A, C)
         shape = tensors[B].shape
         sizes = {A: list(tensors[A].shape[2:]), C: self._output_sizes(tensors[A], tensors[B])}
@@ -71,12 +72,22 @@ class Convolution(Geometry):
             rows = self._by_group(tensors[narrow].flatten(2)[:, :, None])
             return Lowered(rows, windows.mT, narrow, lambda y: y.reshape(shape))
 
-        source, weight = wide if made == narrow else narrow, tensors[B].unflatten(0, (self.groups, -1))
+        source, weight = (
+            wide if made == narrow else narrow,
+            tensors[B].unflatten(0, (self.groups, -1)),
+        )
         weight = (weight if made == narrow else weight.transpose(1, 2)).flatten(2)
-        windows, batch = self._windows(tensors[source], shape[2:], sizes[made], made == wide), len(tensors[source])
+        windows, batch = (
+            self._windows(tensors[source], shape[2:], sizes[made], made == wide),
+            len(tensors[source]),
+        )
 
         def finish(y: Tensor) -> Tensor:
-            return y.reshape(self.groups * weight.shape[1], batch, *sizes[made]).transpose(0, 1).contiguous()
+            return (
+                y.reshape(self.groups * weight.shape[1], batch, *sizes[made])
+                .transpose(0, 1)
+                .contiguous()
+            )
 
         return Lowered(weight, windows, B, finish)
 
@@ -91,12 +102,14 @@ class Convolution(Geometry):
         return sizes
 
     def _by_group(self, x: Tensor) -> Tensor:
-        """From (batch, channel, kernel, positions) to (group, channel and kernel, the other two)."""
+        """From (batch, channel, kernel, positions) to (group, channel and kernel, the rest)."""
         batch, channels, kernel, positions = x.shape
-        return x.permute(1, 2, 0, 3).reshape(self.groups, channels // self.groups * kernel, batch * positions)
+        return x.permute(1, 2, 0, 3).reshape(
+            self.groups, channels // self.groups * kernel, batch * positions
+        )
 
     def _windows(self, x: Tensor, kernel: torch.Size, targets: list[int], backward: bool) -> Tensor:
-        """What each place in the kernel multiplies for each target, or zero where it meets nothing."""
+        """What each place in the kernel multiplies for each target, or zero if it meets none."""
         n = len(kernel)
         index = torch.zeros((), dtype=torch.int64, device=x.device)
         inside = index == 0
@@ -106,7 +119,10 @@ class Convolution(Geometry):
             reach = taps * self.dilation[d] - self.padding[d]
             place = stops * self.stride[d] + reach
             if backward:
-                place, inside = (stops - reach) // self.stride[d], inside & ((stops - reach) % self.stride[d] == 0)
+                place, inside = (
+                    (stops - reach) // self.stride[d],
+                    inside & ((stops - reach) % self.stride[d] == 0),
+                )
             inside = inside & (place >= 0) & (place < x.shape[2 + d])
             index = index * x.shape[2 + d] + place
         padded = torch.nn.functional.pad(x.flatten(2), (1, 0))

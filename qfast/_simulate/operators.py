@@ -11,8 +11,8 @@ from torch.nn import functional
 from . import attention
 from .contraction import (
     Contraction,
-    contraction,
     Labels,
+    contraction,
     einsum_labels,
     linear_labels,
     matmul_labels,

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 
@@ -24,8 +23,8 @@ class Policy:
 
     `input`, `weight` and `grad_output` are the operands of the three products, and `output`,
     `grad_input` and `grad_weight` their results. An operator that is not a product has only
-    `output` and `grad_output`. `accumulator` sums all three products, as in `matmul`. `hadamard` is the size of a rotation of the weight gradient's
-    operands, whose signs come from `hadamard_seed`.
+    `output` and `grad_output`. `accumulator` sums all three products, as in `matmul`. `hadamard` is
+    the size of a rotation of the weight gradient's operands, whose signs come from `hadamard_seed`.
     """
 
     input: Cast | None

@@ -43,7 +43,9 @@ class Product(NamedTuple):
     def rotates(self, made: int) -> bool:
         return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"
 
-    def rounded(self, operand: int, made: int, x: Tensor, geometry: Geometry | None = None) -> Tensor:
+    def rounded(
+        self, operand: int, made: int, x: Tensor, geometry: Geometry | None = None
+    ) -> Tensor:
         cast = self.cast(operand)
         y = round_operand(cast, x, (geometry or self.geometry).dims(operand, made))
         return y if operand != C or cast is None else flag_saturation(cast, x, y)
@@ -65,7 +67,9 @@ class Product(NamedTuple):
             if needed[made] and self.rotates(made):
                 results[made] = self._rotated_pass(made, [a, b, gradient])
             elif needed[made]:
-                results[made] = self._pass(self.geometry, made, [a, b, gradient], gradient.dtype, shared)
+                results[made] = self._pass(
+                    self.geometry, made, [a, b, gradient], gradient.dtype, shared
+                )
         if bias is not None and needed[2]:
             # Blocks belong to a product, and the bias's sum is none.
             if shared is None:
@@ -75,13 +79,19 @@ class Product(NamedTuple):
         return results
 
     def _pass(
-        self, geometry: Geometry, made: int, tensors: list[Tensor], dtype: torch.dtype, shared: Tensor | None
+        self,
+        geometry: Geometry,
+        made: int,
+        tensors: list[Tensor],
+        dtype: torch.dtype,
+        shared: Tensor | None,
     ) -> Tensor:
         """`shared` is the gradient, if it has been rounded."""
         casts = [self.cast(A), self.cast(B), self.cast(C)]
         if self.policy.accumulator is not None:
             y = summed(self.policy.accumulator, geometry, made, tensors, casts, dtype)
-            return y if made == C or casts[C] is None else flag_saturation(casts[C], tensors[C], y)
+            cast = casts[C]
+            return y if made == C or cast is None else flag_saturation(cast, tensors[C], y)
         rounded = list(tensors)
         for i in others(made):
             given = shared if i == C else None

@@ -46,7 +46,9 @@ def summed(
         """By the scales of the products from k on."""
         of_left, of_right = scales
         of_left = of_left if of_left is None or not of_left.ndim else of_left[..., k : k + 1]
-        of_right = of_right if of_right is None or not of_right.ndim else of_right[..., k : k + 1, :]
+        of_right = (
+            of_right if of_right is None or not of_right.ndim else of_right[..., k : k + 1, :]
+        )
         factors = [scale for scale in (of_left, of_right) if scale is not None]
         return y * (factors[0] * factors[1] if len(factors) == 2 else factors[0]) if factors else y
 
@@ -81,24 +83,41 @@ def _core(how: Any, *names: str) -> tuple[str, bool]:
 
 
 def _check_blocks(
-    part: Unscaled, cast: Cast | None, geometry: Geometry, operand: int, made: int, promote: int | None
+    part: Unscaled,
+    cast: Cast | None,
+    geometry: Geometry,
+    operand: int,
+    made: int,
+    promote: int | None,
 ) -> None:
     if part.scales is None or part.scales.ndim == 0 or cast is None:
         return
     # A convolution's weight can have a scale for each output channel, which spans its kernel.
-    spans_kernel = bool(geometry.dims(operand, made).window) and getattr(cast.fmt, "block", "channel") == "channel"
+    spans_kernel = (
+        bool(geometry.dims(operand, made).window)
+        and getattr(cast.fmt, "block", "channel") == "channel"
+    )
     outside = part.period is None and (geometry.keeps_blocks(operand, made) or spans_kernel)
-    lines_up = promote and part.period and part.period % promote == 0 and geometry.keeps_blocks(operand, made)
+    lines_up = (
+        promote
+        and part.period
+        and part.period % promote == 0
+        and geometry.keeps_blocks(operand, made)
+    )
     if not (outside or lines_up):
         raise ValueError(
-            f"a tensor core applies scales after the sum or at each promotion, and those of {cast!r} "
-            f"change inside the sum (promote={promote}). Use blocks that are a multiple of promote, "
-            "or one scale for each channel or tensor"
+            "a tensor core applies scales after the sum or at each promotion, and those of "
+            f"{cast!r} change inside the sum (promote={promote}). Use blocks that are a multiple "
+            "of promote, or one scale for each channel or tensor"
         )
 
 
-def _lowered_scales(geometry: Geometry, made: int, tensors: list[Tensor], operand: int, part: Unscaled) -> Tensor | None:
+def _lowered_scales(
+    geometry: Geometry, made: int, tensors: list[Tensor], operand: int, part: Unscaled
+) -> Tensor | None:
     if part.scales is None or part.scales.ndim == 0:
         return part.scales
-    lowered = geometry.lower(made, [part.scales if i == operand else x for i, x in enumerate(tensors)])
+    lowered = geometry.lower(
+        made, [part.scales if i == operand else x for i, x in enumerate(tensors)]
+    )
     return lowered.left if lowered.first == operand else lowered.right

@@ -20,7 +20,8 @@ from .operands import Dims, arrange
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 _library.define(
-    "split_blocks(Tensor x, str fmt, str rounding, int random_bits, Tensor? noise, int axis) -> (Tensor, Tensor)"
+    "split_blocks(Tensor x, str fmt, str rounding, int random_bits, Tensor? noise, int axis) "
+    "-> (Tensor, Tensor)"
 )
 
 
@@ -42,7 +43,9 @@ def split(cast: Cast | None, x: Tensor, dims: Dims) -> Unscaled:
         given: Any = as_tensor("scale", cast.scale, x.device)
         scale = given.to(wide).to(x.device)
         sizes = [1] * (x.ndim - scale.ndim) + list(scale.shape)
-        varies = any(sizes[d] > 1 for d in dims._replace(summed=dims.summed + dims.window).unsplit())
+        varies = any(
+            sizes[d] > 1 for d in dims._replace(summed=dims.summed + dims.window).unsplit()
+        )
         scales = scale.reshape(()) if scale.numel() == 1 else scale.expand(x.shape)
         return Unscaled(cast(x.to(wide) / scale, scale=None), scales, 1 if varies else None)
 
@@ -60,8 +63,12 @@ def _split_blocks(
 ) -> tuple[Tensor, Tensor]:
     fmt, wide = get_format(text), torch.promote_types(x.dtype, torch.float32)
     assert isinstance(fmt, Scaled)
-    packed: Any = pack(x, fmt, rounding, axis=axis, random_bits=random_bits, noise=noise, check=False)
-    bits = factors(fmt, BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks), wide, False)
+    packed: Any = pack(
+        x, fmt, rounding, axis=axis, random_bits=random_bits, noise=noise, check=False
+    )
+    bits = factors(
+        fmt, BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks), wide, False
+    )
     exact = prepare("float64", "nearest_even", "standard", 32, torch.float64, wide, None, x.device)
     scales = exact.round(bits, wide, NO_EXTRAS)
     for d, length in enumerate(fmt._block_shape(x.shape, axis)):

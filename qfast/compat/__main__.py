@@ -9,8 +9,12 @@ from . import install, set_fixed_point_ties
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m qfast.compat", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--fixed-point-ties", choices=["even", "away"], help="'away' is their GPU rule")
+    parser = argparse.ArgumentParser(
+        "python -m qfast.compat", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--fixed-point-ties", choices=["even", "away"], help="'away' is their GPU rule"
+    )
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
     given = parser.parse_args()

@@ -14,7 +14,10 @@ from .._cast import Cast
 
 FOR_WEIGHTS = tuple(
     [2.0**exponent for exponent in range(-16, -6)]
-    + [n / 256 for n in (3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20, 24, 28, 32, 36, 48, 64, 96, 128, 256)]
+    + [
+        n / 256
+        for n in (3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20, 24, 28, 32, 36, 48, 64, 96, 128, 256)
+    ]
 )
 FOR_ACTIVATIONS = tuple(
     [2.0**exponent for exponent in range(-12, -4)]

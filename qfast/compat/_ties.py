@@ -9,7 +9,7 @@ _RULES = ("even", "away")
 
 
 def set_fixed_point_ties(rule: str) -> None:
-    """Round fixed-point ties to "even", as QPyTorch does on a CPU, or "away", as its GPU source does."""
+    """Round fixed-point ties to "even", as QPyTorch does on a CPU, or "away", as on a GPU."""
     os.environ[_VARIABLE] = check_choice("tie rule", rule, _RULES)
 
 

@@ -1,7 +1,6 @@
 """Format descriptions: parameters, limits, names and options. Nothing here rounds a number."""
 
 from .accumulators import Accumulator, TensorCore
-from .tensor_cores import GPUS, Summing, check_summing, tensor_core, with_inputs
 from .base import MAX_LISTED_BITS, Format, power_of_two
 from .checks import check_choice, check_int
 from .fixed import Fixed
@@ -23,6 +22,7 @@ from .options import (
 from .posit import Posit
 from .scaled import POWER_OF_TWO_RULES, RULES, TWO_LEVEL_RULES, Scaled
 from .table import Table
+from .tensor_cores import GPUS, Summing, check_summing, tensor_core, with_inputs
 from .text import get_format
 
 # Pickles name the public module, so that the files of this package can move.
@@ -30,6 +30,7 @@ for _family in (Format, Float, Fixed, Posit, Table, Scaled, Accumulator, TensorC
     _family.__module__ = "qref"
 
 __all__ = [
+    "GPUS",
     "MAX_LISTED_BITS",
     "OVERFLOW_RULES",
     "POWER_OF_TWO_RULES",
@@ -37,13 +38,15 @@ __all__ = [
     "RULES",
     "STOCHASTIC_MODES",
     "TWO_LEVEL_RULES",
-    "Accumulator", "GPUS", "Summing", "TensorCore", "check_summing", "tensor_core", "with_inputs",
+    "Accumulator",
     "Fixed",
     "Float",
     "Format",
     "Posit",
     "Scaled",
+    "Summing",
     "Table",
+    "TensorCore",
     "check_axis",
     "check_choice",
     "check_int",
@@ -52,6 +55,7 @@ __all__ = [
     "check_rounding",
     "check_scaling",
     "check_seed",
+    "check_summing",
     "check_unscaled",
     "display_name",
     "format_names",
@@ -59,4 +63,6 @@ __all__ = [
     "overflow_rules",
     "power_of_two",
     "short_name",
+    "tensor_core",
+    "with_inputs",
 ]

@@ -8,7 +8,13 @@ from .checks import check_bool, check_choice, check_int, quote
 from .fixed import Fixed
 from .floating import Float
 from .names import display_name
-from .options import ROUNDING_MODES, STOCHASTIC_MODES, check_overflow, check_rounding, overflow_rules
+from .options import (
+    ROUNDING_MODES,
+    STOCHASTIC_MODES,
+    check_overflow,
+    check_rounding,
+    overflow_rules,
+)
 from .posit import Posit
 from .text import get_format
 
@@ -35,7 +41,13 @@ def _length(name: str, value: Any) -> int | None:
 
 def _describe(value: Any) -> str:
     def plain(x: Any) -> Any:
-        return tuple(map(plain, x)) if isinstance(x, tuple) else display_name(x) if isinstance(x, Format) else x
+        return (
+            tuple(map(plain, x))
+            if isinstance(x, tuple)
+            else display_name(x)
+            if isinstance(x, Format)
+            else x
+        )
 
     parts = (f"{field.name}={plain(getattr(value, field.name))!r}" for field in fields(value))
     return f"{type(value).__name__}({', '.join(parts)})"
@@ -45,8 +57,8 @@ def _describe(value: Any) -> str:
 class Accumulator:
     """Adds products in index order, and rounds each sum once to `fmt`.
 
-    Products are exact, or rounded to `product` in the same mode. With `chunk`, each run of that many
-    is summed from zero, and then the runs' sums are. With `exact`, only the total is rounded.
+    Products are exact, or rounded to `product` in the same mode. With `chunk`, each run of that
+    many is summed from zero, and then the runs' sums are. With `exact`, only the total is rounded.
     """
 
     fmt: Format
@@ -79,7 +91,9 @@ class Accumulator:
         if exact and chunk is not None:
             raise ValueError("exact=True rounds once, so it takes no chunk")
         if overflow == "wrap" and (exact or fmt.bits > _WIDEST_WRAPPING):
-            raise ValueError(f"an accumulator that wraps has {_WIDEST_WRAPPING} bits at most, and is not exact")
+            raise ValueError(
+                f"an accumulator that wraps has {_WIDEST_WRAPPING} bits at most, and is not exact"
+            )
         if overflow == "ignore" and isinstance(fmt, Fixed):
             raise ValueError("a Fixed accumulator cannot ignore overflow. Make it wider")
 
@@ -101,8 +115,9 @@ class TensorCore:
     """Adds `block` products at a time to a running sum.
 
     Products are exact, and are not normalized: one's exponent is the sum of its operands'. The
-    products and the sum are aligned to the largest exponent, truncated to `fraction_bits`, and added
-    exactly. That is rounded to `output` in the mode `rounding`, keeping `output_fraction_bits`.
+    products and the sum are aligned to the largest exponent, truncated to `fraction_bits`, and
+    added exactly. That is rounded to `output` in the mode `rounding`, keeping
+    `output_fraction_bits`.
 
     `inputs` is the operands' format, or a pair. With `promote`, each run of that many products is
     summed from zero, and added to a float32 total with rounding to nearest even.
@@ -137,7 +152,9 @@ class TensorCore:
             fraction_bits=check_int("fraction_bits", fraction_bits, 1, 40),
             output=output,
             rounding=check_choice("tensor core rounding", check_rounding(rounding), deterministic),
-            output_fraction_bits=check_int("output_fraction_bits", kept, min(output.man_bits, 1), output.man_bits),
+            output_fraction_bits=check_int(
+                "output_fraction_bits", kept, min(output.man_bits, 1), output.man_bits
+            ),
             promote=_length("promote", promote),
         )
 

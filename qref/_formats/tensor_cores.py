@@ -20,7 +20,13 @@ GPUS = {
     "h200": _HOPPER | {"fp8": (32, 13)},
     "b200": _HOPPER | {"fp8": (32, 25)},
 }
-_KINDS = {"float16": "float16", "bfloat16": "bfloat16", "tf32": "tf32", "e4m3": "fp8", "e5m2": "fp8"}
+_KINDS = {
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "tf32": "tf32",
+    "e4m3": "fp8",
+    "e5m2": "fp8",
+}
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,13 @@ class AnyInputs:
 Summing = Accumulator | TensorCore | AnyInputs
 
 
-def tensor_core(gpu: str, inputs: Any = None, output: Any = "float32", *, promote: int | None = None) -> Any:
+def tensor_core(
+    gpu: str, inputs: Any = None, output: Any = "float32", *, promote: int | None = None
+) -> Any:
     """The `TensorCore` of a GPU: v100, a100, a2, ada, l40s, h100, h200 or b200.
 
-    `inputs` is a format or a pair. Without it, the formats come from the casts of a `Policy`, or from
-    16-bit operands' dtypes. `output` is float32 or float16.
+    `inputs` is a format or a pair. Without it, the formats come from the casts of a `Policy`, or
+    from 16-bit operands' dtypes. `output` is float32 or float16.
     """
     gpu = check_choice("GPU", gpu.lower() if isinstance(gpu, str) else gpu, GPUS)
     output = display_name(TensorCore(None, 1, 1, output, promote=promote).output)

@@ -79,7 +79,9 @@ def _matmul(process, build, plan, addresses, sizes, key):
     which = struct.unpack(f"={2 * batch}q", ctypes.string_at(addresses[2], 16 * batch))
     counts = [(max(which[::2]) + 1) * rows * length, (max(which[1::2]) + 1) * length * columns + 8]
     counts += [2 * batch, batch * rows * columns]
-    views = [View(address, [count], [8], 8) for address, count in zip(addresses, counts, strict=True)]
+    views = [
+        View(address, [count], [8], 8) for address, count in zip(addresses, counts, strict=True)
+    ]
     message = [b"*", _words(0, len(plan)), plan, _words(*sizes, key), *map(_memory, views)]
     process.stdin.write(b"".join(message))
     process.stdin.flush()

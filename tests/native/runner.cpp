@@ -60,12 +60,16 @@ void serve(const qfast::Kernels& kernels) {
 
 void multiply(const qfast::Kernels& kernels) {
   Memory plan;
-  const int64_t batch = read_word(), rows = read_word(), length = read_word(), columns = read_word();
+  const int64_t batch = read_word(), rows = read_word(), length = read_word(),
+                columns = read_word();
   const uint64_t key = read_word();
   Memory a, b, which, totals;
-  const auto words = [](Memory& memory) { return reinterpret_cast<uint64_t*>(memory.first_element()); };
+  const auto words = [](Memory& memory) {
+    return reinterpret_cast<uint64_t*>(memory.first_element());
+  };
   qfast::matmul(kernels, qfast::read_summing(plan.bytes.data(), plan.bytes.size()),
-                {words(a), words(b), reinterpret_cast<int64_t*>(words(which)), words(totals), batch, rows, length, columns, key});
+                {words(a), words(b), reinterpret_cast<int64_t*>(words(which)), words(totals), batch,
+                 rows, length, columns, key});
   write(totals.bytes);
   std::fflush(stdout);
 }
@@ -79,7 +83,8 @@ int main(int count, char** arguments) {
     if (count == 1) {
       std::puts(build.kernels->name);
     } else if (std::string(arguments[1]) == build.kernels->name) {
-      for (int kind; (kind = std::getchar()) != EOF;) (kind == '*' ? multiply : serve)(*build.kernels);
+      for (int kind; (kind = std::getchar()) != EOF;)
+        (kind == '*' ? multiply : serve)(*build.kernels);
     }
   }
 }

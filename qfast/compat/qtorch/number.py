@@ -26,7 +26,9 @@ class FixedPoint(Number):
         self._cast("nearest")
 
     def _cast(self, rounding: str) -> Cast:
-        return _casts.fixed(self.wl, self.fl, self.clamp, self.symmetric, rounding, fixed_point_mode())
+        return _casts.fixed(
+            self.wl, self.fl, self.clamp, self.symmetric, rounding, fixed_point_mode()
+        )
 
     def __repr__(self) -> str:
         return f"FixedPoint (wl={self.wl}, fl={self.fl})"

@@ -31,7 +31,9 @@ class Posit(Number):
 
     def _round(self, x: Tensor, rounding: str) -> Tensor:
         # The gradient must not go through the scale and back, which would round it.
-        return straight_through(partial(_casts.with_scale, self._cast(rounding), scale=self.scale), x)
+        return straight_through(
+            partial(_casts.with_scale, self._cast(rounding), scale=self.scale), x
+        )
 
     def __repr__(self) -> str:
         return f"Posit (exponent={self.es}, wordlength={self.nsize}, scale={self.scale})"

@@ -1,4 +1,4 @@
-"""Only layers of exactly the listed classes are lowered. Adding one would change published results."""
+"""Only layers of exactly the listed classes are lowered: one more would change known results."""
 
 import copy
 from collections.abc import Sequence
@@ -25,7 +25,13 @@ DICT_LAYERS = _classes("ModuleDict")
 CONV_LAYERS = _classes("Fold Unfold", Conv="123", ConvTranspose="123")
 LINEAR_LAYERS = _classes("Bilinear Linear")
 POOL_LAYERS = _classes(
-    AdaptiveAvgPool="123", AdaptiveMaxPool="123", AvgPool="123", FractionalMaxPool="2", LPPool="12", MaxPool="123", MaxUnpool="123"
+    AdaptiveAvgPool="123",
+    AdaptiveMaxPool="123",
+    AvgPool="123",
+    FractionalMaxPool="2",
+    LPPool="12",
+    MaxPool="123",
+    MaxUnpool="123",
 )
 PAD_LAYERS = _classes(ConstantPad="123", ReflectionPad="12", ReplicationPad="12", ZeroPad="2")
 ACTIVATION_LAYERS = _classes(
@@ -53,8 +59,14 @@ LAYERS_TYPES = {
 
 def _chosen(model: nn.Module, kinds: Sequence[str]) -> set[type[nn.Module]]:
     if not isinstance(model, nn.Module) or isinstance(kinds, str):
-        raise TypeError("give a torch.nn.Module, and a list of layer types such as ['conv', 'linear']")
-    return {cls for kind in kinds for cls in LAYERS_TYPES[check_choice("layer type", kind, list(LAYERS_TYPES))]}
+        raise TypeError(
+            "give a torch.nn.Module, and a list of layer types such as ['conv', 'linear']"
+        )
+    return {
+        cls
+        for kind in kinds
+        for cls in LAYERS_TYPES[check_choice("layer type", kind, list(LAYERS_TYPES))]
+    }
 
 
 class _Lowered:
@@ -112,4 +124,6 @@ def _reached(module: nn.Module) -> list[str]:
     names = list(module._modules)
     if type(module) in SEQUENTIAL_LAYERS:  # as many of the first as there are distinct children
         return names[: len(list(module.children()))]
-    return names if type(module) in DICT_LAYERS else [name for name in names if not name[0].isdigit()]
+    return (
+        names if type(module) in DICT_LAYERS else [name for name in names if not name[0].isdigit()]
+    )

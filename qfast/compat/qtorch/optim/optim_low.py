@@ -18,9 +18,10 @@ _KEY, _VERSION = "qfast_optim_lp", 1
 
 
 class OptimLP(Wrapper):
-    """Rounds gradients, weights, momentum and a wider accumulator of each weight around `optim`'s step.
+    """Rounds gradients, weights, momentum and a wider copy of each weight around `optim`'s step.
 
-    A gradient is multiplied by `grad_scaling` before `grad_quant` rounds it, and not at all without one.
+    A gradient is multiplied by `grad_scaling` before `grad_quant` rounds it, and not at all without
+    one.
     """
 
     def __init__(
@@ -35,13 +36,17 @@ class OptimLP(Wrapper):
         super().__init__(optim)
         if not grad_scaling > 0:
             raise ValueError(f"grad_scaling must be positive, got {grad_scaling}")
-        if not all(callable(f) or f is None for f in (weight_quant, grad_quant, momentum_quant, acc_quant)):
+        if not all(
+            callable(f) or f is None for f in (weight_quant, grad_quant, momentum_quant, acc_quant)
+        ):
             raise TypeError("each *_quant must be a function from a tensor to a tensor, or None")
         self.optim, self.grad_scaling = optim, grad_scaling
         self.weight_quant, self.grad_quant = weight_quant, grad_quant
         self.momentum_quant, self.acc_quant = momentum_quant, acc_quant
         # None stands for all of the state.
-        self.momentum_keys = ["exp_avg", "exp_avg_sq"] if isinstance(optim, torch.optim.Adam) else None
+        self.momentum_keys = (
+            ["exp_avg", "exp_avg_sq"] if isinstance(optim, torch.optim.Adam) else None
+        )
         self.weight_acc: dict[Tensor, Tensor] = {}
         self._given: dict[Tensor, Tensor] = {}  # what each parameter was left as
         self._accumulators()
@@ -81,9 +86,15 @@ class OptimLP(Wrapper):
         """A state from QPyTorch has no accumulators, so they start again from the weights."""
         own = state_dict.get(_KEY, {"version": _VERSION, "accumulators": {}, "weights": {}})
         if own.get("version") != _VERSION:
-            raise ValueError(f"this OptimLP state has version {own.get('version')!r}. Upgrade qfast")
+            raise ValueError(
+                f"this OptimLP state has version {own.get('version')!r}. Upgrade qfast"
+            )
         loaded = [
-            {p: own[name][index].to(p, copy=True) for index, p in self._parameters() if index in own[name]}
+            {
+                p: own[name][index].to(p, copy=True)
+                for index, p in self._parameters()
+                if index in own[name]
+            }
             for name in ("accumulators", "weights")
         ]
         if any(p.shape != tensor.shape for tensors in loaded for p, tensor in tensors.items()):
@@ -104,7 +115,9 @@ class OptimLP(Wrapper):
         for p in self._trainable():
             now = p.detach()
             if p in self._given:
-                self.weight_acc[p] = torch.where(now == self._given[p].to(p), self.weight_acc[p].to(p), now)
+                self.weight_acc[p] = torch.where(
+                    now == self._given[p].to(p), self.weight_acc[p].to(p), now
+                )
             else:
                 self.weight_acc[p] = now.clone()
         return {p: self.weight_acc[p] for p in self._trainable()}

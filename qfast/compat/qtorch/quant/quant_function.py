@@ -1,8 +1,8 @@
-"""The `*_quantize` functions give tensors with no gradient. `quantizer` makes a function that has one."""
+"""The `*_quantize` functions give no gradient. `quantizer` makes a function that does."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,7 +18,12 @@ Hook = Callable[[Tensor], Tensor]
 
 
 def fixed_point_quantize(
-    x: Tensor, wl: int, fl: int, clamp: bool = True, symmetric: bool = False, rounding: str = "stochastic"
+    x: Tensor,
+    wl: int,
+    fl: int,
+    clamp: bool = True,
+    symmetric: bool = False,
+    rounding: str = "stochastic",
 ) -> Tensor:
     return FixedPoint(wl, fl, clamp, symmetric)._round(check_tensor(x).detach(), rounding)
 
@@ -54,7 +59,8 @@ def quantizer(
     return _TwoWays(forward_number, backward_number, *roundings, clamping_grad_zero, backward_hooks)
 
 
-class _TwoWays(NamedTuple):
+@dataclass(frozen=True)
+class _TwoWays:
     forward: Number | None
     backward: Number | None
     forward_rounding: str
@@ -72,7 +78,9 @@ class _TwoWays(NamedTuple):
 
     def _masking(self, cast: Cast, x: Tensor) -> Tensor:
         draws = shared_draws(cast, x)
-        return cast(on_gradient(x, partial(self._gradient, clipped(cast, x, **draws)), False), **draws)
+        return cast(
+            on_gradient(x, partial(self._gradient, clipped(cast, x, **draws)), False), **draws
+        )
 
     def _gradient(self, mask: Tensor | None, gradient: Tensor) -> Tensor:
         assert self.backward is not None

@@ -18,7 +18,9 @@ class Quantizer(torch.nn.Module):
         backward_rounding: str = "stochastic",
     ) -> None:
         super().__init__()
-        self.quantize = quantizer(forward_number, backward_number, forward_rounding, backward_rounding)
+        self.quantize = quantizer(
+            forward_number, backward_number, forward_rounding, backward_rounding
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.quantize(x)

@@ -14,7 +14,21 @@ from ..._casts import check_rounding, check_tensor, with_scale
 from ...qtorch.quant.quant_function import block_quantize, fixed_point_quantize, quantizer
 from ..number import FloatingPoint, Posit
 
-__all__ = ['act_format_quantize', 'block_quantize', 'configurable_table_quantize', 'configurable_table_quantize_geomean', 'configurable_table_quantize_rounding_hint', 'fixed_point_quantize', 'float_quantize', 'new_format_quantize', 'posit_quantize', 'posit_sigmoid', 'posit_tanh', 'posit_tanh_enhanced', 'quantizer']
+__all__ = [
+    "act_format_quantize",
+    "block_quantize",
+    "configurable_table_quantize",
+    "configurable_table_quantize_geomean",
+    "configurable_table_quantize_rounding_hint",
+    "fixed_point_quantize",
+    "float_quantize",
+    "new_format_quantize",
+    "posit_quantize",
+    "posit_sigmoid",
+    "posit_tanh",
+    "posit_tanh_enhanced",
+    "quantizer",
+]
 
 _CORRECTED_ABOVE, _CORRECTION = 0.7583, 0.06795
 
@@ -23,12 +37,16 @@ def float_quantize(x: Tensor, exp: int, man: int, rounding: str = "stochastic") 
     return FloatingPoint(exp, man)._round(_values(x), rounding)
 
 
-def posit_quantize(x: Tensor, nsize: int, es: int, scale: float = 1.0, rounding: str = "nearest") -> Tensor:
+def posit_quantize(
+    x: Tensor, nsize: int, es: int, scale: float = 1.0, rounding: str = "nearest"
+) -> Tensor:
     return Posit(nsize, es, scale)._round(_values(x), rounding)
 
 
-def posit_sigmoid(x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, rounding: str = "nearest") -> Tensor:
-    """The (nsize,0) code with its sign flipped, shifted right by 2. `es`, `scale` and `rounding` are unused."""
+def posit_sigmoid(
+    x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, rounding: str = "nearest"
+) -> Tensor:
+    """The (nsize,0) code, sign flipped and shifted right by 2. The other options are unused."""
     x, nsize = _values(x, rounding), check_int("nsize", nsize, 2, 16)
     largest = 2.0 ** (nsize - 2)
     codes = encode(x.clamp(-largest, largest), f"posit({nsize},0)", check=False).to(torch.int32)
@@ -36,11 +54,15 @@ def posit_sigmoid(x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, roundi
     return decode(shifted, "posit(16,0)", x.dtype, check=False).masked_fill_(x.isnan(), torch.nan)
 
 
-def posit_tanh(x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, rounding: str = "nearest") -> Tensor:
+def posit_tanh(
+    x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, rounding: str = "nearest"
+) -> Tensor:
     return 2 * posit_sigmoid(2 * _values(x), nsize, rounding=rounding) - 1
 
 
-def posit_tanh_enhanced(x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, rounding: str = "nearest") -> Tensor:
+def posit_tanh_enhanced(
+    x: Tensor, nsize: int, es: int = 0, scale: float = 1.0, rounding: str = "nearest"
+) -> Tensor:
     """`posit_tanh`, with its outer parts moved toward the true function."""
     y = posit_tanh(x, nsize, rounding=rounding)
     return torch.where(y.abs() > _CORRECTED_ABOVE, y + _CORRECTION * y.sign(), y).clamp_(-1, 1)
@@ -68,14 +90,19 @@ def configurable_table_quantize_rounding_hint(
     x: Tensor, table_lookup: Tensor, rounding_hint: Tensor, scale: float = 1.0
 ) -> Tensor:
     """Each magnitude goes to the last entry whose hint it exceeds, or to zero."""
-    table, hints = _tables.entries("table_lookup", table_lookup), _tables.entries("rounding_hint", rounding_hint)
+    table, hints = (
+        _tables.entries("table_lookup", table_lookup),
+        _tables.entries("rounding_hint", rounding_hint),
+    )
     if len(hints) < len(table):
         raise ValueError(f"rounding_hint has {len(hints)} entries, and the table {len(table)}")
     lookup = partial(_tables.by_hints, table, hints[: len(table)])
     return with_scale(partial(_tables.by_magnitude, lookup), _values(x), scale)
 
 
-def configurable_table_quantize_geomean(x: Tensor, table_lookup: Tensor, scale: float = 1.0) -> Tensor:
+def configurable_table_quantize_geomean(
+    x: Tensor, table_lookup: Tensor, scale: float = 1.0
+) -> Tensor:
     """The hints are 0.0001, and then the geometric means of neighbouring entries."""
     table = _tables.entries("table_lookup", table_lookup)
     hints = torch.cat([table.new_tensor([0.0001]), (table[1:] * table[:-1]).sqrt()])
