@@ -3,6 +3,7 @@
 Usage: build_cuda.py CMAKE BUILD_FOLDER OUTPUT_FOLDER [CMAKE_OPTION]...
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -23,21 +24,23 @@ def build(cmake: str, folder: str, output: str, *options: str) -> str | None:
     nvcc = cuda_toolkit.system_nvcc() or cuda_toolkit.packaged_nvcc()
     if nvcc is None:
         return "nvcc was not found"
-    # nvcc looks for its libraries in lib64, and NVIDIA's Python packages have them in lib.
-    libraries = Path(nvcc).resolve().parent.parent / "lib"
     definitions = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_CUDA_COMPILER": nvcc,
         "CMAKE_CUDA_ARCHITECTURES": cuda_toolkit.architectures(),
         "Python_EXECUTABLE": sys.executable,
     }
+    environment = dict(os.environ)
     if nvcc == cuda_toolkit.packaged_nvcc():
-        definitions["CMAKE_CUDA_FLAGS_INIT"] = f'-L"{libraries}"'
+        # nvcc looks for its libraries in lib64, and NVIDIA's Python packages have them in lib.
+        # A CMake flag would not do, since the user's CUDAFLAGS replace those of its first test.
+        folders = [str(Path(nvcc).resolve().parent.parent / "lib"), os.environ.get("LIBRARY_PATH")]
+        environment["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     configure = ["-S", str(_SOURCE), "-B", folder, *options]
     configure += [f"-D{name}={value}" for name, value in definitions.items()]
     compile_all = ["--build", folder, "--config", "Release"]
     for step in (configure, compile_all, ["--install", folder, "--prefix", output]):
-        if subprocess.run([cmake, *step], check=False).returncode:
+        if subprocess.run([cmake, *step], env=environment, check=False).returncode:
             return f"their build with {nvcc} failed"
     return None
 

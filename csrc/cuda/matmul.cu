@@ -7,7 +7,7 @@
 namespace qfast::gpu {
 namespace {
 
-struct Product {
+struct MatmulArguments {
   Summing summing;
   Matrices matrices;
   const uint64_t* key;  // takes the place of the matrices' own
@@ -23,7 +23,7 @@ QFAST_CALLED uint64_t stand_in_for(uint64_t head, uint64_t tail, uint32_t word,
 
 class Element {
  public:
-  QFAST_DEVICE Element(const Product& job, int64_t index)
+  QFAST_DEVICE Element(const MatmulArguments& job, int64_t index)
       : job_(job), index_(index), start_(job.matrices.start(index)) {}
 
   QFAST_DEVICE int vectors() const { return 1; }
@@ -47,7 +47,7 @@ class Element {
   }
 
  private:
-  const Product& job_;
+  const MatmulArguments& job_;
   const int64_t index_;
   const Matrices::Start start_;
   uint32_t word_ = 0;
@@ -55,7 +55,7 @@ class Element {
 
 // A quire is indexed as the kernel runs, so it lives in local memory and has a kernel of its own.
 template <bool exact>
-__global__ __launch_bounds__(threads, 2) void matmul_kernel(const Product __grid_constant__ job) {
+__global__ __launch_bounds__(threads, 2) void matmul_kernel(const MatmulArguments __grid_constant__ job) {
   const int64_t index = thread_index();
   if (index >= job.matrices.count()) return;
   Element element(job, index);
@@ -75,7 +75,7 @@ __global__ __launch_bounds__(threads, 2) void matmul_kernel(const Product __grid
 void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key,
             cudaStream_t stream) {
   launch(summing.exact ? matmul_kernel<true> : matmul_kernel<false>, matrices.count(),
-         Product{summing, matrices, key}, stream);
+         MatmulArguments{summing, matrices, key}, stream);
 }
 
 }  // namespace qfast::gpu
