@@ -1,19 +1,26 @@
 """`qfast bench`."""
 
+import time
 from argparse import Namespace
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
-import torch
-
-import qfast
 from qfast._backends import CPU, backend_for, cuda_unavailable
-from qfast._info import installed_version, processor
+from qfast._dtypes import dtype_name
+from qfast._files import check_outputs
+from qfast._reports.documents import new_document, write
 from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
 from qref._formats import check_int
 
+from .calls import SEED
+from .compare import Baseline
 from .launch import measure
+from .page import page
+from .peers import COMPILING
 from .report import print_report
-from .rows import COMPILING_PEERS, Row, rows
+from .row import Row
+from .rows import rows
 from .settings import Outcome
 
 
@@ -21,45 +28,98 @@ def main(arguments: Namespace) -> int:
     with checking_usage():
         threads = check_int("--threads", arguments.threads, 1, 1024)
         backend = backend_for(CPU)
-    if not (find_spec("pytest") and find_spec("pytest_benchmark")):
+    check_outputs(json=arguments.json, html=arguments.html)
+    needed = ["pytest", "pytest_benchmark", *(["matplotlib"] if arguments.html else [])]
+    if not all(map(find_spec, needed)):
         raise UsageError("`qfast bench` needs the `bench` extra: pip install '.[bench]'")
+    chosen = _chosen(arguments)
+    entries = [_entry(row, threads, _excuse(row, arguments.quick)) for row in chosen]
+    baseline = (
+        Baseline(arguments.compare, arguments.tolerance, entries) if arguments.compare else None
+    )
 
-    chosen = [row for row in rows(arguments.quick) if arguments.device in (None, row.device)]
+    start = time.perf_counter()
+    with progress_bar() as show:
+        waiting = [
+            row for row, entry in zip(chosen, entries, strict=True) if entry["status"] is None
+        ]
+        outcomes = _measure(waiting, arguments, show)
+        entries = [
+            _entry(row, threads, outcomes[row.id]) if row.id in outcomes else entry
+            for row, entry in zip(chosen, entries, strict=True)
+        ]
+        if baseline:
+            # A slow spell passes, and a regression does not.
+            suspects = {row.id: i for i, row in enumerate(chosen) if baseline.regressed(entries[i])}
+            for name, outcome in _measure(
+                [chosen[i] for i in suspects.values()], arguments, show
+            ).items():
+                again = _entry(chosen[suspects[name]], threads, outcome)
+                if again["status"] == "timed" and not baseline.regressed(again):
+                    entries[suspects[name]] = again
+
+    document = new_document("bench", SEED, dict.fromkeys(row.peer for row in waiting if row.peer))
+    document |= {"backend": backend, "threads": threads, "quick": arguments.quick}
+    document |= {"seconds": round(time.perf_counter() - start, 1), "rows": entries}
+    document["comparison"] = baseline.comparison(document) if baseline else None
+    try:
+        print_report(results_console(), document)
+    finally:
+        write(document, arguments, page)
+    # A missed target or a broken peer is a finding. A row of qfast's own that fails is a failure.
+    broken = any(entry["status"] == "broken" and not entry["peer"] for entry in entries)
+    return int(broken or bool(baseline and document["comparison"]["regressions"]))
+
+
+def _chosen(arguments: Namespace) -> list[Row]:
+    every = rows(arguments.quick, arguments.threads)
+    chosen = [row for row in every if arguments.device in (None, row.device)]
     if not chosen:
         raise UsageError(f"the CUDA backend is not usable here: {cuda_unavailable()}")
     chosen = [row for row in chosen if arguments.rows.lower() in row.id.lower()]
     if not chosen:
         raise UsageError(f"no row has {arguments.rows!r} in its section or name")
-    outcomes: dict[str, Outcome] = {row.id: _excuse(row, arguments.quick) for row in chosen}
-    runnable = [row for row in chosen if outcomes[row.id] is None]
-    done = 0
-    with progress_bar() as show:
-        for process in dict.fromkeys(row.process for row in runnable):
-            ids = [row.id for row in runnable if row.process == process]
+    return chosen
 
-            def progress(row: str, index: int, before: int = done) -> None:
-                show(row, before + index, len(runnable))
 
-            for row, outcome in measure(ids, arguments.quick, threads, progress).items():
-                outcomes[row] = outcome if isinstance(outcome, dict) else f"broken: {outcome}"
-            done += len(ids)
+def _measure(
+    chosen: list[Row], arguments: Namespace, show: Callable[[str, int, int], None]
+) -> dict[str, Outcome]:
+    outcomes: dict[str, Outcome] = {}
+    for process in dict.fromkeys(row.process for row in chosen):
+        ids = [row.id for row in chosen if row.process == process]
 
-    console = results_console()
-    console.print(f"qfast {qfast.__version__} on {backend}, threads: {threads}, {processor()}")
-    if any(row.device == "cuda" for row in chosen):
-        console.print(f"GPU: {torch.cuda.get_device_name()}")
-    peers = dict.fromkeys(row.peer for row in runnable if row.peer and row.peer != "torch")
-    versions = [f"{peer} {installed_version(peer) or ''}".strip() for peer in peers]
-    console.print(", ".join([f"torch {torch.__version__}", *versions]))
-    print_report(console, chosen, outcomes)
-    # A missed target or a broken peer is a finding. A row of qfast's own that fails is a failure.
-    return int(any(not row.peer and isinstance(outcomes[row.id], str) for row in chosen))
+        def progress(row: str, index: int) -> None:
+            show(row, len(outcomes) + index, len(chosen))
+
+        for row, outcome in measure(ids, arguments.quick, arguments.threads, progress).items():
+            outcomes[row] = outcome if isinstance(outcome, dict) else f"broken: {outcome}"
+    return outcomes
 
 
 def _excuse(row: Row, quick: bool) -> str | None:
     """Why a row will not run."""
     if row.peer and not find_spec(row.peer):
         return "missing: not installed"
-    if quick and row.peer in COMPILING_PEERS:
+    if quick and row.peer in COMPILING:
         return "skipped: it compiles at import, which --quick does not wait for"
     return None
+
+
+def _entry(row: Row, threads: int, outcome: Outcome) -> dict[str, Any]:
+    """A row as the report stores it."""
+    entry = {
+        name: getattr(row, name)
+        for name in ("section", "name", "peer", "device", "elements", "series")
+    }
+    entry |= {"dtype": dtype_name(row.dtype), "threads": row.threads or threads}
+    entry |= {"bytes": 2 * row.elements * row.dtype.itemsize if row.streams else None}
+    entry |= {
+        "versus": row.versus.name,
+        "at_most": row.versus.at_most,
+        "at_least": row.versus.at_least,
+    }
+    if isinstance(outcome, dict):
+        return entry | {"status": "timed", "met": row.versus.met(outcome["ratio"])} | outcome
+    status, _, reason = (outcome or "").partition(": ")
+    return entry | {"status": status or None, "reason": reason}

@@ -1,7 +1,6 @@
 """Runs rows in a child process, where a peer can hang or crash and take nothing else with it."""
 
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -10,12 +9,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from qfast._processes import stop
+
 from .settings import Outcome, Settings
 
 # Long enough for a peer to compile on a slow machine.
 ROW_TIMEOUT_SECONDS = 300.0
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 
 
 def measure(
@@ -30,7 +31,7 @@ def measure(
             try:
                 ending = _watch(child, settings, progress)
             finally:
-                _stop(child)
+                stop(child)
         outcomes = settings.outcomes()
         if not outcomes:
             ending += ": " + " ".join(output.read_text("utf-8", "replace").splitlines()[-3:])
@@ -82,12 +83,3 @@ def _watch(
             progress(seen[index], index)
             started, deadline = len(seen), time.monotonic() + ROW_TIMEOUT_SECONDS
     return f"no answer in {ROW_TIMEOUT_SECONDS:.0f} s"
-
-
-def _stop(child: "subprocess.Popen[bytes]") -> None:
-    if child.poll() is None:
-        if sys.platform == "win32":
-            child.kill()
-        else:
-            os.killpg(child.pid, signal.SIGKILL)  # and the compilers that it started
-    child.wait()

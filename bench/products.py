@@ -7,7 +7,9 @@ from torch import Tensor
 
 import qfast
 
-from .work import Call, Work, square
+from . import checks
+from .calls import Call, Work
+from .work import square
 
 
 def _operands(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,13 +19,13 @@ def _operands(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def torch_mm(x: Tensor, out: Tensor) -> Call:
     a, b = _operands(x)
-    return lambda: torch.mm(a, b)
+    return Call(lambda: torch.mm(a, b))
 
 
 def ours(accumulator: Any, inputs: str = "float16") -> Work:
     def prepare(x: Tensor, out: Tensor) -> Call:
         a, b = (qfast.quantize(operand, inputs) for operand in _operands(x))
-        return lambda: qfast.matmul(a, b, accumulator)
+        return Call(lambda: qfast.matmul(a, b, accumulator), checks.multiplied(a, b, accumulator))
 
     return prepare
 
@@ -41,4 +43,8 @@ def mmasim_h100(x: Tensor, out: Tensor) -> Call:
             total = instruction(left, right, total)
         return total
 
-    return lambda: [tile(rows, columns) for rows in a.split(64) for columns in b.split(128, 1)]
+    def product() -> Tensor:
+        tiles = [[tile(rows, columns) for columns in b.split(128, 1)] for rows in a.split(64)]
+        return torch.cat([torch.cat(row, 1) for row in tiles])
+
+    return Call(product, checks.multiplied(a, b, qfast.tensor_core("h100", "float16")))

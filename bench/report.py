@@ -1,60 +1,100 @@
-"""The speed report, for a terminal."""
+"""The speed report, in words."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 from rich.console import Console
 
+from qfast._reports.documents import Document
 from qfast._terminal import new_table
 
-from .rows import Row, Versus
-from .settings import Outcome
+Entry = dict[str, Any]
+
+HEADINGS = (">ns/element", ">GB/s", ">x copy", ">Ratio", ">Spread", "to", "Check", "Target")
+LEGEND = (
+    "GB/s counts one read and one write. A ratio is the row's time over the other's: the median of "
+    "the rounds. Its spread is half the distance between their quartiles. Check compares a sample "
+    "of the result with qref's, bit for bit."
+)
 
 _LONGEST_REASON = 300
 
 
-def print_report(console: Console, rows: Sequence[Row], outcomes: dict[str, Outcome]) -> None:
-    verdicts, reasons = [], defaultdict(list)
-    for section, members in groupby(rows, lambda row: row.section):
-        table = new_table(section, ">ns/element", ">GB/s", ">x copy", ">Ratio", "to", "Target")
-        for row in members:
-            figures = outcomes[row.id]
-            if not isinstance(figures, dict):
-                status, _, reason = str(figures).partition(": ")
-                reasons[status, reason[:_LONGEST_REASON]].append(row.peer or row.id)
-                table.add_row(row.name, *"-----", status, style="yellow")
-                continue
-            met = row.versus.met(figures["versus"])
-            verdicts.append(met)
-            table.add_row(
-                row.name,
-                *_speeds(row, figures),
-                f"{figures['versus']:.2f}",
-                row.versus.name,
-                _target(row.versus, met),
-                style="red" if met is False else None,
+def print_report(console: Console, document: Document) -> None:
+    machine, versions = document["machine"], document["versions"]
+    console.print(
+        f"qfast on {document['backend']}, threads: {document['threads']}, {machine['processor']}"
+    )
+    if machine["gpu"]:
+        console.print(f"GPU: {machine['gpu']}")
+    console.print(", ".join(f"{name} {version}" for name, version in versions.items()))
+    for section, entries in sections(document):
+        table = new_table(section, *HEADINGS)
+        for entry in entries:
+            style = (
+                "yellow" if entry["status"] != "timed" else "red" if entry["met"] is False else None
             )
+            table.add_row(entry["name"], *cells(entry), style=style)
         console.print()
         console.print(table)
     console.print(
-        "\nGB/s counts one read and one write. A ratio is the row's time over the other's."
+        "", LEGEND, *excuses(document), verdict(document), *comparison(document), sep="\n"
     )
-    for (status, reason), names in reasons.items():
-        console.print(f"{', '.join(dict.fromkeys(names))}: {status}: {reason}")
-    console.print(f"Targets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
 
 
-def _speeds(row: Row, figures: dict[str, float]) -> list[str]:
-    seconds = figures["seconds"]
-    if not row.streams:
-        return [f"{seconds * 1e3:.2f} ms", "", ""]
-    bandwidth = 2 * row.elements * row.dtype.itemsize / seconds / 1e9
-    return [f"{seconds / row.elements * 1e9:.3f}", f"{bandwidth:.2f}", f"{figures['copy']:.2f}"]
+def sections(document: Document) -> list[tuple[str, list[Entry]]]:
+    grouped = groupby(document["rows"], lambda entry: entry["section"])
+    return [(section, list(entries)) for section, entries in grouped]
 
 
-def _target(versus: Versus, met: bool | None) -> str:
-    if met is None:
-        return ""
-    bound = f"<= {versus.at_most:.3g}" if versus.at_most else f">= {versus.at_least}"
-    return f"{bound} {'met' if met else 'MISSED'}"
+def cells(entry: Entry) -> list[str]:
+    if entry["status"] != "timed":
+        return [*"-------", entry["status"]]
+    seconds, ratio, (low, high) = entry["seconds"], entry["ratio"], entry["ratio_quartiles"]
+    speeds = [f"{seconds * 1e3:.2f} ms", "", ""]
+    if entry["bytes"]:
+        each, bandwidth = seconds / entry["elements"] * 1e9, entry["bytes"] / seconds / 1e9
+        speeds = [f"{each:.3f}", f"{bandwidth:.2f}", f"{entry['copy_ratio']:.2f}"]
+    check = f"{entry['differing']} of {entry['checked']} differ" if entry["differing"] else "ok"
+    target = ""
+    if entry["met"] is not None:
+        bound = f"<= {entry['at_most']:.3g}" if entry["at_most"] else f">= {entry['at_least']}"
+        target = f"{bound} {'met' if entry['met'] else 'MISSED'}"
+    figure = f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.3f}"
+    return [*speeds, figure, f"{(high - low) / 2 / ratio:.0%}", entry["versus"], check, target]
+
+
+def excuses(document: Document) -> list[str]:
+    """Why rows have no figures."""
+    reasons = defaultdict(list)
+    for entry in document["rows"]:
+        if entry["status"] != "timed":
+            who = entry["peer"] or f"{entry['section']}: {entry['name']}"
+            reasons[entry["status"], entry["reason"][:_LONGEST_REASON]].append(who)
+    return [
+        f"{', '.join(dict.fromkeys(names))}: {status}: {reason}"
+        for (status, reason), names in reasons.items()
+    ]
+
+
+def verdict(document: Document) -> str:
+    verdicts = [entry.get("met") for entry in document["rows"]]
+    return f"Targets: {verdicts.count(True)} met, {verdicts.count(False)} missed."
+
+
+def comparison(document: Document) -> list[str]:
+    if not (found := document["comparison"]):
+        return []
+    lines = [
+        f"REGRESSION: {r['row']}: {r['old']:.3g} x {r['versus']} became {r['new']:.3g}, "
+        f"so qfast is {r['slowdown'] - 1:.0%} slower"
+        for r in found["regressions"]
+    ]
+    lines.append(
+        f"Against {found['file']}: {len(lines)} of {found['compared']} rows are more than "
+        f"{found['tolerance']:.0%} worse, measured twice."
+    )
+    if not found["same_machine"]:
+        lines.append("That report is from another processor or backend.")
+    return lines

@@ -1,75 +1,41 @@
 """What is timed, and the targets. The targets are for 2 threads."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import qfast
 
-from . import products, training, work
-from .work import Work, ours
+from . import peers, products, surveys, training, work
+from .calls import Work
+from .row import Row, Versus
+from .work import ours
 
 HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
-
-# Each compiles at import, and their extensions share a name, so each gets a process of its own.
-COMPILING_PEERS = ("qtorch", "qtorch_plus")
 
 _FAMILIES = ("e4m3", "fixed(8,4)", "posit8")
 
 
-@dataclass(frozen=True)
-class Versus:
-    """What a row's time is divided by, and the bound on that ratio. It runs on float32."""
-
-    name: str
-    work: Work
-    at_most: float | None = None
-    at_least: float | None = None
-
-    def met(self, ratio: float) -> bool | None:
-        if self.at_most is not None:
-            return ratio <= self.at_most
-        return None if self.at_least is None else ratio >= self.at_least
-
-
-@dataclass(frozen=True)
-class Row:
-    section: str
-    name: str
-    work: Work
-    elements: int
-    versus: Versus
-    dtype: torch.dtype = torch.float32
-    peer: str | None = None  # the package that it needs
-    device: str = "cpu"
-    threads: int | None = None  # if its target is for another number than the run's
-    streams: bool = True  # whether it reads and writes each element once, as a copy does
-
-    @property
-    def id(self) -> str:
-        return f"{self.section}: {self.name}"
-
-    @property
-    def process(self) -> str:
-        return self.peer if self.peer in COMPILING_PEERS else "main"
-
-
-def rows(quick: bool) -> list[Row]:
+def rows(quick: bool, threads: int = 2) -> list[Row]:
     return [
         *_modes(quick),
         *_dtypes(quick),
         *_scaled(quick),
         *_allocating(),
+        *surveys.layouts(quick),
         *_peers(),
         *_scaled_peers(),
         *_codes(),
         *_portable(),
+        *surveys.halves(),
+        *surveys.formats(quick, threads),
+        *surveys.layers(quick),
         *_training(),
         *_products(quick),
         *_small(),
-        *(gpu_rows(quick) if "cuda" in qfast.backends() else ()),
+        *surveys.sizes(quick, "cpu"),
+        *((*gpu_rows(quick), *surveys.sizes(True, "cuda")) if "cuda" in qfast.backends() else ()),
     ]
 
 
@@ -87,7 +53,7 @@ def _dtypes(quick: bool) -> Iterator[Row]:
             run = ours(fmt, mode, allocates=False)
             for dtype, bound in ((torch.float16, 1), (torch.bfloat16, 1), (torch.float64, 3)):
                 name = f"{fmt} {mode}, {str(dtype).removeprefix('torch.')}"
-                versus = Versus("float32", run, at_most=bound)
+                versus = Versus("float32", run, at_most=bound, dtype=torch.float32)
                 yield Row("2^24 other dtypes, out=", name, run, LARGE, versus, dtype)
 
 
@@ -120,13 +86,12 @@ def _scaled(quick: bool) -> Iterator[Row]:
 
 def _scaled_peers() -> Iterator[Row]:
     section = "1024 x 1024 float32, allocating"
-    for fmt, theirs, times in (
-        ("mxfp4", work.torchao_mxfp4, 50),
-        ("nvfp4", work.torchao_nvfp4, 40),
-    ):
+    for fmt, times in (("mxfp4", 50), ("nvfp4", 40)):
         yield Row(section, f"qfast {fmt}", ours(fmt), MEDIUM, Versus("clone", work.clone))
         versus = Versus("qfast", ours(fmt), at_least=times)
-        yield Row(section, f"torchao {fmt}", theirs, MEDIUM, versus, peer="torchao")
+        yield Row(
+            section, f"torchao {fmt}", peers.torchao_round_trip(fmt), MEDIUM, versus, peer="torchao"
+        )
 
 
 def _codes() -> Iterator[Row]:
@@ -158,20 +123,12 @@ def _peers() -> Iterator[Row]:
 
     for name, run in (("e4m3", nearest), ("e4m3 stochastic", stochastic), ("posit(8,1)", posit)):
         yield Row(section, f"qfast {name}", run, MEDIUM, Versus("clone", work.clone))
-    yield peer("torch", "e4m3 round trip", work.torch_round_trip, nearest, 10)
-    yield peer("ml_dtypes", "e4m3 round trip", work.ml_dtypes_round_trip, nearest)
-    yield peer("gfloat", "e4m3", work.gfloat_round, nearest)
-    for package in COMPILING_PEERS:
+    yield peer("torch", "e4m3 round trip", peers.torch_round_trip("e4m3"), nearest, 10)
+    for package in peers.COMPILING:
         for mode, mine, times in (("nearest", nearest, 30), ("stochastic", stochastic, 60)):
-            theirs = work.qpytorch(package, "float_quantize", 4, 3, rounding=mode)
+            theirs = peers.qpytorch(package, "e4m3", mode)
             yield peer(package, f"(4,3) {mode}", theirs, mine, times)
-    yield peer(
-        "qtorch_plus",
-        "posit(8,1)",
-        work.qpytorch("qtorch_plus", "posit_quantize", 8, 1),
-        posit,
-        100,
-    )
+    yield peer("qtorch_plus", "posit(8,1)", peers.qpytorch("qtorch_plus", "posit(8,1)"), posit, 100)
 
 
 def _products(quick: bool) -> Iterator[Row]:
@@ -192,13 +149,17 @@ def _products(quick: bool) -> Iterator[Row]:
 
 
 def _training() -> Iterator[Row]:
-    for name, setup, bound in (
-        ("FP8, by simulate", training.simulated_fp8, 1.3),
-        ("FP8, by quantizers", training.hand_placed_fp8, None),
-        ("MXFP8 operands, by simulate", training.simulated_mxfp8, None),
+    for name, step, bound in (
+        ("FP8, by simulate", training.step(training.simulated_fp8), 1.3),
+        ("FP8, by quantizers", training.step(training.hand_placed_fp8), None),
+        (
+            "MXFP8 operands, by simulate",
+            training.step(training.simulated_mxfp8, training.multiplies_in_mxfp8),
+            None,
+        ),
     ):
         versus = Versus("float32", training.step(training.in_float32), bound)
-        section, step = "A training step, one thread", training.step(setup)
+        section = "A training step, one thread"
         yield Row(section, name, step, training.PIXELS, versus, threads=1, streams=False)
 
 
@@ -208,7 +169,7 @@ def _portable() -> Iterator[Row]:
     for fmt, mode in (("e4m3", "nearest_even"), ("e4m3", "stochastic"), ("mxfp4", "nearest_even")):
         run = work.on_backend("portable", ours(fmt, mode))
         yield Row(section, f"{fmt} {mode}", run, MEDIUM, Versus("compiled", ours(fmt, mode)))
-    theirs = work.qpytorch("qtorch", "float_quantize", 4, 3, rounding="nearest")
+    theirs = peers.qpytorch("qtorch", "e4m3")
     versus = Versus("portable", nearest, at_least=1)
     yield Row(section, "qtorch nearest", theirs, MEDIUM, versus, peer="qtorch")
 
@@ -235,5 +196,5 @@ def gpu_rows(quick: bool) -> Iterator[Row]:
 
 
 def _small() -> Iterator[Row]:
-    versus = Versus("torch", work.torch_round_trip, at_most=1.5)
+    versus = Versus("torch", peers.torch_round_trip("e4m3"), at_most=1.5)
     yield Row("64 float32, allocating", "e4m3 nearest_even", ours("e4m3"), SMALL, versus)

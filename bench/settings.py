@@ -4,11 +4,12 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 _VARIABLE = "QFAST_BENCH_SETTINGS"
 
 # A row's figures, or why there are none, or None while it runs.
-Outcome = dict[str, float] | str | None
+Outcome = dict[str, Any] | str | None
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Settings:
     @property
     def rounds(self) -> int:
         return 11 if self.quick else 41
+
+    @property
+    def row_seconds(self) -> float:
+        """A row that would take longer gets fewer rounds."""
+        return 0.4 if self.quick else 1.5
 
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}

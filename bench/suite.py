@@ -6,35 +6,42 @@ is the median of the rounds' ratios.
 
 import statistics
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import pytest
 import torch
 
 from . import work
-from .rows import Row, rows
-from .settings import Settings
+from .calls import SEED, Call
+from .row import Row
+from .rows import rows
+from .settings import Outcome, Settings
 
 _SETTINGS = Settings.from_environment()
 
 # A short call is repeated until a round of it lasts this long. A GPU's round is longer, since
 # it starts from an empty queue.
 _ROUND_SECONDS = {"cpu": 0.002, "cuda": 0.02}
+_FEWEST_ROUNDS = 5
 
 
-@cache
+@lru_cache(maxsize=4)
 def _tensors(elements: int, dtype: torch.dtype, device: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Normally distributed inputs, and an output whose pages are resident."""
-    x = torch.randn(elements, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    x = torch.randn(elements, generator=torch.Generator().manual_seed(SEED)).to(device, dtype)
     return x, torch.zeros_like(x)
 
 
 class _Timed:
-    def __init__(self, call: work.Call, device: str) -> None:
+    def __init__(self, call: Callable[[], Any], device: str) -> None:
         self._call, self._device, self.repeats = call, device, 1
         self.seconds()  # the first call may import, derive constants or fault pages in
-        self.repeats = max(round(_ROUND_SECONDS[device] / min(self.seconds(), self.seconds())), 1)
+        once = self.seconds()
+        once = min(once, self.seconds()) if once < _ROUND_SECONDS[device] else once
+        self.repeats = max(round(_ROUND_SECONDS[device] / once), 1)
+        self.round_seconds = once * self.repeats
 
     def run(self) -> None:
         call = self._call
@@ -51,7 +58,7 @@ class _Timed:
 
 @pytest.mark.parametrize(
     "row",
-    [row for row in rows(_SETTINGS.quick) if row.id in _SETTINGS.rows],
+    [row for row in rows(_SETTINGS.quick, _SETTINGS.threads) if row.id in _SETTINGS.rows],
     ids=lambda row: row.id,
 )
 def test_row(benchmark: Any, row: Row) -> None:
@@ -63,25 +70,54 @@ def test_row(benchmark: Any, row: Row) -> None:
         raise
 
 
-def _measure(benchmark: Any, row: Row) -> dict[str, float]:
+def _measure(benchmark: Any, row: Row) -> Outcome:
     torch.set_num_threads(row.threads or _SETTINGS.threads)
-    own, float32 = (
-        _tensors(row.elements, dtype, row.device) for dtype in (row.dtype, torch.float32)
-    )
-    subject = _Timed(row.work(*own), row.device)
-    rivals = {"copy": _Timed(work.copy(*own), row.device)}
-    if row.versus.work is not work.copy:
-        rivals["versus"] = _Timed(row.versus.work(*float32), row.device)
+    x, out = _tensors(row.elements, row.dtype, row.device)
+    call = row.work(x, out)
+    checked, wrong = _check(call, out)
+    # A peer's differences are a finding. There is no point in timing a wrong result of our own.
+    if wrong and not row.peer:
+        return f"its result differs from qref's in {wrong} of {checked} sampled elements"
+
+    subject = _Timed(call.run, row.device)
+    theirs = _tensors(row.elements, row.versus.dtype or row.dtype, row.device)
+    rivals = {"ratio": _Timed(row.versus.work(*theirs).run, row.device)}
+    if row.streams and row.versus.work is not work.copy:
+        rivals = {"copy": _Timed(work.copy(x, out).run, row.device)} | rivals
     times: dict[str, list[float]] = {name: [] for name in rivals}
 
     def time_rivals() -> None:
         for name, rival in rivals.items():
             times[name].append(rival.seconds())
 
-    benchmark.pedantic(subject.run, setup=time_rivals, rounds=_SETTINGS.rounds)
+    # A row with a target gets five times as long.
+    each = sum(timed.round_seconds for timed in (subject, *rivals.values()))
+    allowed = _SETTINGS.row_seconds * (1 if row.versus.met(1) is None else 5) / each
+    rounds = max(min(_SETTINGS.rounds, int(allowed)), _FEWEST_ROUNDS)
+    benchmark.pedantic(subject.run, setup=time_rivals, rounds=rounds)
     seconds = [total / subject.repeats for total in benchmark.stats.stats.data]
-    figures = {
-        name: statistics.median(mine / theirs for mine, theirs in zip(seconds, series, strict=True))
+    ratios = {
+        name: [mine / other for mine, other in zip(seconds, series, strict=True)]
         for name, series in times.items()
     }
-    return {"seconds": statistics.median(seconds), "versus": figures["copy"]} | figures
+    low, ratio, high = statistics.quantiles(ratios["ratio"], method="inclusive")
+    to_copy = "copy" if "copy" in times else "ratio"
+    return {
+        "seconds": statistics.median(seconds),
+        "ratio": ratio,
+        "ratio_quartiles": [low, high],
+        "copy_seconds": statistics.median(times[to_copy]) if row.streams else None,
+        "copy_ratio": statistics.median(ratios[to_copy]) if row.streams else None,
+        "rounds": rounds,
+        "checked": checked,
+        "differing": wrong,
+    }
+
+
+def _check(call: Call, out: torch.Tensor) -> tuple[int, int]:
+    """How many elements were compared with qref's, and how many differ."""
+    assert call.check is not None
+    out.fill_(torch.nan)  # what an earlier row left there must not pass for this one's result
+    torch.manual_seed(SEED)
+    right = call.check(call.run())
+    return right.size, int((~right).sum())

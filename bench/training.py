@@ -1,13 +1,18 @@
 """A training step of the small convolutional network in examples/, on random images of 28 x 28."""
 
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import qfast
+import qref
+from qfast.conformance.reference import same_bits
 
-from .work import Call, Work
+from . import checks
+from .calls import Agreement, Call, Work
 
 BATCH = 64
 PIXELS = BATCH * 28 * 28
@@ -45,7 +50,22 @@ def simulated_mxfp8(
     return optimizer
 
 
-def step(setup: Setup) -> Work:
+def in_e5m2(model: nn.Sequential, outputs: Tensor) -> Agreement:
+    """The outputs and the updated weights are."""
+    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    return np.concatenate(list(map(checks.values_of("e5m2"), [outputs, *weights])))
+
+
+@torch.no_grad()
+def multiplies_in_mxfp8(model: nn.Sequential, outputs: Tensor) -> Agreement:
+    """The last layer does. Its result for rows of the identity is its rounded weight."""
+    head: Any = model[-1]
+    weight = torch.from_numpy(qref.quantize(head.weight.numpy(), "mxfp8"))
+    expected = (weight.T + head.bias).double().numpy()
+    return same_bits(expected, head(torch.eye(head.in_features)).double().numpy()).ravel()
+
+
+def step(setup: Setup, check: Callable[[nn.Sequential, Tensor], Agreement] = in_e5m2) -> Work:
     def prepare(x: Tensor, out: Tensor) -> Call:
         torch.manual_seed(0)
         images, labels = x.view(BATCH, 1, 28, 28), torch.arange(BATCH) % 10
@@ -58,12 +78,14 @@ def step(setup: Setup) -> Work:
         optimizer = setup(model, torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4))
         scale = getattr(optimizer, "scale", lambda loss: loss)
 
-        def run() -> None:
+        def run() -> Tensor:
             optimizer.zero_grad()
+            outputs = model(images)
             # New labels, or the network would learn these and its gradients become subnormal.
-            scale(nn.functional.cross_entropy(model(images), labels.random_(10))).backward()
+            scale(nn.functional.cross_entropy(outputs, labels.random_(10))).backward()
             optimizer.step()
+            return outputs
 
-        return run
+        return Call(run, lambda outputs: check(model, outputs))
 
     return prepare

@@ -1,29 +1,32 @@
-"""Ways to round a tensor. Each takes the input and an output, and returns the call to time."""
+"""Ways for qfast to round a tensor, and for torch to copy one."""
 
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import qfast
 
-Call = Callable[[], object]
-Work = Callable[[Tensor, Tensor], Call]
+from . import checks
+from .calls import Call, Work
+
+View = Callable[[Tensor], Tensor]
 
 
 def copy(x: Tensor, out: Tensor) -> Call:
-    return lambda: out.copy_(x)
+    return Call(lambda: out.copy_(x))
 
 
 def clone(x: Tensor, out: Tensor) -> Call:
-    return lambda: x.clone()
+    return Call(x.clone)
 
 
 def square(x: Tensor) -> Tensor:
-    return x.view(math.isqrt(x.numel()), -1)
+    """Or twice as wide as it is high."""
+    return x if x.ndim > 1 else x.view(1 << int(math.log2(x.numel())) // 2, -1)
 
 
 def ours(
@@ -32,74 +35,74 @@ def ours(
     def prepare(x: Tensor, out: Tensor) -> Call:
         if isinstance(qfast.get_format(fmt), qfast.Scaled):
             x, out = square(x), square(out)
+        check = checks.rounded(x, fmt, rounding, **options)
         if options or not allocates:
             given = options if allocates else options | {"out": out}
-            return lambda: qfast.quantize(x, fmt, rounding, **given)
-        return lambda: qfast.quantize(x, fmt, rounding)
+            return Call(lambda: qfast.quantize(x, fmt, rounding, **given), check)
+        return Call(lambda: qfast.quantize(x, fmt, rounding), check)
 
     return prepare
+
+
+def viewed(work: Work, of_input: View, of_output: View | None = None) -> Work:
+    return lambda x, out: work(of_input(x), (of_output or of_input)(out))
 
 
 def on_backend(name: str, work: Work) -> Work:
     def prepare(x: Tensor, out: Tensor) -> Call:
-        return qfast.use_backend(name)(work(x, out))
+        call = work(x, out)
+        return call._replace(run=qfast.use_backend(name)(call.run))
 
     return prepare
-
-
-def torch_round_trip(x: Tensor, out: Tensor) -> Call:
-    return lambda: x.to(torch.float8_e4m3fn).to(torch.float32)
-
-
-def ml_dtypes_round_trip(x: Tensor, out: Tensor) -> Call:
-    import ml_dtypes
-
-    array = x.numpy()
-    return lambda: array.astype(ml_dtypes.float8_e4m3fn).astype(array.dtype)
-
-
-def gfloat_round(x: Tensor, out: Tensor) -> Call:
-    import gfloat
-    from gfloat.formats import format_info_ocp_e4m3
-
-    array = x.numpy()
-    return lambda: gfloat.round_ndarray(format_info_ocp_e4m3, array, sat=True)
 
 
 def codes(function: str, fmt: str) -> Work:
     """`encode`, `decode`, `pack` or `unpack`."""
 
     def prepare(x: Tensor, out: Tensor) -> Call:
-        if function == "unpack":
-            return qfast.pack(x, fmt).unpack
-        data = qfast.encode(x, fmt) if function == "decode" else x
-        return lambda: getattr(qfast, function)(data, fmt)
+        check = checks.rounded(x, fmt)
+        if function == "encode":
+            return Call(lambda: qfast.encode(x, fmt), checks.encoded(x, fmt))
+        if function == "decode":
+            encoded = qfast.encode(x, fmt)
+            return Call(lambda: qfast.decode(encoded, fmt), check)
+        if function == "pack":
+            return Call(lambda: qfast.pack(x, fmt), lambda packed: check(packed.unpack()))
+        return Call(qfast.pack(x, fmt).unpack, check)
 
     return prepare
 
 
-def torchao_mxfp4(x: Tensor, out: Tensor) -> Call:
-    from torchao.prototype.mx_formats.mx_tensor import MXTensor
-
-    matrix = square(x)
-    return lambda: MXTensor.to_mx(matrix, torch.float4_e2m1fn_x2, 32).dequantize(x.dtype)
-
-
-def torchao_nvfp4(x: Tensor, out: Tensor) -> Call:
-    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
-
-    matrix = square(x)
-
-    def round_trip() -> Tensor:
-        tensor_scale = per_tensor_amax_to_scale(matrix.abs().max())
-        return NVFP4Tensor.to_nvfp4(matrix, 16, tensor_scale).dequantize(x.dtype)
-
-    return round_trip
+def _operands(layer: str, x: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    """Of 2^20 inputs."""
+    if layer == "linear":
+        return x.view(1024, 1024), x.view(1024, 1024).flip(0), torch.nn.functional.linear
+    weight = x[: 64 * 64 * 9].view(64, 64, 3, 3)
+    return x.view(16, 64, 32, 32), weight, lambda a, b: torch.conv2d(a, b, padding=1)
 
 
-def qpytorch(package: str, function: str, *arguments: Any, **options: Any) -> Work:
+def layer_alone(layer: str) -> Work:
     def prepare(x: Tensor, out: Tensor) -> Call:
-        quantize = getattr(importlib.import_module(f"{package}.quant"), function)
-        return lambda: quantize(x, *arguments, **options)
+        inputs, weight, forward = _operands(layer, x)
+        return Call(lambda: forward(inputs, weight))
+
+    return prepare
+
+
+def layer_rounding(layer: str, fmt: str, rounding: str) -> Work:
+    """Of the layer's input, weight and output, with blocks along the channels."""
+
+    def prepare(x: Tensor, out: Tensor) -> Call:
+        inputs, weight, forward = _operands(layer, x)
+        tensors = [inputs, weight, forward(inputs, weight)]
+        calls = [ours(fmt, rounding, axis=1)(tensor, out) for tensor in tensors]
+
+        def check(results: list[Tensor]) -> Any:
+            # Only the first call's key is known beforehand.
+            modes = [rounding, *["either" if rounding == "stochastic" else rounding] * 2]
+            found = zip(tensors, modes, results, strict=True)
+            return np.concatenate([checks.rounded(t, fmt, mode, axis=1)(y) for t, mode, y in found])
+
+        return Call(lambda: [call.run() for call in calls], check)
 
     return prepare

@@ -29,13 +29,13 @@ def every_16_bit_input() -> list[torch.Tensor]:
     return [patterns.view(torch.float16), patterns.view(torch.bfloat16)]
 
 
-def full_cases(fmt: Format, seed: int, exhaustive_bits: int) -> list[torch.Tensor]:
+def full_cases(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
     """Each value and decision boundary with its neighbours, in float32 and in float64.
 
-    A format wider than `exhaustive_bits` is sampled.
+    A format with more than `most_codes` magnitudes is sampled.
     """
     random = generator_for(seed, fmt, "full")
-    count = fmt._top_code + 1 if fmt.bits <= exhaustive_bits else _SAMPLED_CODES
+    count = most_codes if fmt._top_code < most_codes else min(most_codes, _SAMPLED_CODES)
     points = _points(fmt, magnitude_codes(fmt, count, random), random)
     return [around(points, dtype, random) for dtype in (torch.float32, torch.float64)]
 

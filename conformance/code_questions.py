@@ -33,11 +33,11 @@ def table_questions(table: Table, selection: Selection) -> Questions:
                 yield answered(question)
                 continue
             for bits in (3, 32) if dtype == torch.float32 else (32,):
-                for noise in _around_the_threshold(table, x.double().numpy(), bits):
+                for noise in around_the_threshold(table, x.double().numpy(), bits):
                     yield answered(replace(question, random_bits=bits, noise=noise))
 
 
-def _around_the_threshold(
+def around_the_threshold(
     table: Table, x: Floats, bits: int
 ) -> Iterator[np.typing.NDArray[np.int64]]:
     """Three draws in a row. The last that goes down and the first that goes up are among them."""

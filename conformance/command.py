@@ -1,60 +1,113 @@
 """`qfast conformance`."""
 
-import time
+import re
+import signal
+import sys
+import threading
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 import qfast
 from qfast._backends import CPU, check_backend, choose
+from qfast._files import check_outputs
+from qfast._reports.documents import write
 from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
-from qref._formats import OVERFLOW_RULES, check_choice, check_overflow, check_rounding, check_seed
+from qref._formats import check_choice, check_random_bits
 
+from .guests.judge import hosted
+from .journal import Journal
 from .oracles import ORACLES, Oracle
+from .page import page
 from .report import print_report
-from .run import run
-from .selection import Selection
-from .subjects import Subject, backend_subject
-from .workers import default_workers
+from .selection import Selection, checked_selection
+from .session import GuestSession, Session, check_guest_selection
+from .subjects import Subject, backend_subject, check_device
+
+_TIMEOUT_SECONDS = 30.0
 
 
 def main(arguments: Namespace) -> int:
-    with checking_usage():
-        selection = _selection(arguments)
-        backends, oracles = _participants(arguments)
-        subjects = [_subject(name, arguments.device) for name in backends]
-    start = time.perf_counter()
-    with progress_bar() as show:
-        tallies = run(
-            selection,
-            subjects,
-            oracles,
-            lambda fmt, done, total: show(str(fmt), done, total),
-            default_workers(),
-        )
-    if not any(tally.cases for tally in tallies):
-        reasons = [tally.unavailable for tally in tallies if tally.unavailable]
+    check_outputs(json=arguments.json, html=arguments.html)
+    with _termination_interrupts(), ExitStack() as stack:
+        with checking_usage():
+            session = (
+                _guest_session(arguments, stack)
+                if arguments.subject is not None
+                else _session(arguments)
+            )
+        journal = Journal(session.identity()) if arguments.level > 1 else None
+        if journal and arguments.restart:
+            journal.discard()
+        try:
+            with progress_bar() as show:
+                session.finish(show, journal)
+        except KeyboardInterrupt:
+            if journal and journal.writable:
+                print("qfast: the same command will go on from here", file=sys.stderr)
+    document = session.document()
+    if session.complete and document["passed"] and not document["cases"]:
+        reasons = [tally.unavailable for tally in session.tallies() if tally.unavailable]
         raise UsageError(
             f"nothing was checked: {'; '.join(reasons) or 'no check fits these options'}"
         )
-    print_report(results_console(), tallies, selection.seed, time.perf_counter() - start)
-    return int(any(tally.failed for tally in tallies))
+    try:
+        print_report(results_console(), document)
+    finally:
+        write(document, arguments, page)
+    if not session.complete:
+        raise KeyboardInterrupt
+    return int(not document["passed"])
 
 
-def _selection(arguments: Namespace) -> Selection:
-    formats = tuple(map(qfast.get_format, arguments.format))
-    if arguments.overflow is not None:
-        check_choice("overflow rule", arguments.overflow, OVERFLOW_RULES)
-        for fmt in formats:
-            check_overflow(arguments.overflow, fmt)
-    check_seed(arguments.seed, 0)
-    roundings = tuple(dict.fromkeys(map(check_rounding, arguments.rounding)))
-    return Selection(formats, roundings, arguments.overflow, arguments.seed)
+@contextmanager
+def _termination_interrupts() -> Iterator[None]:
+    """A scheduler's SIGTERM then leaves a report, as Ctrl-C does."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
+
+
+def _selection(arguments: Namespace, default_modes: tuple[str, ...] = ()) -> Selection:
+    shard = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", arguments.shard)
+    if not (shard and 1 <= int(shard[1]) <= int(shard[2])):
+        raise ValueError(f"--shard is i/n with i from 1 to n, as in 2/8, got {arguments.shard!r}")
+    modes = arguments.rounding or default_modes
+    options = (arguments.overflow, arguments.seed, arguments.level, (int(shard[1]), int(shard[2])))
+    return checked_selection(arguments.format, modes, *options)
+
+
+def _session(arguments: Namespace) -> Session:
+    if arguments.timeout is not None or arguments.random_bits is not None:
+        raise ValueError("--timeout and --random-bits are for a --subject")
+    selection = _selection(arguments)
+    backends, oracles = _participants(arguments)
+    return Session(selection, [_subject(name, arguments.device) for name in backends], oracles)
+
+
+def _guest_session(arguments: Namespace, stack: ExitStack) -> Session:
+    if arguments.backend or arguments.oracle:
+        raise ValueError("a --subject is judged alone, with no --backend or --oracle")
+    selection = _selection(arguments, ("nearest_even",))
+    check_guest_selection(selection)
+    bits = check_random_bits(32 if arguments.random_bits is None else arguments.random_bits)
+    timeout = _TIMEOUT_SECONDS if arguments.timeout is None else arguments.timeout
+    device = arguments.device or "cpu"
+    guest = stack.enter_context(hosted(arguments.subject, device, timeout))
+    return GuestSession(selection, guest, device, bits)
 
 
 def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:
-    """Everything, unless a backend or an oracle is named. Then only what is named."""
-    choose(CPU)  # says so if QFAST_BACKEND is wrong
+    """Everything, unless a backend or an oracle is named. Level 3 takes each device's default."""
+    default, _ = choose(CPU)  # says so if QFAST_BACKEND is wrong
+    if arguments.level == 3 and arguments.oracle:
+        raise ValueError("level 3 checks backends or a subject, and takes no --oracle")
+    if arguments.level == 3 and not arguments.backend:
+        return [name for name in qfast.backends() if name in ("cuda", default)], []
     if not arguments.backend and not arguments.oracle:
         return qfast.backends(), list(ORACLES)
     for name in arguments.oracle:
@@ -67,9 +120,6 @@ def _subject(backend: str, device: str | None) -> Subject:
     """A device is for the backends that can serve it."""
     if device is None:
         return backend_subject(backend)
-    try:
-        torch.ones(1, device=device).cpu()
-    except Exception as error:  # each kind of device has an error of its own
-        raise ValueError(f"--device {device} is not usable: {str(error).splitlines()[0]}") from None
+    check_device(device)
     serves = backend == "portable" or backend == torch.device(device).type == "cuda"
     return backend_subject(backend, device if serves else None)

@@ -1,4 +1,4 @@
-"""The calls that level 1 makes of a subject, for one format."""
+"""The calls that levels 1 and 2 make of a backend, for one format."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qref import Scaled, Table
-from qref._formats import STOCHASTIC_MODES
+from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES
 
 from .block_questions import block_questions
 from .cases import Floats, generator_for
@@ -40,6 +40,30 @@ def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Fl
         yield from sum_questions(suite.fmt, selection)
     yield from code_questions(suite, selection)
     yield from affine_questions(suite.fmt, selection)
+
+
+def sweep_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+    """Far fewer, for level 2's thousands of formats. Every mode and rule still gets some."""
+    fmt = suite.fmt
+    if isinstance(fmt, Scaled | Table):
+        random = generator_for(suite.seed, fmt, "sweep")
+        drawn = ("nearest_even", ROUNDING_MODES[random.integers(1, len(ROUNDING_MODES))])
+        modes = selection.roundings or drawn
+        yield from questions(suite, replace(selection, roundings=modes))
+        return
+    for rounding, overflow in product(selection.modes(), selection.overflows(fmt)):
+        random = generator_for(suite.seed, fmt, rounding, overflow, "sweep")
+        nearest = rounding == "nearest_even"
+        if overflow == "standard":
+            for inputs in suite.full if nearest else [suite.full[random.integers(2)]]:
+                yield from inputs.questions(rounding, overflow)
+        if nearest or random.random() < 0.1:
+            every = nearest and overflow == "standard"
+            for inputs in suite.brief if every else [suite.brief[random.integers(4)]]:
+                yield from starmap(
+                    _also_among_nans, inputs.questions(rounding, overflow, _FEW_BITS)
+                )
+    yield from code_questions(suite, selection)
 
 
 def _rounding_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:

@@ -1,81 +1,142 @@
-"""The summary of a run, for a terminal."""
+"""A run's report, in words."""
 
-import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
+from qfast._reports.documents import Document
 from qfast._terminal import new_table
 
-from .results import Mismatch, Tally
+from .results import KEPT_MISMATCHES
 
-_HEADINGS = {
-    "oracle": "qref against {}",
-    "backend": "{} against qref",
-    "audit": "{} against qref",
-}
+Entry = dict[str, Any]
 
 
-def print_report(console: Console, tallies: Sequence[Tally], seed: int, seconds: float) -> None:
-    console.print(_summary(tallies))
-    for tally in tallies:
-        if tally.unavailable:
-            console.print(f"Unavailable: {tally.unavailable}.")
-    if any(tally.unavailable for tally in tallies):
+def print_report(console: Console, document: Document) -> None:
+    checks = document["checks"]
+    console.print(_summary(checks))
+    for check in checks:
+        if check["unavailable"]:
+            console.print(f"Unavailable: {check['unavailable']}.")
+    if any(check["unavailable"] for check in checks):
         console.print("The `conformance` extra has the oracles: pip install '.[conformance]'")
-    if any(tally.known for tally in tallies):
-        console.print("\nKnown differences:")
-    for tally in tallies:
-        for reason, count in tally.known.items():
-            console.print(f"  {tally.name} {reason} ({count:,})")
-    for tally in tallies:
-        for mismatch in tally.mismatches:
-            console.print("\n" + describe(mismatch, tally, seed))
-
-    cases, failed = sum(t.cases for t in tallies), sum(t.failed for t in tallies)
-    missing = sum(bool(tally.unavailable) for tally in tallies)
-    verdict = f"FAILED: {failed:,} mismatches" if failed else "PASSED: no mismatch"
-    note = f" Oracles unavailable: {missing}." if missing else ""
+    if known := known_differences(document):
+        console.print("\nKnown differences:", *(f"  {line}" for line in known), sep="\n")
+    for paragraph in paragraphs(document):
+        console.print("\n" + paragraph)
     console.print(
-        f"\n{verdict} in {cases:,} comparisons, {seconds:.0f} s, seed {seed}.{note}",
-        style="bold red" if failed else "bold green",
+        "\n" + verdict(document), style="bold green" if document["passed"] else "bold red"
     )
 
 
-def _summary(tallies: Sequence[Tally]) -> Table:
+def heading(check: Entry) -> str:
+    name = f"{check['name']} {check['note']}".strip()
+    return f"qref against {name}" if check["role"] == "oracle" else f"{name} against qref"
+
+
+def outcome(check: Entry) -> str:
+    if check["mismatches"] or check["errors"]:
+        return "FAILED"
+    return "unavailable" if check["unavailable"] else "passed" if check["cases"] else "no cases"
+
+
+def counts(check: Entry) -> list[str]:
+    """Formats, cases, known differences and mismatches."""
+    formats = len({cell["format"] for cell in check["cells"]})
+    numbers = (formats, check["cases"], sum(check["known"].values()), check["mismatches"])
+    return [f"{number:,}" if check["cases"] else "-" for number in numbers]
+
+
+def known_differences(document: Document) -> list[str]:
+    return [
+        f"{check['name']} {reason} ({count:,})"
+        for check in document["checks"]
+        for reason, count in check["known"].items()
+    ]
+
+
+def verdict(document: Document) -> str:
+    checks, tasks, failed = document["checks"], document["tasks"], document["mismatches"]
+    found = f"{failed:,} mismatch{'es' * (failed > 1)}" if failed else "no mismatch"
+    text = f"{found} in {document['cases']:,} comparisons"
+    if errors(document):
+        text = f"FAILED: some calls got no answer, and {text}"
+    elif document["complete"]:
+        text = f"{'FAILED' if failed else 'PASSED'}: {text}"
+    else:
+        text = f"INCOMPLETE: {text}, after {tasks['done']:,} of {tasks['all']:,} tasks"
+    text += f", {document['seconds']:.0f} s, seed {document['seed']}."
+    if document["shard"][1] > 1:
+        text += " This is shard {} of {}.".format(*document["shard"])
+    if tasks["resumed"]:
+        text += f" Resumed: {tasks['resumed']:,} of {tasks['all']:,} tasks are from an earlier run."
+    if missing := sum(bool(check["unavailable"]) for check in checks):
+        text += f" Oracles unavailable: {missing}."
+    return text
+
+
+def paragraphs(document: Document) -> Iterator[str]:
+    """What went wrong."""
+    for check in document["checks"]:
+        found = (describe(check, cell, m) for cell in check["cells"] for m in cell["first"])
+        yield from islice(found, None if check["role"] == "subject" else KEPT_MISMATCHES)
+    yield from errors(document)
+    if lines := diagnosis(document):
+        yield "\n".join(lines)
+
+
+def errors(document: Document) -> list[str]:
+    found = (f"ERROR: {c['name']} {error}" for c in document["checks"] for error in c["errors"])
+    return list(dict.fromkeys(found))
+
+
+def diagnosis(document: Document) -> list[str]:
+    found = document["diagnosis"]
+    if not (found and found["kinds"]):
+        return []
+    among = ", among the cases of level 1" * (document["level"] > 1)
+    lines = [f"Kinds of mismatch{among}: {_kinds(found['kinds'])}."]
+    if not found["repeatable"]:
+        lines.append("It gives other answers to the same call, so it may draw its own noise.")
+    if found["matches"]:
+        lines += ["It does match, in every case:", *(f"  {match}" for match in found["matches"])]
+    else:
+        lines.append("No mode, overflow rule or related format matches it in every case.")
+    if found["closest"]:
+        lines.append(
+            f"The closest is {found['closest']}, but for: {_kinds(found['closest_kinds'])}."
+        )
+    return lines
+
+
+def _kinds(kinds: dict[str, int]) -> str:
+    return ", ".join(f"{kind} ({count:,})" for kind, count in kinds.items())
+
+
+def _summary(checks: list[Entry]) -> Table:
     table = new_table("Check", ">Formats", ">Cases", ">Known", ">Mismatches", "Result")
-    for tally in tallies:
-        name = _HEADINGS[tally.kind].format(f"{tally.name} {tally.version}".strip())
-        if tally.unavailable or not tally.cases:
-            table.add_row(
-                name, *"----", "unavailable" if tally.unavailable else "no cases", style="yellow"
-            )
-        else:
-            counts = (len(tally.formats), tally.cases, tally.known.total(), tally.failed)
-            result = "FAILED" if tally.failed else "passed"
-            table.add_row(
-                name, *(f"{n:,}" for n in counts), result, style="red" if tally.failed else None
-            )
+    for check in checks:
+        style = {"passed": None, "FAILED": "red"}.get(outcome(check), "yellow")
+        table.add_row(heading(check), *counts(check), outcome(check), style=style)
     return table
 
 
-def describe(mismatch: Mismatch, tally: Tally, seed: int) -> str:
-    m = mismatch
-    context = ", ".join(filter(None, (m.rounding, f"overflow={m.overflow}", m.detail)))
-    lines = [f"MISMATCH: {tally.name}, {m.operation} in {m.fmt}, {context}"]
-    lines += [f"  input     {_number(operand)}" for operand in m.operands]
-    if m.noise is not None:
-        lines.append(f"  noise     {m.noise}")
-    lines += [f"  expected  {_number(m.expected)}", f"  got       {_number(m.got)}"]
-    command = ["qfast", "conformance", "--format", str(m.fmt), "--rounding", m.rounding]
-    command += ["--overflow", m.overflow, "--seed", str(seed)]
-    if tally.kind != "audit":
-        command += [f"--{tally.kind}", tally.name]
-    if tally.device not in ("cpu", tally.name):
-        command += ["--device", tally.device]
-    return "\n".join([*lines, f"  replay    {shlex.join(command)}"])
+def describe(check: Entry, cell: Entry, m: Entry) -> str:
+    context = ", ".join(filter(None, (cell["rounding"], f"overflow={m['overflow']}", m["detail"])))
+    kind = f" ({m['kind']})" if m["kind"] else ""
+    lines = [f"MISMATCH{kind}: {check['name']}, {m['operation']} in {cell['name']}, {context}"]
+    lines += [f"  input     {_number(operand)}" for operand in m["operands"]]
+    if m["noise"] is not None:
+        lines.append(f"  noise     {m['noise']}")
+    lines += [f"  expected  {_number(m['expected'])}", f"  got       {_number(m['got'])}"]
+    if m["replay"]:
+        lines.append(f"  replay    {m['replay']}")
+    return "\n".join(lines)
 
 
-def _number(value: float) -> str:
-    return repr(value) if value.hex() == repr(value) else f"{value!r} ({value.hex()})"
+def _number(text: str) -> str:
+    value = repr(float.fromhex(text))
+    return value if value == text else f"{value} ({text})"

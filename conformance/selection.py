@@ -1,10 +1,17 @@
 """What a run covers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
+import qfast
 import qref
 from qref import Format
-from qref._formats import overflow_rules
+from qref._formats import check_choice, check_int, check_overflow, check_rounding, overflow_rules
+
+from .steps import check_has_steps
+from .sweep import sweep
 
 # These differ from their neighbours in nothing but width.
 _LEFT_OUT = {f"{prefix}int{width}" for prefix in ("", "u") for width in (3, 5, 6, 7)} | {"uint16"}
@@ -52,12 +59,14 @@ _UNNAMED = (
 
 @dataclass(frozen=True)
 class Selection:
-    """An empty tuple, or None, leaves the choice to level 1."""
+    """An empty tuple, or None, leaves the choice to the level."""
 
     formats: tuple[Format, ...] = ()
     roundings: tuple[str, ...] = ()
     overflow: str | None = None
     seed: int = 0
+    level: int = 1
+    shard: tuple[int, int] = (1, 1)  # i of n
 
     def kernel_formats(self) -> list[Format]:
         names = [name for name in qref.format_names() if name not in _LEFT_OUT]
@@ -69,6 +78,15 @@ class Selection:
         posits = [] if self.formats else [qref.Posit(16, 1), *map(qref.Posit, range(2, 33))]
         return list(dict.fromkeys([*self.kernel_formats(), *filter(self.overflows, posits)]))
 
+    def swept_formats(self) -> list[Format]:
+        return list(filter(self.overflows, dict.fromkeys(self.formats or sweep(self.seed))))
+
+    def exhausted_formats(self) -> list[Format]:
+        """Every named unscaled format of up to 16 bits."""
+        named = map(qref.get_format, qref.format_names())
+        narrow = [fmt for fmt in named if fmt.bits <= 16 and not isinstance(fmt, qref.Scaled)]
+        return list(filter(self.overflows, dict.fromkeys(self.formats or narrow)))
+
     def modes(self) -> tuple[str, ...]:
         return self.roundings or qref.ROUNDING_MODES
 
@@ -77,3 +95,24 @@ class Selection:
 
     def covers(self, rounding: str, overflow: str) -> bool:
         return rounding in self.modes() and self.overflow in (None, overflow)
+
+
+def checked_selection(
+    specs: Iterable[Any],
+    modes: Iterable[str],
+    overflow: str | None,
+    seed: int,
+    level: int,
+    shard: tuple[int, int] = (1, 1),
+) -> Selection:
+    formats = tuple(dict.fromkeys(map(qfast.get_format, specs)))
+    roundings = tuple(dict.fromkeys(map(check_rounding, modes)))
+    if overflow is not None:
+        check_choice("overflow rule", overflow, qref.OVERFLOW_RULES)
+        for fmt in formats:
+            check_overflow(overflow, fmt)
+    seed, level = check_int("seed", seed, 0, 2**64 - 1), check_int("level", level, 1, 3)
+    if level == 3:
+        for fmt, rounding in product(formats or [qref.Fixed(8)], roundings or ["nearest_even"]):
+            check_has_steps(fmt, rounding, overflow or "standard")
+    return Selection(formats, roundings, overflow, seed, level, shard)

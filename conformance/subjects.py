@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -11,17 +11,29 @@ import qfast
 from .suite import Question
 
 
+class SubjectError(Exception):
+    """Someone else's function gave no usable answer."""
+
+
 class Subject(NamedTuple):
     name: str
     answer: Callable[[Question], torch.Tensor | None]  # None for a question that it cannot be asked
     note: str = ""  # shown after its name
     device: str = "cpu"
+    role: Literal["backend", "subject"] = "backend"
 
 
 def backend_subject(name: str, device: str | None = None) -> Subject:
     device = device or ("cuda" if name == "cuda" else "cpu")
     note = "" if device == "cpu" else f"on {device_name(device)}"
     return Subject(name, partial(_answer, name, device), note, device)
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.ones(1, device=device).cpu()
+    except Exception as error:  # each kind of device has an error of its own
+        raise ValueError(f"--device {device} is not usable: {str(error).splitlines()[0]}") from None
 
 
 def device_name(device: str) -> str:
@@ -56,8 +68,8 @@ def _call(q: Question, x: torch.Tensor, **options: Any) -> torch.Tensor:
     options |= {"axis": q.axis, "dtype": q.dtype}
     if q.via == "quantize":
         # Poisoned, so that an element that is never written cannot pass.
-        out = torch.full_like(x, 0.2734375, dtype=q.dtype)
-        return qfast.quantize(x, q.fmt, q.rounding, out=out, **options)
+        out = q.out if x.is_cpu and q.out is not None else torch.empty_like(x, dtype=q.dtype)
+        return qfast.quantize(x, q.fmt, q.rounding, out=out.fill_(0.2734375), **options)
     if q.via == "decode":
         return qfast.decode(x, q.fmt, q.dtype)
     packed = qfast.pack(x, q.fmt, q.rounding, **options)

@@ -36,6 +36,7 @@ class Question:
     b: torch.Tensor | None = None  # with these three, the call is x @ b + c
     c: torch.Tensor | None = None
     accumulator: Any = None
+    out: torch.Tensor | None = None  # memory that a backend may use again, for "quantize"
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that qref and qfast share."""
@@ -79,16 +80,20 @@ class Inputs:
 
 
 class Suite:
-    """A `thorough` suite has every float16 and bfloat16 input, and samples only above 16 bits."""
+    """A `thorough` suite has every float16 and bfloat16 input, and samples only above 16 bits.
 
-    def __init__(self, fmt: Format, seed: int, thorough: bool) -> None:
+    Any other samples about `codes` values of a format that has more.
+    """
+
+    def __init__(self, fmt: Format, seed: int, thorough: bool, codes: int = 2048) -> None:
         self.fmt, self.seed, self._thorough = fmt, seed, thorough
+        self._codes = 1 << 16 if thorough else codes
 
     @cached_property
     def full(self) -> list[Inputs]:
         """Float32 first, then float64. Not for `wrap` and `ignore`, which `brief` serves."""
         extra = every_16_bit_input() if self._thorough else []
-        cases = full_cases(self.fmt, self.seed, exhaustive_bits=16 if self._thorough else 12)
+        cases = full_cases(self.fmt, self.seed, self._codes)
         return self._with_reference([*cases, *extra], far=False)
 
     @cached_property

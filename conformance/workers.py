@@ -1,10 +1,12 @@
-"""Spreads formats over processes, since qref's exact arithmetic holds Python's lock."""
+"""Spreads tasks over processes, since qref's exact arithmetic holds Python's lock."""
 
 import gc
 import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -51,10 +53,22 @@ def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     torch.set_num_threads(1)
-    # A worker makes millions of fractions and next to no cycles, and it ends with the run.
+    # A worker makes millions of fractions and few cycles, so it collects only between tasks.
+    gc.freeze()
     gc.disable()
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interruption
 
 
 def _call(item: Any) -> Any:
-    return _function(item)
+    result = _function(item)
+    gc.collect(0)
+    return result
+
+
+def _end_with_the_parent() -> None:
+    """If that is killed, nothing else would tell this process to stop waiting for tasks."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

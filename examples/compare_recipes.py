@@ -41,6 +41,7 @@ def plot(results: dict[str, list[Run]], path: Path) -> None:
         smooth = np.convolve(losses, np.full(width, 1 / width), "valid")
         style = f"C{(index - 1) % 10}{'--' if index > 10 else '-'}" if index else "k-"
         axes.plot(np.arange(width, len(losses) + 1), smooth, style, label=name, linewidth=1.2)
+    axes.set_ylim(0, 2.6)  # chance is 2.3
     figure.legend(loc="outside right upper")
     figure.savefig(path)
 

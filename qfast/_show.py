@@ -15,18 +15,25 @@ from qref._formats import (
 )
 
 from ._dtypes import get_format
-from ._terminal import checking_usage, new_table, results_console
+from ._files import check_outputs
+from ._format_plot import plot_format
+from ._terminal import UsageError, checking_usage, new_table, results_console
 
 _MOST_VALUES = 256
 _VALUES_AT_EACH_END = 16
 
 
 def main(arguments: Namespace) -> int:
+    if arguments.format is None and arguments.plot is not None:
+        raise UsageError("--plot needs a format, as in `qfast show e4m3 --plot e4m3.png`")
     if arguments.format is None:
         _list_names()
     else:
         with checking_usage():
             fmt = get_format(arguments.format)
+        if arguments.plot is not None:
+            check_outputs(plot=arguments.plot)
+            plot_format(fmt, arguments.plot)
         _show(fmt)
     return 0
 

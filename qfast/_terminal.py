@@ -50,11 +50,12 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label)
     # No refresh thread: it would disturb timings, and could hold a lock across a fork.
     with Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=None)
+        task, shown = bar.add_task("", total=None), set()
 
         def show(description: str, done: int, total: int) -> None:
             bar.update(task, description=description, completed=done, total=total, refresh=True)
-            if not console.is_terminal and done % max(total // 10, 1) == 0:
+            if not console.is_terminal and (tenth := 10 * done // total) not in shown:
+                shown.add(tenth)
                 console.print(f"{done}/{total} {description}", markup=False, highlight=False)
 
         yield show

@@ -17,6 +17,11 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True)
+def own_journals(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("QFAST_JOURNALS", str(tmp_path_factory.getbasetemp() / "journals"))
+
+
 @pytest.fixture(params=COMPILED)
 def compiled_backend(request):
     with qfast.use_backend(request.param):

@@ -2,6 +2,7 @@ import pytest
 
 import qfast
 from qfast._cli import main
+from qfast._format_plot import survey
 
 
 def test_show_prints_limits_and_values(capsys):
@@ -30,6 +31,20 @@ def test_show_is_short_for_any_format(spec, capsys):
     report = capsys.readouterr().out
     assert repr(qfast.get_format(spec).min) in report
     assert len(report.splitlines()) < 100
+
+
+@pytest.mark.parametrize("spec", ["float64", "int1", "posit8", "table([0])", "nf4", "mxfp4"])
+def test_show_plots_any_format(spec, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert main(["show", spec, "--plot", str(tmp_path / "format.svg")]) == 0
+    assert "relative error" in (tmp_path / "format.svg").read_text("utf-8")
+
+
+def test_the_plotted_error_is_the_formats():
+    exponents, errors, values = survey(qfast.get_format("e4m3"), 1)
+    assert 0.058 < errors[(exponents > -6) & (exponents < 8.8)].max() <= 1 / 17
+    assert (errors[exponents < -10.1] == 1).all()
+    assert (len(values), values[-1]) == (126, 448)
 
 
 def test_show_lists_the_names(capsys):
@@ -61,7 +76,32 @@ def test_info(capsys):
         (["conformance", "--seed", "-1"], "seed"),
         (["conformance", "--device", "abacus"], "--device abacus is not usable"),
         (["conformance", "--device", "meta"], "--device meta is not usable"),
+        (["conformance", "--shard", "0/4"], "--shard"),
+        (["conformance", "--shard", "5/4"], "--shard"),
+        (["conformance", "--level", "3", "--format", "mxfp4"], "unscaled"),
+        (["conformance", "--level", "3", "--format", "posit32"], "20 bits"),
+        (["conformance", "--level", "3", "--rounding", "stochastic"], "deterministic"),
+        (["conformance", "--level", "3", "--overflow", "wrap"], "wrap"),
+        (["conformance", "--level", "3", "--oracle", "torch"], "--oracle"),
+        (["conformance", "--subject", "a:b"], "one --format"),
+        (["conformance", "--subject", "a", "--format", "e4m3"], "module:function"),
+        (["conformance", "--subject", "a:b", "--format", "e4m3", "--level", "2"], "level 2"),
+        (["conformance", "--subject", "a:b", "--format", "e4m3", "--timeout", "nan"], "timeout"),
+        (["conformance", "--timeout", "3"], "for a --subject"),
+        (["conformance", "--json", "."], "is a folder"),
+        (["conformance", "--html", "absent/report.html"], "no folder"),
+        (["conformance", "--json", "same", "--html", "./same"], "the same file"),
+        (["vectors", "mxfp4"], "unscaled"),
+        (["vectors", "e4m3", "--op", "pow"], "unknown operation"),
+        (["vectors", "e4m3", "--count", "0"], "count"),
+        (["vectors", "e4m3", "--overflow", "ignore"], "no code"),
+        (["vectors", "e4m3", "--length", "3"], "for dot"),
+        (["verify", "absent.hex"], "cannot read absent.hex"),
+        (["report", "README.md"], "not JSON"),
+        (["show", "--plot", "a.png"], "needs a format"),
+        (["show", "e4m3", "--plot", "a.txt"], ".png"),
         (["bench", "--threads", "0"], "--threads"),
+        (["bench", "--compare", "absent.json"], "cannot read"),
     ],
     ids=lambda value: str(value)[:50],
 )

@@ -17,7 +17,7 @@ from qfast._prepare import _cached
 from qfast.conformance import reference
 from qfast.conformance.direct import ask_qref
 from qfast.conformance.oracles import ORACLES
-from qfast.conformance.run import run
+from qfast.conformance.run import Run
 from qfast.conformance.selection import Selection
 from qfast.conformance.subjects import backend_subject
 from qfast.conformance.suite import Suite
@@ -153,7 +153,7 @@ def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):
 
 def test_the_audit_catches_a_wrong_lookup(reference_ties_away):
     selection = Selection((qref.get_format("e4m3"),), ("toward_zero",))
-    assert run(selection, [backend_subject("scalar")])[-1].failed > 0
+    assert Run(selection, [backend_subject("scalar")]).finish()[-1].failed > 0
 
 
 def test_a_wrong_name_fails(monkeypatch):
@@ -261,7 +261,7 @@ def test_spawned_workers_give_the_same_tally():
     """A GPU's subjects cannot be forked."""
     selection = Selection(tuple(map(qref.get_format, ("e2m1", "int2"))), ("to_odd",))
     subject = backend_subject("portable")
-    forked = run(selection, [subject], ORACLES[:2], workers=2)
-    spawned = run(selection, [subject._replace(device="elsewhere")], ORACLES[:2], workers=2)
+    forked = Run(selection, [subject], ORACLES[:2]).finish(workers=2)
+    spawned = Run(selection, [subject._replace(device="elsewhere")], ORACLES[:2]).finish(workers=2)
     assert [tally.cases for tally in spawned] == [tally.cases for tally in forked]
     assert spawned[-2].cases > 0 == spawned[-2].failed

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qfast
-from qfast.conformance.run import run
+from qfast.conformance.run import Run
 from qfast.conformance.selection import Selection
 from qfast.conformance.subjects import Subject, backend_subject
 
@@ -75,7 +75,7 @@ def test_conformance(builds, request):
         Subject(name, in_use()(backend_subject("scalar").answer)) for name, in_use in builds.items()
     ]
     specs = () if request.config.getoption("all_formats") else FORMATS
-    tallies = run(Selection(tuple(map(qfast.get_format, specs))), subjects)
+    tallies = Run(Selection(tuple(map(qfast.get_format, specs))), subjects).finish()
     assert all(tally.cases for tally in tallies)
     assert [mismatch for tally in tallies for mismatch in tally.mismatches] == []
 

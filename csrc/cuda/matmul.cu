@@ -55,7 +55,8 @@ class Element {
 
 // A quire is indexed as the kernel runs, so it lives in local memory and has a kernel of its own.
 template <bool exact>
-__global__ __launch_bounds__(threads, 2) void matmul_kernel(const MatmulArguments __grid_constant__ job) {
+__global__ __launch_bounds__(threads,
+                             2) void matmul_kernel(const MatmulArguments __grid_constant__ job) {
   const int64_t index = thread_index();
   if (index >= job.matrices.count()) return;
   Element element(job, index);

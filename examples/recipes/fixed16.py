@@ -10,5 +10,5 @@ from qfast.optim import QuantizedOptimizer
 def run(data: Data, steps: int, seed: int, rounding: str) -> Run:
     model, cast = network(data), Cast("fixed(16,8)", rounding)
     simulate(model, Policy(input=cast, weight=cast, output=cast, grad_output=cast))
-    optimizer = QuantizedOptimizer(sgd(model), weight=cast, grad=cast, state=cast)
+    optimizer = QuantizedOptimizer(sgd(model), weight=cast, grad=cast)
     return train(model, optimizer, data, steps, seed)

@@ -1,0 +1,1 @@
+"""Judges someone else's quantizer, which the command line calls a subject."""

@@ -1,0 +1,1 @@
+"""Test vectors for a device: `qfast vectors` writes them, and `qfast verify` checks answers."""

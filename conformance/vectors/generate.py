@@ -1,0 +1,46 @@
+"""`qfast vectors`."""
+
+import shutil
+import sys
+import tempfile
+from argparse import Namespace
+from contextlib import nullcontext
+
+import numpy as np
+
+from qfast._files import check_outputs, replacing
+from qfast._terminal import UsageError, checking_usage
+from qref._formats import check_seed
+
+from .header import header
+from .operation import Operation, checked_setting, flagged_settings
+from .stimuli import vectors
+
+
+def main(arguments: Namespace) -> int:
+    path = arguments.output
+    check_outputs(output=path)
+    with checking_usage():
+        operation = Operation.of(flagged_settings(vars(arguments)))
+        wanted = None if arguments.count is None else checked_setting("count", arguments.count)
+        check_seed(arguments.seed, 0)
+    columns = operation.columns | {"expected": operation.format.bits}
+    is_csv = arguments.csv or (path or "").lower().endswith(".csv")
+    # Without the prefix, a spreadsheet would take 1e5 or 0010 for a decimal number.
+    comment, separator, prefix = ("#", ",", "0x") if is_csv else ("//", " ", "")
+    pattern = separator.join(f"{prefix}{{:0{-(-bits // 4)}x}}" for bits in columns.values()) + "\n"
+
+    # The header counts the rows, so they wait in a file.
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as rows, np.errstate(all="ignore"):
+        count = 0
+        for row in vectors(operation, wanted, arguments.seed):
+            rows.write(pattern.format(*row))
+            count += 1
+        if not count:
+            raise UsageError(f"every result of this {operation.op} is a NaN, which has no code")
+        rows.seek(0)
+        with nullcontext(sys.stdout) if path is None else replacing(path) as file:
+            file.write(f"{comment} {header(operation, count)}\n")
+            file.write(f"{'' if is_csv else '// '}{separator.join(columns)}\n")
+            shutil.copyfileobj(rows, file)
+    return 0

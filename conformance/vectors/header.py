@@ -1,0 +1,33 @@
+"""The comment that says what a file of vectors holds."""
+
+import re
+from typing import Any
+
+from .operation import SETTINGS, Operation, checked_setting
+
+VERSION = 1
+
+_SIGNATURE = "qfast-vectors"
+
+
+def header(operation: Operation, count: int) -> str:
+    settings = {"version": VERSION, **operation.settings(), "count": count}
+    return " ".join([_SIGNATURE, *(f"{name}={value}" for name, value in settings.items())])
+
+
+def parse_header(comment: str) -> dict[str, Any] | None:
+    """Checked settings and the count, or None for any other comment."""
+    # A spreadsheet may have quoted the line, padded it, or split it at a format's commas.
+    text = comment.lower().replace('"', "").strip()
+    if not text.startswith(f"{_SIGNATURE} "):
+        return None
+    pieces = re.split(r"\s(?=[a-z_]+=)", re.sub(r"\s*[,;\t]\s*", ",", text))[1:]
+    settings = dict(piece.strip(", ").partition("=")[::2] for piece in pieces)
+    version = settings.pop("version", None)
+    if version != str(VERSION):
+        raise ValueError(
+            f"the header has version {version}, and this qfast reads version {VERSION}"
+        )
+    for name in settings.keys() - {*SETTINGS, "count"}:
+        raise ValueError(f"the header has an unknown setting, {name[:40]!r}")
+    return {name: checked_setting(name, value) for name, value in settings.items()}

@@ -1,0 +1,86 @@
+"""Streams rows of hex numbers, as simulators, editors and spreadsheets save them."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from qref._formats.checks import quote
+
+_LONGEST_LINE = 1 << 22  # a header can hold a large table
+
+_COMMENT = re.compile(r"//|#|/\*|^\s*--")
+_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
+_NUMBER = re.compile(r"(?:0x|[0-9]*'h)?([0-9a-f][0-9a-f_]*)", re.IGNORECASE)
+_COLUMN = re.compile(r"[a-c][0-9]*", re.IGNORECASE)  # the names of operands that are also hex
+_UNKNOWN = re.compile(r"(?:0x|[0-9]*'h)?[0-9a-f_]*[xz][0-9a-fxz_]*", re.IGNORECASE)
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+    comment: str
+
+
+class BadLineError(ValueError):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def lines(binary: IO[bytes]) -> Iterator[Line]:
+    buffered = io.BufferedReader(binary)  # type: ignore[type-var]
+    wide = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    # What does not decode can do no harm in a comment, and is refused in a number.
+    text = io.TextIOWrapper(buffered, "utf-16" if wide else "utf-8-sig", errors="replace")
+    opened = 0  # the line where the block comment that is open began
+    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+        if "\0" in line or len(line) == _LONGEST_LINE:
+            raise BadLineError(number, "this is not a text file of short lines")
+        data, comment = "", ""
+        while line:
+            if opened:
+                _, closed, line = line.partition("*/")
+                opened = 0 if closed else opened
+            elif start := _COMMENT.search(line):
+                data, line = f"{data} {line[: start.start()]}", line[start.end() :]
+                if start[0] == "/*":
+                    opened = number
+                else:
+                    comment, line = line, ""
+            else:
+                data, line = f"{data} {line}", ""
+        # Spreadsheets quote cells, and pad rows with empty ones.
+        data = data.replace('"', "").replace("\ufeff", "").strip(",; \t\n\f\v\xa0")
+        yield Line(number, _SEPARATOR.split(data) if data else [], comment)
+    if opened:
+        raise BadLineError(opened, "this /* comment is never closed")
+
+
+def is_title(cells: list[str], columns: int) -> bool:
+    """Whether a row that comes before any data is words. A damaged row of numbers is not.
+
+    A row of data has `columns` cells, or one more.
+    """
+    first, *rest = (cell for cell in cells if cell)
+    all_hex = all(map(_NUMBER.fullmatch, rest))
+    if _COLUMN.fullmatch(first):
+        return not (all_hex or any(word[0].isdigit() or _UNKNOWN.fullmatch(word) for word in rest))
+    if first[0].isdigit() or _NUMBER.fullmatch(first) or (first[1:] and _UNKNOWN.fullmatch(first)):
+        return False
+    return not (all_hex and len(rest) in (columns - 1, columns))
+
+
+def number_in(cell: str, name: str, bits: int, line: int) -> int:
+    match = _NUMBER.fullmatch(cell)
+    if not match:
+        cause = "is not a hex number"
+        if not cell:
+            raise BadLineError(line, f"{name} is empty")
+        if _UNKNOWN.fullmatch(cell) and cell.lower() != "0x":
+            cause = "has unknown bits, x or z"
+        raise BadLineError(line, f"{name} is {quote(cell)}, which {cause}")
+    value = int(match[1].replace("_", ""), 16)
+    if value >> bits:
+        raise BadLineError(line, f"{name} is {quote(cell)}, which does not fit in {bits} bits")
+    return value

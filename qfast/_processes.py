@@ -1,0 +1,23 @@
+"""Child processes that run other people's code. Each is started in a session of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+
+def stop(child: "subprocess.Popen[bytes]") -> None:
+    if child.poll() is None:
+        if sys.platform == "win32":
+            child.kill()
+        else:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # and the compilers that it started
+    child.wait()
+
+
+def how_it_ended(child: "subprocess.Popen[bytes]") -> str:
+    status = child.wait()
+    cause = f"a signal: {signal.strsignal(-status)}" if status < 0 else f"status {status}"
+    return f"ended its process with {cause}"
