@@ -38,13 +38,12 @@ class CompiledCall(Call):
             noise, noise_strides = (given.address, given.itemsize, is_signed, 0, 0), given.strides
 
         arrays = self.given_scales(extras, self._bits_of)
-        scale, zero_point, *_ = *(array.data_ptr() for array in arrays), 0, 0
+        scale, zero_point, *_ = *map(Tensor.data_ptr, arrays), 0, 0
         kept = 0 if extras.block_scales is None else extras.block_scales.data_ptr()
 
         strides = (src.strides, dst.strides, noise_strides)
-        dims, blocks = _dims(
-            self, src.shape, strides, extras.axis, arrays[0].shape if arrays else None
-        )
+        given_shape = arrays[0].shape if arrays else None
+        dims, blocks = _dims(self, src.shape, strides, extras.axis, given_shape, bool(kept))
         scales = (scale, zero_point, blocks, kept)
         return Operands(dims, src.address, dst.address, noise, scales), arrays
 
@@ -60,6 +59,7 @@ def _dims(
     strides: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None],
     axis: int,
     given: tuple[int, ...] | None,
+    keeps_scales: bool,
 ) -> tuple[list[tuple[int, ...]], int]:
     """A kernel's dimensions, and how many blocks it must find scales for."""
     lengths = block_lengths(call.options.fmt, shape, axis, given)
@@ -68,4 +68,9 @@ def _dims(
     src, dst, noise = strides
     indices = row_major_strides(shape) if call.stochastic else [0] * len(shape)
     scales = row_major_strides(grid)
+    if blocks and not keeps_scales:
+        # Nobody else sees these, and in the output's own order its dimensions can merge.
+        order = sorted(range(len(shape)), key=lambda d: -abs(dst[d]))
+        for d, stride in zip(order, row_major_strides([grid[d] for d in order]), strict=True):
+            scales[d] = stride
     return list(zip(shape, src, dst, noise or indices, scales, lengths, strict=True)), blocks

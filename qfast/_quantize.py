@@ -102,13 +102,14 @@ def quantize(
             call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task, device)
             eager, needs_grad = True, x.requires_grad
             # Every block fits the last axis of a matrix.
-            if not (extras is NO_EXTRAS and out is None and (call.elementwise or x.ndim > 1)):
+            simple = extras is NO_EXTRAS and (call.elementwise or x.ndim > 1)
+            if not (simple and (out is None or _plainly_writable(out, x))):
                 eager, needs_grad, extras = _check_operands(call, x, extras, out)
             if eager and not (needs_grad and torch.is_grad_enabled()):
                 if call.stochastic and noise is None:
                     extras = Extras(draw_key(generator, seed, device), *extras[1:])
                 if out is not None:
-                    torch.autograd.graph.increment_version(out)
+                    torch._C._increment_version((out,))
                 return call.round(x, dtype, extras, out)
         else:
             options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
@@ -132,6 +133,14 @@ def quantize(
     else:
         result = run(*arguments)
     return result if out is None else out.copy_(result)
+
+
+def _plainly_writable(out: Tensor, x: Tensor) -> bool:
+    """The common case, which needs none of the general checks."""
+    if not (is_plain(out) and out.is_contiguous() and x.is_contiguous()) or out.requires_grad:
+        return False
+    gap = out.data_ptr() - x.data_ptr()
+    return gap >= x.nbytes or -gap >= out.nbytes or (gap == 0 and x.itemsize == out.itemsize)
 
 
 def _check_operands(
@@ -167,8 +176,9 @@ def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:
         raise ValueError(f"out has {out._nnz()} entries, but the input has {x._nnz()}")
     if is_compiling():
         return
-    base = out if out._base is None else out._base
-    if base.requires_grad and base.is_leaf and out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out is a leaf that requires grad. Write to it under torch.no_grad()")
+    if out.requires_grad and torch.is_grad_enabled():
+        base = out if out._base is None else out._base
+        if base.requires_grad and base.is_leaf:
+            raise ValueError("out is a leaf that requires grad. Write to it under torch.no_grad()")
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("out is an inference tensor. Write to it under torch.inference_mode()")

@@ -1,12 +1,15 @@
 """The report's plumbing. No test here asserts a speed."""
 
 import importlib.util
+import json
 import os
 
 import pytest
+import torch
 
 from qfast._cli import main
 from qfast.bench import command, launch, rows
+from qfast.bench.calls import SEED
 
 pytest.importorskip("pytest_benchmark")
 
@@ -20,36 +23,114 @@ def line_of(report, name):
 
 
 @pytest.fixture
-def fake_qtorch(tmp_path, monkeypatch):
-    def install(source):
-        (tmp_path / "qtorch").mkdir()
-        (tmp_path / "qtorch" / "__init__.py").write_text(source, "utf-8")
+def shadowed(tmp_path, monkeypatch):
+    """Puts a module before any other of its name, here and in the child."""
+
+    def install(name, source):
+        (tmp_path / f"{name}.py").write_text(source, "utf-8")
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     return install
 
 
-def test_a_report_has_figures_and_names_a_broken_peer(fake_qtorch, monkeypatch, capsys):
-    fake_qtorch("raise ImportError('no ninja')")
-    monkeypatch.setattr(command, "rows", lambda quick: [QTORCH, SMALL])
-    assert main(["bench"]) == 0
+def test_a_report_has_figures_and_names_a_broken_peer(shadowed, monkeypatch, capsys, tmp_path):
+    shadowed("qtorch", "raise ImportError('no <b>ninja')")
+    monkeypatch.setattr(command, "rows", lambda *_: [QTORCH, SMALL])
+    assert (
+        main(["bench", "--json", str(tmp_path / "r.json"), "--html", str(tmp_path / "r.html")]) == 0
+    )
     report = capsys.readouterr().out
     assert line_of(report, QTORCH.name).split()[-1] == "broken"
-    assert "no ninja" in report
+    assert "no <b>ninja" in report
+    assert "no &lt;b&gt;ninja" in (tmp_path / "r.html").read_text("utf-8")
     nanoseconds, bandwidth, to_copy = map(float, line_of(report, SMALL.name).split()[2:5])
     assert bandwidth == pytest.approx(8 / nanoseconds, abs=0.01)
     assert to_copy > 0
+    _, timed = json.loads((tmp_path / "r.json").read_bytes())["rows"]
+    assert timed["ratio_quartiles"][0] <= timed["ratio"] <= timed["ratio_quartiles"][1]
+    assert (timed["checked"], timed["differing"]) == (128, 0)
+
+
+def test_a_wrong_result_is_not_timed(shadowed, monkeypatch, capsys):
+    shadowed("sitecustomize", "import qfast\nqfast.quantize = lambda x, *_: x.half().float()")
+    monkeypatch.setattr(command, "rows", lambda *_: [SMALL])
+    assert main(["bench"]) == 1
+    assert "differs from qref's" in capsys.readouterr().out
+
+
+def checks(row):
+    x = torch.randn(row.elements, generator=torch.Generator().manual_seed(0)).to(row.dtype)
+    call = row.work(x, torch.zeros_like(x))
+    torch.manual_seed(SEED)
+    result = call.run()
+    return call.check, result
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2^11 e4m3 stochastic",
+        "2^11 mxfp4",
+        "2 threads: nvfp4, bfloat16, qfast",
+        "encode e4m3",
+        "float16 stochastic",
+        "H100 e4m3",
+        "FP8, by simulate",
+    ],
+)
+def test_each_kind_of_check_can_fail(text):
+    check, result = checks(next(row for row in rows.rows(quick=False) if text in row.id))
+    assert check(result).all()
+    assert not check(result + 1 if result.dtype == torch.uint8 else result * 1.1).all()
+
+
+def test_each_row_has_a_name_of_its_own():
+    ids = [row.id for row in (*rows.rows(quick=False, threads=4), *rows.gpu_rows(quick=False))]
+    assert len(set(ids)) == len(ids)
+    assert {row.id for row in rows.rows(quick=True)} <= set(ids)
+
+
+@pytest.mark.parametrize(
+    ("row", "measured", "regressions"),
+    [
+        (SMALL, [(1.2, 0)], 0),
+        (SMALL, [(0.5, 0)], 0),
+        (SMALL, [(2, 0), (2, 0)], 1),
+        (SMALL, [(2, 0), (1, 0)], 0),
+        (SMALL, [(2, 0.9)], 0),
+        (QTORCH, [(2, 0)], 0),
+        (QTORCH, [(0.5, 0), (0.5, 0)], 1),
+    ],
+)
+def test_a_regression_is_a_ratio_that_is_worse_twice(
+    row, measured, regressions, monkeypatch, tmp_path, capsys
+):
+    answers = [(1, 0), *measured]
+
+    def measure(ids, *_):
+        ratio, spread = answers.pop(0)
+        times = dict.fromkeys(("seconds", "copy_seconds", "copy_ratio"), len(answers) + 1)
+        ratios = {"ratio": ratio, "ratio_quartiles": [ratio - spread, ratio + spread]}
+        return {ids[0]: times | ratios | {"checked": 1, "differing": 0}}
+
+    monkeypatch.setattr(command, "rows", lambda *_: [row])
+    monkeypatch.setattr(command, "find_spec", bool)
+    monkeypatch.setattr(command, "measure", measure)
+    stored = str(tmp_path / "old.json")
+    assert main(["bench", "--json", stored]) == 0
+    assert main(["bench", "--compare", stored]) == regressions
+    assert capsys.readouterr().out.count("REGRESSION") == regressions
+    assert answers == []
+    assert main(["bench", "--compare", stored, "--threads", "3"]) == 2
 
 
 @pytest.mark.parametrize(
     ("source", "seconds", "reason"),
-    [("import os; os._exit(3)", 100, "status 3"), ("import time; time.sleep(600)", 3, "no answer")],
+    [("import os; os._exit(3)", 100, "status 3"), ("import time; time.sleep(600)", 1, "no answer")],
 )
-def test_a_peer_that_crashes_or_hangs_is_reported(
-    source, seconds, reason, fake_qtorch, monkeypatch
-):
-    fake_qtorch(source)
+def test_a_peer_that_crashes_or_hangs_is_reported(source, seconds, reason, shadowed, monkeypatch):
+    shadowed("qtorch", source)
     monkeypatch.setattr(launch, "ROW_TIMEOUT_SECONDS", seconds)
     assert reason in launch.measure([QTORCH.id], True, 1, lambda *_: None)[QTORCH.id]
 
@@ -62,7 +143,7 @@ def hide(monkeypatch, package):
 
 def test_a_missing_peer_is_shown_as_missing(monkeypatch, capsys):
     hide(monkeypatch, "qtorch")
-    monkeypatch.setattr(command, "rows", lambda quick: [QTORCH])
+    monkeypatch.setattr(command, "rows", lambda *_: [QTORCH])
     assert main(["bench"]) == 0
     report = capsys.readouterr().out
     assert line_of(report, QTORCH.name).split()[-1] == "missing"

@@ -15,6 +15,7 @@ from qfast.conformance.subjects import Subject, backend_subject
 
 from .helpers import COMPILED, DTYPES, assert_same_bits, normal
 from .native.remote import remote_build
+from .test_layouts import transposed, views
 from .toolchain import cmake_build, require, under_asan
 
 pytestmark = [
@@ -95,6 +96,8 @@ def layouts():
             yield view(x), {"noise": view(noise), "random_bits": 4, "dtype": torch.float32}
         for length in (1, 15, 16, 17, 63, 65, 1535, 1537):
             yield x.view(-1)[:length], {"seed": 2, "offset": length}
+    for x in views():
+        yield x, {"seed": 5, "offset": x.ndim - 2}
     yield np.linspace(-7, 7, 99)[::-1], {"seed": 3}
     yield normal((1 << 22) + 3), {"seed": 4}  # large enough to be streamed
 
@@ -105,6 +108,14 @@ def test_layouts(builds):
         for in_use in builds.values():
             with in_use():
                 assert_same_bits(qfast.quantize(x, "e2m1", "stochastic", **options), expected)
+
+
+def test_an_output_in_another_order(builds):
+    for x in (*transposed(torch.float32), *transposed(torch.float16)):
+        for in_use in builds.values():
+            with in_use():
+                got = qfast.quantize(x, "mxfp4", out=x.new_empty(x.shape))
+            assert_same_bits(got, qfast.quantize(x, "mxfp4"))
 
 
 def test_layouts_of_scales(builds):

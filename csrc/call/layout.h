@@ -54,11 +54,23 @@ class Layout {
   const Dim& operator[](int d) const { return dims_[d]; }
 
   // Whether the walk meets the elements in row-major order, for seeded noise.
-  bool in_row_major_order() const {
-    int64_t expected = 1;
-    for (int d = 0; d < ndim_; ++d) {
-      if (dims_[d].stride.noise != expected) return false;
-      expected *= dims_[d].size;
+  bool in_row_major_order() const { return is_dense(&Offsets::noise, 1); }
+
+  // Whether each step of the walk moves an operand on by `step`.
+  bool is_dense(int64_t Offsets::* operand, int64_t step) const {
+    for (int d = 0; d < ndim_; step *= dims_[d++].size) {
+      if (dims_[d].stride.*operand != step) return false;
+    }
+    return true;
+  }
+
+  // Whether the walk meets whole blocks one after another, with their scales in that order too.
+  bool scales_in_order() const {
+    int64_t step = dims_[0].size / dims_[0].block;
+    if (dims_[0].size % dims_[0].block != 0 || (step > 1 && dims_[0].stride.scale != 1))
+      return false;
+    for (int d = 1; d < ndim_; step *= dims_[d++].size) {
+      if (dims_[d].block != 1 || dims_[d].stride.scale != step) return false;
     }
     return true;
   }

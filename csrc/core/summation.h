@@ -3,9 +3,10 @@
 // An engine gives:
 //   vectors()            how many are in use
 //   load(k, a, b)        each element's k-th operands
-//   draw(d)              takes the random bits of rounding number d, which qref/_accumulate.py
-//   explains round(x, rounding)   `round_lanes`, in place, with those bits stand_in(x, tails,
-//   rounding)   likewise
+//   visit(k, step)       calls step(i, a, b) with those of each vector, or returns false
+//   draw(d)              takes the random bits of rounding d, as qref/_accumulate.py numbers them
+//   round(x, r)          `round_lanes`, in place, with those bits
+//   stand_in(x, low, r)  likewise
 #pragma once
 
 #include "core/dispatch.h"
@@ -72,6 +73,15 @@ class Summation {
   template <class Step>
   QFAST_INLINE void each(Step step) {
     for (int i = 0, count = engine_.vectors(); i < count; ++i) step(i);
+  }
+
+  // Where the engine can, operands come straight from its memory, and work on a shared one is
+  // hoisted.
+  template <class Step>
+  QFAST_INLINE void each_term(int64_t k, Step step) {
+    if (engine_.visit(k, step)) return;
+    engine_.load(k, a_, b_);
+    each([&](int i) QFAST_INLINE_LAMBDA { step(i, a_[i], b_[i]); });
   }
 
   // Leaves each product in `a_`, with any low part in `b_` if the sum is precise.
@@ -152,9 +162,8 @@ class Summation {
     V highest{}, errors{};
     each([&](int i) QFAST_INLINE_LAMBDA { top_[i] = sum_[i]; });
     for (int64_t k = begin; k < end; ++k) {
-      engine_.load(k, a_, b_);
-      each([&](int i) QFAST_INLINE_LAMBDA {
-        const V product = times(a_[i], b_[i]);
+      each_term(k, [&](int i, V a, V b) QFAST_INLINE_LAMBDA {
+        const V product = times(a, b);
         const V sum = sums_fit ? plus(top_[i], product) : to_odd(two_sum(top_[i], product));
         if constexpr (sums_fit) {  // taking the larger term away again is exact
           const auto s = as_real(top_[i]), p = as_real(product);
@@ -177,11 +186,13 @@ class Summation {
       const V power = larger(power_of(sum_[i]), splat<V>(k_.lowest_sum));
       top_[i] = as_real(sum_[i]) == 0 ? splat<V>(Binary64::one - far) : power;
     });
+    const auto power = [](V x, V lowest) QFAST_INLINE_LAMBDA {
+      return as_real(x) == 0 ? V{} : larger(power_of(x), lowest);
+    };
     for (int64_t k = begin; k < end; ++k) {
-      engine_.load(k, a_, b_);
-      each([&](int i) QFAST_INLINE_LAMBDA {
-        const V power = times(larger(power_of(a_[i]), lowest_a), larger(power_of(b_[i]), lowest_b));
-        top_[i] = larger(top_[i], as_real(times(a_[i], b_[i])) == 0 ? V{} : power);
+      each_term(k, [&](int i, V a, V b) QFAST_INLINE_LAMBDA {
+        // Zero times infinity is NaN, which leaves `top_` as it was.
+        top_[i] = larger(times(power(a, lowest_a), power(b, lowest_b)), top_[i]);
       });
     }
     // From here the sum counts the last bit that alignment keeps, and `top_` is that bit's
@@ -195,9 +206,8 @@ class Summation {
       sum_[i] = plus(V{}, aligned(sum_[i], i));
     });
     for (int64_t k = begin; k < end; ++k) {
-      engine_.load(k, a_, b_);
-      each([&](int i)
-               QFAST_INLINE_LAMBDA { sum_[i] = plus(sum_[i], aligned(times(a_[i], b_[i]), i)); });
+      each_term(k, [&](int i, V a, V b)
+                       QFAST_INLINE_LAMBDA { sum_[i] = plus(sum_[i], aligned(times(a, b), i)); });
     }
     each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = times(sum_[i], 2 * Binary64::one - top_[i]); });
     engine_.round(sum_, k_.sum);

@@ -31,7 +31,7 @@ QFAST_INLINE V power_of(V x) {
   return x & splat<V>(Binary64::infinity);
 }
 
-// Of two magnitudes that are not NaN. AVX2 has this for floats, and not for 64-bit integers.
+// Of two magnitudes, or y if x is NaN. AVX2 has this for floats, and not for 64-bit integers.
 template <class V>
 QFAST_INLINE V larger(V x, V y) {
   const auto a = as_real(x), b = as_real(y);

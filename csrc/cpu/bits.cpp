@@ -1,6 +1,7 @@
 #include "cpu/bits.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "cpu/system.h"
 
@@ -17,9 +18,26 @@ void for_eights(int64_t count, Body body) {
                [&](int64_t begin, int64_t end) { body(8 * begin, std::min(8 * end, count)); });
 }
 
+// The commonest widths have loops that the compiler can vectorize. Each takes an even count.
+void pack_nibbles(const uint8_t* __restrict codes, int64_t count, uint8_t* __restrict stream) {
+  for (int64_t i = 0; i < count / 2; ++i) stream[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+}
+
+void unpack_nibbles(const uint8_t* __restrict stream, int64_t count, char* __restrict codes) {
+  for (int64_t i = 0; i < count / 2; ++i)
+    codes[2 * i] = stream[i] & 15, codes[2 * i + 1] = stream[i] >> 4;
+}
+
+void copy_bytes(const void* from, int64_t count, void* to) {
+  if (count > 0) std::memcpy(to, from, count);
+}
+
 }  // namespace
 
 void pack_bits(const char* codes, int bytes, int bits, int64_t count, uint8_t* stream) {
+  if (bits == 8 * bytes) return copy_bytes(codes, count * bytes, stream);
+  if (bits == 4 && bytes == 1 && count % 2 == 0)
+    return pack_nibbles(reinterpret_cast<const uint8_t*>(codes), count, stream);
   with_unsigned(bytes, [=](auto zero) {
     for_eights(count, [=](int64_t begin, int64_t end) {
       scalar::pack_range(reinterpret_cast<const decltype(zero)*>(codes), bits, begin, end, stream);
@@ -28,6 +46,8 @@ void pack_bits(const char* codes, int bytes, int bits, int64_t count, uint8_t* s
 }
 
 void unpack_bits(const uint8_t* stream, int bytes, int bits, int64_t count, char* codes) {
+  if (bits == 8 * bytes) return copy_bytes(stream, count * bytes, codes);
+  if (bits == 4 && bytes == 1 && count % 2 == 0) return unpack_nibbles(stream, count, codes);
   with_unsigned(bytes, [=](auto zero) {
     for_eights(count, [=](int64_t begin, int64_t end) {
       scalar::unpack_range(stream, bits, begin, end, reinterpret_cast<decltype(zero)*>(codes));

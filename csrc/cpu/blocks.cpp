@@ -66,6 +66,12 @@ void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, 
     const int64_t count =
         direct ? end - cursor.position() : std::min(end - cursor.position(), chunk);
     if (!direct) stage.gather(cursor, count);
+    if (!direct && job.layout.scales_in_order()) {
+      raise(stage.data(), count, dim.block, cursor.phase(), finite_only,
+            maxima + cursor.scale() * bytes);
+      cursor.skip(count);
+      continue;
+    }
     cursor.walk(count, [&](const Offsets& at, int64_t done, int64_t length) {
       const char* src = direct ? job.src + at.src : stage.data() + done * bytes;
       char* first = maxima + cursor.scale() * bytes;
@@ -94,7 +100,8 @@ void find_maxima(const Job& job, int64_t blocks, bool finite_only, char* maxima)
 }
 
 Job with_layout(const Job& job, const Layout& layout) {
-  return {job, job.kernels, job.plan, layout, job.stream, job.prefetch_bytes, job.refused};
+  return {job,        job.kernels,        job.plan,    layout,
+          job.stream, job.prefetch_bytes, job.refused, job.byte_values};
 }
 
 uint64_t find_tensor_amax(const Job& job) {

@@ -44,6 +44,10 @@ class Cursor {
     }
   }
 
+  void skip(int64_t count) {
+    walk(count, [](const Offsets&, int64_t, int64_t) {});
+  }
+
   // Moves within a run, or to its end.
   void advance(int64_t length) {
     position_ += length;

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "call/plan.h"
+#include "cpu/byte_values.h"
 #include "cpu/cursor.h"
 #include "cpu/kernels.h"
 #include "cpu/noise.h"
@@ -22,6 +23,7 @@ struct Job : Operands {
   bool stream;             // the output may bypass the cache
   int64_t prefetch_bytes;  // how far ahead of the input to prefetch
   std::atomic<bool>& refused;
+  const ByteValues* byte_values;  // if the input is many codes of one byte
 };
 
 // Rounds the elements from `begin` to `end` of the walk, on this thread, with the job's scales.

@@ -82,7 +82,7 @@ QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
 }
 
 using PhiloxLanes = V64;
-constexpr int philox_ways = 6;
+constexpr int philox_ways = 3;
 
 template <>
 QFAST_INLINE Product<V64> multiply(V64 x, uint32_t factor) {

@@ -7,10 +7,14 @@ namespace qfast {
 
 class Stage {
  public:
-  explicit Stage(const Job& job) : job_(job), plan_(job.plan), stride_(job.layout[0].stride) {}
+  explicit Stage(const Job& job);
 
   // Whether runs of the input can be read where they lie.
   bool reads_directly() const;
+
+  // Where the next `count` elements lie, if that is in one piece of whole granules. Otherwise null.
+  const char* source(const Cursor& cursor, int64_t count) const;
+  char* destination(const Cursor& cursor, int64_t count) const;
 
   char* data() { return data_; }
 
@@ -21,11 +25,13 @@ class Stage {
   void scatter(Cursor cursor, int64_t count);
 
  private:
-  void convert(DType from, DType to, int64_t count);
+  // The result is in the stage, unless there is a `dst`.
+  void convert(DType from, DType to, const char* src, char* dst, int64_t count);
 
   const Job& job_;
   const Program& plan_;
   const Offsets stride_;
+  const bool dense_input_, dense_output_;
   alignas(cache_line) char buffers_[2][8 * chunk];
   char* data_ = buffers_[0];
   char* spare_ = buffers_[1];

@@ -17,6 +17,7 @@ class Tile {
       const Matrices::Start start = matrices.start(first + done);
       const int64_t left = matrices.columns - start.column;
       pieces_[piece_count_] = {start.a, start.b, left < count - done ? left : count - done};
+      whole_vectors_ &= pieces_[piece_count_].length % lanes == 0;
     }
   }
 
@@ -42,6 +43,22 @@ class Tile {
       store(to_a + 8 * j, V64{});
       store(to_b + 8 * j, V64{});
     }
+  }
+
+  template <class Step>
+  QFAST_INLINE bool visit(int64_t k, Step step) const {
+    if (!whole_vectors_) return false;
+    const int64_t columns = matrices_.columns;
+    int i = 0;
+    for (const Piece *piece = pieces_, *last = pieces_ + piece_count_; piece != last; ++piece) {
+      const V64 factor = splat<V64>(piece->a[k]);
+      const uint64_t* from = piece->b + k * columns;
+      for (const uint64_t* end = from + piece->length; from < end; from += lanes) {
+        prefetch<1>(reinterpret_cast<uintptr_t>(from) + 8 * columns);
+        step(i++, factor, QFAST_ISA::load<V64>(from));
+      }
+    }
+    return true;
   }
 
   void draw(int64_t number) {
@@ -81,6 +98,7 @@ class Tile {
   const Matrices& matrices_;
   const int64_t first_, count_, padded_;
   int piece_count_ = 0;
+  bool whole_vectors_ = true;  // each piece is
   Piece pieces_[sum_tile];
   uint32_t all_words_[sum_tile + 4 * philox_batch];
   const uint32_t* words_ = nullptr;

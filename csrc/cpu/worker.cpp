@@ -10,15 +10,20 @@ namespace {
 // Lays out one of a job's arrays of scales for a chunk, without copying it where that is possible.
 class ScaleReader {
  public:
-  explicit ScaleReader(const Job& job) : dim_(job.layout[0]), bytes_(bytes_of(job.plan.work)) {}
+  explicit ScaleReader(const Job& job)
+      : dim_(job.layout[0]),
+        bytes_(bytes_of(job.plan.work)),
+        in_order_(job.plan.scaling.rule != Rule::none && job.layout.scales_in_order()) {}
 
   // Where the scales lie, or no data if a kernel cannot read them there.
   Spread find(const char* scales, const Cursor& cursor, int64_t count) const {
-    if (count > cursor.left_in_run()) return {};
+    if (count > cursor.left_in_run() && !in_order_) return {};
     const char* first = scales + cursor.scale() * bytes_;
     const int64_t phase = cursor.phase();
     if (phase + count <= dim_.block) return {first, Spread::constant};
-    if (dim_.stride.scale != 1 || phase != 0 || (dim_.block & (dim_.block - 1)) != 0) return {};
+    if ((dim_.stride.scale != 1 && !in_order_) || phase != 0 ||
+        (dim_.block & (dim_.block - 1)) != 0)
+      return {};
     if (dim_.block == 1 ? count % granule != 0 : dim_.block < granule) return {};
     int shift = 0;
     while (dim_.block >> shift > 1) ++shift;
@@ -50,6 +55,7 @@ class ScaleReader {
 
   const Dim dim_;
   const int64_t bytes_;
+  const bool in_order_;
   union {
     uint32_t narrow_[chunk];
     uint64_t wide_[chunk];
@@ -69,8 +75,7 @@ class Worker {
         stage_(job) {}
 
   void run(int64_t end) {
-    const bool direct = stage_.reads_directly() && plan_.output == plan_.work && !plan_.stores &&
-                        !plan_.output_code_bytes &&
+    const bool direct = stage_.reads_directly() && results_are_final() &&
                         job_.layout[0].stride.dst == plan_.output_bytes();
     while (cursor_.position() < end) {
       const int64_t left = end - cursor_.position();
@@ -83,6 +88,10 @@ class Worker {
   }
 
  private:
+  bool results_are_final() const {
+    return plan_.output == plan_.work && !plan_.stores && !plan_.output_code_bytes;
+  }
+
   RoundLoop loop_for(const Rounding<uint64_t>& rounding) const {
     return job_.kernels.round_loop(rounding.shape, rounding.mode, plan_.work);
   }
@@ -107,11 +116,18 @@ class Worker {
   }
 
   void round_staged(int64_t count) {
-    stage_.gather(cursor_, count);
-    round(stage_.data(), stage_.data(), count, false);
-    if (plan_.stores) round_in_stage(plan_.storing, count);
-    stage_.scatter(cursor_, count);
-    cursor_.walk(count, [](const Offsets&, int64_t, int64_t) {});
+    const char* src = plan_.input == plan_.work && !plan_.input_code_bytes
+                          ? stage_.source(cursor_, count)
+                          : nullptr;
+    if (!src) stage_.gather(cursor_, count), src = stage_.data();
+    if (char* dst = results_are_final() ? stage_.destination(cursor_, count) : nullptr) {
+      round(src, dst, count, job_.stream && reinterpret_cast<uintptr_t>(dst) % cache_line == 0);
+    } else {
+      round(src, stage_.data(), count, false);
+      if (plan_.stores) round_in_stage(plan_.storing, count);
+      stage_.scatter(cursor_, count);
+    }
+    cursor_.skip(count);
   }
 
   void round_in_stage(const Rounding<uint64_t>& rounding, int64_t count) {

@@ -32,6 +32,12 @@ class Element {
     *a = start_.a[k], *b = start_.b[k * job_.matrices.columns];
   }
 
+  template <class Step>
+  QFAST_DEVICE bool visit(int64_t k, Step step) const {
+    step(0, start_.a[k], start_.b[k * job_.matrices.columns]);
+    return true;
+  }
+
   QFAST_DEVICE void draw(int64_t number) {
     const uint64_t index = static_cast<uint64_t>(number) * job_.matrices.count() + index_;
     word_ = word_at(job_.key ? *job_.key : job_.matrices.key, index);
