@@ -81,30 +81,43 @@ QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
   return V32(_mm256_permute4x64_epi64(__m256i(max(even, odd)), 0xD8));
 }
 
-using PhiloxLanes = V64;
+using PhiloxLanes = V32;
 constexpr int philox_ways = 3;
 
+// One shuffle gathers the high words, and swaps the middle two lanes of each four. So words 1 and 3
+// of a counter are kept swapped against words 0 and 2, which lines them up with those.
+QFAST_INLINE V32 swap_middle(V32 x) { return V32(_mm256_shuffle_epi32(__m256i(x), 0xD8)); }
+
 template <>
-QFAST_INLINE Product<V64> multiply(V64 x, uint32_t factor) {
-  const __m256i product = _mm256_mul_epu32(__m256i(x), _mm256_set1_epi64x(factor));
-  return {V64(_mm256_shuffle_epi32(product, 0xB1)), V64(product)};
+QFAST_INLINE Product<V32> multiply(V32 x, uint32_t factor) {
+  const __m256i all = _mm256_set1_epi32(static_cast<int>(factor));
+  const __m256i even = _mm256_mul_epu32(__m256i(x), all);
+  const __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32(__m256i(x), 0xF5), all);
+  return {V32(_mm256_shuffle_ps(__m256(even), __m256(odd), 0xDD)),
+          V32(_mm256_mullo_epi32(__m256i(x), all))};
 }
 
 // Counters sit in the lanes in the order that lets `store_philox` stay within 128-bit blocks.
-QFAST_INLINE V64 counter_order() { return V64{0, 2, 1, 3}; }
+QFAST_INLINE V32 counter_order() { return V32{0, 2, 4, 6, 1, 3, 5, 7}; }
 
-QFAST_INLINE PhiloxWords<V64> counters_at(const uint64_t* c) {
-  const V64 counters = V64(_mm256_permute4x64_epi64(load<__m256i>(c), 0xD8));
-  return {counters, counters >> 32, V64{}, V64{}};
+QFAST_INLINE PhiloxWords<V32> counters_at(const uint64_t* c) {
+  const auto paired = [=](int at) {
+    return __m256(_mm256_permute4x64_epi64(load<__m256i>(c + at), 0xD8));
+  };
+  const __m256 first = paired(0), second = paired(4);
+  return {V32(_mm256_shuffle_ps(first, second, 0x88)),
+          swap_middle(V32(_mm256_shuffle_ps(first, second, 0xDD))), V32{}, V32{}};
 }
 
-QFAST_INLINE void store_philox(uint32_t* dst, const PhiloxWords<V64>& words) {
-  const auto join = [](V64 low, V64 high) {
-    return _mm256_blend_epi32(__m256i(low), __m256i(high << 32), 0xAA);
-  };
-  const __m256i first = join(words.w0, words.w1), second = join(words.w2, words.w3);
-  store(dst, _mm256_unpacklo_epi64(first, second));
-  store(dst + 8, _mm256_unpackhi_epi64(first, second));
+QFAST_INLINE void store_philox(uint32_t* dst, const PhiloxWords<V32>& words) {
+  const __m256i w0 = __m256i(words.w0), w1 = __m256i(swap_middle(words.w1));
+  const __m256i w2 = __m256i(words.w2), w3 = __m256i(swap_middle(words.w3));
+  const __m256i low01 = _mm256_unpacklo_epi32(w0, w1), low23 = _mm256_unpacklo_epi32(w2, w3);
+  const __m256i high01 = _mm256_unpackhi_epi32(w0, w1), high23 = _mm256_unpackhi_epi32(w2, w3);
+  store(dst, _mm256_unpacklo_epi64(low01, low23));
+  store(dst + 8, _mm256_unpackhi_epi64(low01, low23));
+  store(dst + 16, _mm256_unpacklo_epi64(high01, high23));
+  store(dst + 24, _mm256_unpackhi_epi64(high01, high23));
 }
 
 }  // namespace qfast::QFAST_ISA
