@@ -17,13 +17,13 @@ from qfast._reports.documents import write
 from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
 from qref._formats import check_choice, check_random_bits
 
+from .examination import Examination, GuestExamination, check_guest_selection
 from .guests.judge import hosted
 from .journal import Journal
 from .oracles import ORACLES, Oracle
 from .page import page
 from .report import print_report
 from .selection import Selection, checked_selection
-from .session import GuestSession, Session, check_guest_selection
 from .subjects import Subject, backend_subject, check_device
 
 _TIMEOUT_SECONDS = 30.0
@@ -33,23 +33,23 @@ def main(arguments: Namespace) -> int:
     check_outputs(json=arguments.json, html=arguments.html)
     with _termination_interrupts(), ExitStack() as stack:
         with checking_usage():
-            session = (
-                _guest_session(arguments, stack)
+            examination = (
+                _guest_examination(arguments, stack)
                 if arguments.subject is not None
-                else _session(arguments)
+                else _examination(arguments)
             )
-        journal = Journal(session.identity()) if arguments.level > 1 else None
+        journal = Journal(examination.identity()) if arguments.level > 1 else None
         if journal and arguments.restart:
             journal.discard()
         try:
             with progress_bar() as show:
-                session.finish(show, journal)
+                examination.finish(show, journal)
         except KeyboardInterrupt:
             if journal and journal.writable:
                 print("qfast: the same command will go on from here", file=sys.stderr)
-    document = session.document()
-    if session.complete and document["passed"] and not document["cases"]:
-        reasons = [tally.unavailable for tally in session.tallies() if tally.unavailable]
+    document = examination.document()
+    if examination.complete and document["passed"] and not document["cases"]:
+        reasons = [tally.unavailable for tally in examination.tallies() if tally.unavailable]
         raise UsageError(
             f"nothing was checked: {'; '.join(reasons) or 'no check fits these options'}"
         )
@@ -57,7 +57,7 @@ def main(arguments: Namespace) -> int:
         print_report(results_console(), document)
     finally:
         write(document, arguments, page)
-    if not session.complete:
+    if not examination.complete:
         raise KeyboardInterrupt
     return int(not document["passed"])
 
@@ -81,15 +81,15 @@ def _selection(arguments: Namespace, default_modes: tuple[str, ...] = ()) -> Sel
     return checked_selection(arguments.format, modes, *options)
 
 
-def _session(arguments: Namespace) -> Session:
+def _examination(arguments: Namespace) -> Examination:
     if arguments.timeout is not None or arguments.random_bits is not None:
         raise ValueError("--timeout and --random-bits are for a --subject")
     selection = _selection(arguments)
     backends, oracles = _participants(arguments)
-    return Session(selection, [_subject(name, arguments.device) for name in backends], oracles)
+    return Examination(selection, [_subject(name, arguments.device) for name in backends], oracles)
 
 
-def _guest_session(arguments: Namespace, stack: ExitStack) -> Session:
+def _guest_examination(arguments: Namespace, stack: ExitStack) -> Examination:
     if arguments.backend or arguments.oracle:
         raise ValueError("a --subject is judged alone, with no --backend or --oracle")
     selection = _selection(arguments, ("nearest_even",))
@@ -98,7 +98,7 @@ def _guest_session(arguments: Namespace, stack: ExitStack) -> Session:
     timeout = _TIMEOUT_SECONDS if arguments.timeout is None else arguments.timeout
     device = arguments.device or "cpu"
     guest = stack.enter_context(hosted(arguments.subject, device, timeout))
-    return GuestSession(selection, guest, device, bits)
+    return GuestExamination(selection, guest, device, bits)
 
 
 def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from qref._formats import check_random_bits
 
+from .examination import GuestExamination, check_guest_selection
 from .guests.judge import hosted
 from .report import paragraphs, verdict
 from .selection import checked_selection
-from .session import GuestSession, check_guest_selection
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ def check(
     check_guest_selection(selection)
     bits = check_random_bits(random_bits)
     with hosted(subject, str(device), timeout) as guest:
-        session = GuestSession(selection, guest, str(device), bits)
-        session.finish(lambda *_: None, journal=None)
-    document = session.document()
+        examination = GuestExamination(selection, guest, str(device), bits)
+        examination.finish(lambda *_: None, journal=None)
+    document = examination.document()
     found = document["diagnosis"]
-    errors = dict.fromkeys(error for tally in session.tallies() for error in tally.errors)
+    errors = dict.fromkeys(error for tally in examination.tallies() for error in tally.errors)
     return Verdict(
         **{name: document[name] for name in ("passed", "cases", "mismatches")},
         **{name: found[name] for name in ("kinds", "matches", "closest")},

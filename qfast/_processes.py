@@ -1,4 +1,4 @@
-"""Child processes that run other people's code. Each is started in a session of its own."""
+"""Child processes that run other people's code. Each leads a process group."""
 
 import os
 import signal

@@ -8,7 +8,7 @@ import pytest
 import qfast
 import qref
 from qfast._cli import main
-from qfast.conformance import exhaustive, run, session
+from qfast.conformance import examination, exhaustive, run
 from qfast.conformance.selection import Selection
 from qfast.conformance.steps import as_floats, steps_for
 
@@ -126,7 +126,7 @@ def test_an_interrupted_run_keeps_its_work_and_its_mismatches(tmp_path, monkeypa
             raise KeyboardInterrupt
         exhaustive.exhaust(piece, *arguments)
 
-    monkeypatch.setattr(session, "default_workers", lambda: 1)
+    monkeypatch.setattr(examination, "default_workers", lambda: 1)
     monkeypatch.setattr(run, "exhaust", exhaust)
     plant(monkeypatch, 77, 6.0)
     status, report = conform(tmp_path, *flags)

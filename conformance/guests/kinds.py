@@ -11,6 +11,8 @@ from .setting import Setting, Trial
 
 Mask = NDArray[np.bool_]
 
+_LEAST_FLOAT32_NORMAL = 2.0**-126
+
 
 def sort_mismatches(
     trial: Trial, target: Setting, expected: Floats, likeness: Setting
@@ -25,28 +27,34 @@ def sort_mismatches(
     boundary = _boundaries(fmt, down, up)
     neighbour = (down < up) & ((got == down) | (got == up))
     near = np.abs(x - boundary) <= np.minimum(boundary - down, up - boundary) / 2
-    # Only a guest that rounds to nearest elsewhere in a gap can be said to miss near its boundary.
     astray = wrong & ~near & (expected != got) & (down < up)
-    nearly_right = neighbour & ~np.isin(down, down[astray]) & target.rounding.startswith("nearest")
-
-    scaled = isinstance(fmt, Scaled)
-    past = (down == up) & (np.abs(x) > np.abs(up)) if scaled else _outside(x, fmt)
-    tiny = np.abs(x) < max(fmt.smallest_normal if isinstance(fmt, Float | Posit) else 0, 2.0**-126)
-    # A guest that takes the wrong neighbour everywhere has no special fault with subnormals.
-    misdirected = bool((astray & neighbour & ~tiny).any())
-    if scaled and misdirected:  # blocks share no gaps
-        nearly_right &= x == boundary
     explained = same_bits(trial.answers(likeness), got)
     single = same_bits(trial.answers(likeness._replace(through=None)), got)
+    if isinstance(fmt, Scaled):
+        # A result that is no neighbour at all shows that its whole block has another scale.
+        regions = trial.blocks(fmt)
+        stray = wrong & np.isfinite(got) & (got != down) & (got != up)
+        rescaled = np.isin(regions, regions[stray]) | explained & (likeness.fmt != fmt)
+        past = (down == up) & (np.abs(x) > np.abs(up)) & (up != 0) & ~np.isnan(got)
+        tiny = np.abs(x) < _LEAST_FLOAT32_NORMAL
+    else:
+        regions, rescaled = down, np.zeros_like(wrong)
+        past = _outside(x, fmt) | explained & _outside(x, likeness.fmt)
+        least = fmt.smallest_normal if isinstance(fmt, Float | Posit) else 0
+        tiny = np.abs(x) < max(least, _LEAST_FLOAT32_NORMAL)
+    # Only a guest that rounds to nearest in the rest of a gap or block can miss near a boundary.
+    sound = ~np.isin(regions, regions[astray]) & target.rounding.startswith("nearest")
+    # A guest that takes the wrong neighbour everywhere has no special fault with subnormals.
+    misdirected = bool((astray & neighbour & ~tiny).any())
 
     tests = {
-        "NaN": np.isnan(x) | scaled & np.isnan(expected),
+        "NaN": np.isnan(x) | isinstance(fmt, Scaled) & np.isnan(expected),
         "sign of zero": expected == got,
-        "scale": explained & scaled & (likeness.fmt != fmt),
-        "overflow": past | explained & _outside(x, likeness.fmt) & (not scaled),
+        "scale": rescaled,
+        "overflow": past,
         "NaN result": np.isnan(got),
-        "ties": nearly_right & (x == boundary),
-        "rounded twice": nearly_right & near | explained & ~single,
+        "ties": sound & neighbour & (x == boundary),
+        "rounded twice": sound & neighbour & near | explained & ~single,
         "subnormals": tiny & ~(neighbour & misdirected),
         "direction": neighbour,
         "other": wrong,

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 import qfast
-from qref import Format
+from qref import Format, Scaled
 from qref._formats import display_name
 
 from ..cases import Floats
+from ..reference import Integers
 from ..suite import Question
 
 
@@ -38,6 +39,15 @@ class Trial:
         )
         noises = [q.noise.ravel() for q in self._questions if q.noise is not None]
         self.noise = np.concatenate(noises) if noises else None
+
+    def blocks(self, fmt: Scaled) -> Integers:
+        """A number for each element, which those of one block share."""
+        numbers = []
+        for call, q in enumerate(self._questions):
+            lengths = fmt._block_shape(q.x.shape, q.axis)
+            places = tuple(i // n for i, n in zip(np.indices(q.x.shape), lengths, strict=True))
+            numbers.append((call << 32) + np.ravel_multi_index(places, q.x.shape).ravel())
+        return np.concatenate(numbers)
 
     def answers(self, setting: Setting) -> Floats:
         """From qfast, since hundreds are tried. They explain a verdict, and never give one."""

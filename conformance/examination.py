@@ -20,7 +20,7 @@ from .subjects import Subject
 from .workers import default_workers
 
 
-class Session:
+class Examination:
     """Of backends and oracles. `document` tells what has been done so far."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Session:
         return shlex.join(command)
 
 
-class GuestSession(Session):
+class GuestExamination(Examination):
     """Of someone else's function."""
 
     def __init__(self, selection: Selection, guest: Guest, device: str, bits: int) -> None:
