@@ -1,5 +1,7 @@
 """Sorts a guest's mismatches into kinds."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,7 +34,7 @@ def sort_mismatches(
     single = same_bits(trial.answers(likeness._replace(through=None)), got)
     if isinstance(fmt, Scaled):
         # A result that is no neighbour at all shows that its whole block has another scale.
-        regions = trial.blocks(fmt)
+        regions: NDArray[Any] = trial.blocks(fmt)
         stray = wrong & np.isfinite(got) & (got != down) & (got != up)
         rescaled = np.isin(regions, regions[stray]) | explained & (likeness.fmt != fmt)
         past = (down == up) & (np.abs(x) > np.abs(up)) & (up != 0) & ~np.isnan(got)
