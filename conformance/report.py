@@ -17,7 +17,7 @@ Entry = dict[str, Any]
 
 def print_report(console: Console, document: Document) -> None:
     checks = document["checks"]
-    console.print(_summary(checks))
+    console.print(_summary(document))
     for check in checks:
         if check["unavailable"]:
             console.print(f"Unavailable: {check['unavailable']}.")
@@ -37,10 +37,12 @@ def heading(check: Entry) -> str:
     return f"qref against {name}" if check["role"] == "oracle" else f"{name} against qref"
 
 
-def outcome(check: Entry) -> str:
+def outcome(check: Entry, document: Document) -> str:
     if check["mismatches"] or check["errors"]:
         return "FAILED"
-    return "unavailable" if check["unavailable"] else "passed" if check["cases"] else "no cases"
+    if check["unavailable"]:
+        return "unavailable"
+    return "incomplete" if not document["complete"] else "passed" if check["cases"] else "no cases"
 
 
 def counts(check: Entry) -> list[str]:
@@ -116,11 +118,12 @@ def _kinds(kinds: dict[str, int]) -> str:
     return ", ".join(f"{kind} ({count:,})" for kind, count in kinds.items())
 
 
-def _summary(checks: list[Entry]) -> Table:
+def _summary(document: Document) -> Table:
     table = new_table("Check", ">Formats", ">Cases", ">Known", ">Mismatches", "Result")
-    for check in checks:
-        style = {"passed": None, "FAILED": "red"}.get(outcome(check), "yellow")
-        table.add_row(heading(check), *counts(check), outcome(check), style=style)
+    for check in document["checks"]:
+        result = outcome(check, document)
+        style = {"passed": None, "FAILED": "red"}.get(result, "yellow")
+        table.add_row(heading(check), *counts(check), result, style=style)
     return table
 
 

@@ -132,7 +132,9 @@ def test_an_interrupted_run_keeps_its_work_and_its_mismatches(tmp_path, monkeypa
     status, report = conform(tmp_path, *flags)
     assert (status, report["complete"], report["passed"]) == (130, False, False)
     assert report["checks"][0]["cases"] == 3 * 2**20
-    assert "INCOMPLETE" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "INCOMPLETE" in printed
+    assert "passed" not in printed
 
     status, report = conform(tmp_path, *flags)
     assert (status, report["mismatches"], report["tasks"]["resumed"]) == (1, 7, 3)

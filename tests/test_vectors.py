@@ -135,6 +135,8 @@ HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert co
         ROWS.replace(" ", "\t"),
         "answer,x\n" + re.sub(r"(\w+) (\w+)", r"\2,\1", ROWS),
         "x,got,expected\n" + ROWS.replace(" ", ",").replace("\n", ",00\n"),
+        "time,X,Answer,note\n" + re.sub(r"(\w+) (\w+)", r"1.5,\1,\2,fine", ROWS),
+        "x,got,cycle\n" + ROWS.replace(" ", ",").replace("\n", ",17\n"),
         ROWS.replace(" ", " 00 "),
         HEADER + ROWS,
         HEADER.upper().replace(",", ";").replace("\n", ";;\n") + ROWS,
@@ -183,6 +185,7 @@ def test_a_bad_file_is_refused_with_its_line(content, cause, verify):
 def test_a_title_of_hex_letters_and_data_of_them(verify):
     flags = ("--format", "e2m1", "--op", "add")
     assert verify("a,b,sum\na,b,c\n", *flags)[1].endswith("no mismatch in 1 vectors.\n")
+    assert verify("sum,b,a\nc,b,a\n", *flags)[1].endswith("no mismatch in 1 vectors.\n")
     assert verify("a b x\na b c\n", *flags)[0] == 2
 
 

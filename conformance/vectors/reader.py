@@ -57,18 +57,23 @@ def lines(binary: IO[bytes]) -> Iterator[Line]:
         raise BadLineError(opened, "this /* comment is never closed")
 
 
-def is_title(cells: list[str], columns: int) -> bool:
+def is_title(cells: list[str], given: list[str]) -> bool:
     """Whether a row that comes before any data is words. A damaged row of numbers is not.
 
-    A row of data has `columns` cells, or one more.
+    A row of data has the `given` columns, and one or two more.
     """
     first, *rest = (cell for cell in cells if cell)
+    if set(given) <= {cell.lower() for cell in cells} and any(
+        cell.isalpha() and not (_NUMBER.fullmatch(cell) or _UNKNOWN.fullmatch(cell))
+        for cell in cells
+    ):
+        return True
     all_hex = all(map(_NUMBER.fullmatch, rest))
     if _COLUMN.fullmatch(first):
         return not (all_hex or any(word[0].isdigit() or _UNKNOWN.fullmatch(word) for word in rest))
     if first[0].isdigit() or _NUMBER.fullmatch(first) or (first[1:] and _UNKNOWN.fullmatch(first)):
         return False
-    return not (all_hex and len(rest) in (columns - 1, columns))
+    return not (all_hex and len(rest) in (len(given), len(given) + 1))
 
 
 def number_in(cell: str, name: str, bits: int, line: int) -> int:

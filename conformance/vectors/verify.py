@@ -15,6 +15,7 @@ from .operation import Operation, checked_setting, decoded, flagged_settings
 from .reader import BadLineError, Line, is_title, lines, number_in
 
 _SHOWN = 10
+_ANSWER_TITLES = ("answer", "got", "actual", "result", "output")
 
 
 @dataclass
@@ -102,8 +103,8 @@ class _Table:
         words = [cell.lower() for cell in cells]
         if self._places:
             return words == self._title  # repeated, where files were joined
-        columns = len(Operation.of(self._settings).columns) + 1 if "format" in self._settings else 2
-        if not is_title(cells, columns):
+        given = list(Operation.of(self._settings).columns) if "format" in self._settings else ["x"]
+        if not is_title(cells, given):
             return False
         self._title = words
         self.titles.append(number)
@@ -112,14 +113,19 @@ class _Table:
     def _find_places(self, width: int) -> list[int]:
         """By the title row if it names every given column, and otherwise in order."""
         names, title, self._width = list(self.operation().columns), self._title, width
+        titled = len(title) == width and all(title.count(name) == 1 for name in names)
+        named = [word for word in title if word in _ANSWER_TITLES]
+        if titled and len(named) == 1:
+            return [*map(title.index, names + named)]
         if width not in (len(names) + 1, len(names) + 2):
             raise ValueError(
                 f"it has {width} column{'s' * (width != 1)}, but this {self.operation().op} needs "
-                f"{', '.join(names)} and the answer. An expected value may come before the answer"
+                f"{', '.join(names)} and the answer. An expected value may come before the answer. "
+                "Other columns need a title row that names these"
             )
         if len(title) == len(names) + 2 == width + 1:
             raise ValueError(f"it has {width} columns, where the title row has {len(title)}")
-        if len(title) != width or any(title.count(name) != 1 for name in names):
+        if not titled:
             return [*range(len(names)), width - 1]
         others = [place for place, word in enumerate(title) if word not in names]
         answers = [place for place in others if title[place] != "expected"] or others
