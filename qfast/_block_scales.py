@@ -9,7 +9,7 @@ from qref._formats import TWO_LEVEL_RULES, Scaled, short_name
 
 from ._call import NO_EXTRAS, Extras
 from ._codes import code_dtype
-from ._dtypes import FLOAT64, kernel_dtype
+from ._dtypes import DType, kernel_dtype, signed_dtype, torch_dtype
 from ._extent import has_zero
 from ._plan import Task
 from ._prepare import prepare
@@ -45,16 +45,18 @@ def kept_parts(
     return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)
 
 
-def factors(fmt: Scaled, blocks: BlockScales, working: torch.dtype, check: bool) -> Tensor:
-    """What each block's elements are multiplied by."""
+def factors(
+    fmt: Scaled, blocks: BlockScales, working: torch.dtype, carrier: DType, check: bool
+) -> Tensor:
+    """What each block's elements are multiplied by, as the carrier's bits."""
     codes, tensor_scale, zero_blocks = blocks
-    bits = torch.empty_like(codes, dtype=torch.int64)
+    bits = torch.empty_like(codes, dtype=signed_dtype(carrier.bits // 8))
     task = Task(scale=tensor_scale is not None, reads_codes=codes.itemsize)
-    call = prepare(fmt.scale, *_EXACT, working, torch.float64, task, codes.device)
+    call = prepare(fmt.scale, *_EXACT, working, torch_dtype(carrier), task, codes.device)
     accepted = call.run(codes, bits, Extras(scale=tensor_scale), fresh=True)
     if check and not accepted:
         raise ValueError(f"packed scales hold a code outside {short_name(fmt.scale)}")
     if tensor_scale is not None:
-        largest = FLOAT64.pattern(kernel_dtype("dtype", working).max)
-        bits.masked_fill_(bits == FLOAT64.infinity, largest)
+        largest = carrier.pattern(kernel_dtype("dtype", working).max)
+        bits.masked_fill_(bits == carrier.infinity, largest)
     return bits if zero_blocks is None else bits.masked_fill_(zero_blocks, 0)

@@ -25,7 +25,7 @@ class Extras(NamedTuple):
     offset: int = 0
     noise: Dense | None = None
     axis: int = -1
-    # A device may have no float64, so scales that need it come as its bits, in int64.
+    # A device may have no float64, so scales may come as the carrier's bits, in integers.
     scale: Tensor | None = None
     zero_point: Tensor | None = None
     block_scales: Tensor | None = (

@@ -1,10 +1,10 @@
 """When 32-bit lanes, and a single rounding, are enough for an exact result."""
 
-from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Fixed, Format, Posit, Scaled, Table
+from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Fixed, Float, Format, Posit, Scaled, Table
 
 from ._constants import Options
 from ._dtypes import FLOAT32, FLOAT64, DType
-from ._extent import extent_of
+from ._extent import Extent, extent_of, has_zero
 from ._scaling import exponent_range
 
 # This far above float32's subnormals, no mode can tell an underflowed quotient from the true one.
@@ -25,12 +25,23 @@ def float32_serves(options: Options, source: DType, output: DType) -> bool:
     return results_fit(options, source, FLOAT32) and not _limit_vanishes(options.fmt, output)
 
 
+def float32_serves_codes(element: Options, source: DType) -> bool:
+    """Whether every value is a float32, and 32-bit lanes can make its code."""
+    extent = extent_of(element.fmt)
+    return (
+        element.fmt.bits <= 16
+        and element.overflow != "ignore"
+        and _is_roomy(extent)
+        and extent.precision <= FLOAT32.man_bits + 1
+        and float32_serves(element, source, FLOAT32)
+    )
+
+
 def float32_serves_scaled(fmt: Format, element: Options, output: DType, zero_point: bool) -> bool:
     if not float32_serves(element, FLOAT32, FLOAT32):
         return False
     extent = extent_of(element.fmt)
-    top = max(limit.scale for limit in extent.limits)
-    roomy = extent.smallest >= _CLEAR_OF_SUBNORMALS and top < FLOAT32.bias - 1
+    roomy = _is_roomy(extent)
     if zero_point:
         return roomy and extent.precision < FLOAT32.man_bits
     if not isinstance(fmt, Scaled):
@@ -44,6 +55,24 @@ def float32_serves_scaled(fmt: Format, element: Options, output: DType, zero_poi
         and extent.precision <= FLOAT32.man_bits + 1
         and max(-lowest, highest) <= FLOAT32.bias
         and (output == FLOAT32 or extent.quantum + lowest >= FLOAT32.quantum)
+    )
+
+
+def products_fit(fmt: Format, source: DType, output: DType) -> bool:
+    """Whether `output` holds each element times its block's scale, once the largest are capped."""
+    if not isinstance(fmt, Scaled) or fmt.rule not in POWER_OF_TWO_RULES:
+        return False
+    extent, (lowest, _) = extent_of(fmt.element), exponent_range(fmt.scale)
+    if extent.precision > output.man_bits + 1:
+        return False
+    if extent.quantum + lowest >= output.quantum:
+        return True
+    # On a grid, a result is the input, a coarser neighbour, or an end of the range.
+    return (
+        isinstance(fmt.element, Float | Fixed)
+        and has_zero(fmt.element)
+        and output.holds(source)
+        and all(end.exponent + lowest >= output.quantum for end in extent.limits if end.steps)
     )
 
 
@@ -64,6 +93,11 @@ def results_fit(options: Options, source: DType, output: DType) -> bool:
     if not output.holds(source) or options.overflow == "wrap":
         return False
     return not isinstance(fmt, Posit) or _posit_floor(fmt, source.quantum) >= output.quantum
+
+
+def _is_roomy(extent: Extent) -> bool:
+    top = max(limit.scale for limit in extent.limits)
+    return extent.smallest >= _CLEAR_OF_SUBNORMALS and top < FLOAT32.bias - 1
 
 
 def _limit_vanishes(fmt: Format, output: DType) -> bool:

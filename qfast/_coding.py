@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qref._formats import Fixed, Float, Format, Posit, Table
 
-from ._dtypes import FLOAT64
+from ._dtypes import FLOAT64, DType
 from ._extent import extent_of
 
 Family = IntEnum("Family", "floating fixed posit table", start=0)
@@ -30,7 +30,7 @@ class Coding(NamedTuple):
     negative_limit: int = 0
 
 
-def coding_for(fmt: Format, encodes: bool) -> Coding:
+def coding_for(fmt: Format, encodes: bool, carrier: DType) -> Coding:
     if isinstance(fmt, Table) and encodes:
         # Its rounding then gives the index, which is an unsigned integer.
         fmt = Fixed(fmt.bits, signed=False)
@@ -38,7 +38,7 @@ def coding_for(fmt: Format, encodes: bool) -> Coding:
         return Coding(Family.table, fmt.bits, top_code=len(fmt.values()) - 1)
 
     extent = extent_of(fmt)
-    positive, negative = map(FLOAT64.pattern, extent.limits)
+    positive, negative = map((carrier if encodes else FLOAT64).pattern, extent.limits)
     coding = Coding(
         Family.fixed,
         fmt.bits,

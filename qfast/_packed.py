@@ -92,13 +92,14 @@ class Packed:
     def unpack(self, *, check: bool = True) -> Tensor:
         """With `check=False` a code outside the format gives NaN, and nothing is read back."""
         fmt, codes, wide = self.format, self.codes(), self._working == torch.float64
+        call = self._call()
         scale, zero_point = checked_values(fmt, wide, self.scale, self.zero_point, check)
         if isinstance(fmt, Scaled) and self.scales is not None:
             blocks = BlockScales(self.scales, self.tensor_scale, self.zero_blocks)
-            scale = factors(fmt, blocks, self._working, check)
+            scale = factors(fmt, blocks, self._working, call.plan.carrier, check)
         values = torch.empty_like(codes, dtype=self.dtype)
         extras = Extras(axis=self.axis, scale=scale, zero_point=zero_point)
-        accepted = self._call().run(codes, values, extras, fresh=True)
+        accepted = call.run(codes, values, extras, fresh=True)
         if check and not accepted:
             raise ValueError(f"packed data holds a code outside {short_name(fmt)}")
         return values

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Float, Scaled, Table
 
-from ._carriers import float32_serves, float32_serves_scaled, results_fit
+from ._carriers import float32_serves, float32_serves_codes, float32_serves_scaled, products_fit, results_fit
 from ._coding import Coding, coding_for
 from ._constants import Options, Rounding, rounding_for
 from ._dtypes import FLOAT32, FLOAT64, DType
@@ -22,6 +22,7 @@ class Task(NamedTuple):
     zero_point: bool = False
     reads_codes: int = 0  # their size in bytes
     writes_codes: int = 0
+    narrow_codes: bool = False  # whether the backend's 32-bit lanes can serve codes
 
 
 class Plan(NamedTuple):
@@ -72,6 +73,7 @@ class _Passes(NamedTuple):
     held: DType  # what an element must fit once it is rounded
     stores: bool  # whether a second rounding takes it to the output
     single: bool = False  # whether 64-bit lanes stand in for float32 arithmetic
+    caps: bool = False  # whether the product with a scale is limited to the output's range
 
 
 @lru_cache(maxsize=256)
@@ -83,8 +85,14 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         if isinstance(fmt, Scaled)
         else options
     )
-    output = FLOAT64 if task.writes_codes else output
-    if isinstance(fmt, Scaled) or task.scale:
+    scaled = isinstance(fmt, Scaled) or task.scale
+    task = task._replace(narrow_codes=task.narrow_codes and float32_serves_codes(element, source))
+    if task.writes_codes:
+        narrow = task.narrow_codes and (
+            not scaled or float32_serves_scaled(fmt, element, FLOAT32, task.zero_point)
+        )
+        output = FLOAT32 if narrow else FLOAT64
+    if scaled:
         passes = _scaled_passes(options, element, source, output, task)
     else:
         passes = _unscaled_passes(options, FLOAT64 if task.reads_codes else source, output)
@@ -112,6 +120,7 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         # Of a table's `Rounding`, the kernel reads only the mode and the random bits.
         first = shifted = element._replace(fmt=storing.fmt)
 
+    scaling = scaling_for(options, task.scale, carrier, working, bool(task.writes_codes))
     return Plan(
         FLOAT64 if task.reads_codes else source,
         output,
@@ -124,8 +133,8 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         rounding_for(storing, carrier, carrier),
         rounding_for(shifted, carrier, passes.held),
         rounding_for(to_scale, carrier, working),
-        scaling_for(options, task.scale, carrier, working, bool(task.writes_codes)),
-        coding_for(element.fmt, bool(task.writes_codes)),
+        scaling._replace(largest=carrier.pattern(output.max)) if passes.caps else scaling,
+        coding_for(element.fmt, bool(task.writes_codes), carrier),
         table,
     )
 
@@ -144,9 +153,11 @@ def _scaled_passes(
 ) -> _Passes:
     fmt = options.fmt
     exact = isinstance(fmt, Scaled) and fmt.rule in POWER_OF_TWO_RULES
-    wide = FLOAT64 in (source, output) or task.reads_codes > 0
+    wide = FLOAT64 in (source, output) or (task.reads_codes > 0 and not task.narrow_codes)
     if not wide and float32_serves_scaled(fmt, element, output, task.zero_point):
-        return _Passes(FLOAT32, FLOAT32, stores=output != FLOAT32)
+        # A code need not have come from an input, so nothing is assumed of its value.
+        fits = products_fit(fmt, FLOAT32 if task.reads_codes else source, output)
+        return _Passes(FLOAT32, FLOAT32, stores=output != FLOAT32 and not fits, caps=fits)
     single = source != FLOAT64 and not exact
     product = FLOAT32 if single else FLOAT64
     held = FLOAT64 if task.writes_codes or task.zero_point else product

@@ -64,9 +64,11 @@ def checked_plan(
 
 
 def _derive(chosen: str | None, device: torch.device, *arguments: Any) -> Call:
-    options, plan = checked_plan(*arguments)
     backend = backend_for(device, chosen)
-    return _CLASSES.get(backend, CpuCall)(options, plan, backend, device)
+    kind, task = _CLASSES.get(backend, CpuCall), arguments[-1]
+    if task and (task.reads_codes or task.writes_codes) and kind is CpuCall:
+        arguments = (*arguments[:-1], task._replace(narrow_codes=True))
+    return kind(*checked_plan(*arguments), backend, device)
 
 
 # Typed, or random_bits=True would find the entry of random_bits=1. A kernel holds its table, which

@@ -12,7 +12,8 @@ namespace qfast {
 struct Plan {
   DType input, output;
   DType work;  // what the rounding runs on. It holds every input value
-  // Not zero if the input, or the output, is codes of this many bytes. Its dtype is then float64.
+  // Not zero if the input, or the output, is codes of this many bytes. Its dtype is then float64,
+  // but for some outputs on the CPU, which are float32.
   int64_t input_code_bytes, output_code_bytes;
   uint64_t stores;  // the output may not hold a result, so `storing` rounds it again
   uint64_t random_bits;

@@ -1,4 +1,5 @@
-// Between a format's values, as float64 patterns, and its codes. Lanes have 64 bits.
+// Between a format's values, as patterns, and its codes. Lanes have 64 bits, or 32 for encoding
+// codes of up to 16 bits.
 #pragma once
 
 #include "core/constants.h"
@@ -14,14 +15,18 @@ namespace codes {
 using C = Carrier<uint64_t>;
 
 // An exponent as the field at which the carrier's own step is 2^exponent.
-constexpr uint64_t step_field(int64_t exponent) { return exponent + C::bias + C::man_bits; }
+template <class V>
+QFAST_INLINE V step_field(int64_t exponent) {
+  return splat<V>(exponent + Carrier<V>::bias + Carrier<V>::man_bits);
+}
 
 template <class V>
 QFAST_INLINE V encode_float(V magnitude, const Coding& k) {
-  const V finest = splat<V>(step_field(k.quantum));
-  const V field = max(sar(normalize(magnitude), C::man_bits) + (C::man_bits - k.man_bits), finest);
+  constexpr int man_bits = Carrier<V>::man_bits;
+  const V finest = step_field<V>(k.quantum);
+  const V field = max(sar(normalize(magnitude), man_bits) + splat<V>(man_bits - k.man_bits), finest);
   const V binades = field - finest - splat<V>(!k.has_zero);
-  return (binades << k.man_bits) + to_steps(magnitude, field);
+  return (binades << static_cast<int>(k.man_bits)) + to_steps(magnitude, field);
 }
 
 template <class V>
@@ -29,18 +34,20 @@ QFAST_INLINE V decode_float(V code, const Coding& k) {
   const V hidden = splat<V>(uint64_t{1} << k.man_bits), binades = (code >> k.man_bits) - k.has_zero;
   const V subnormal = k.has_subnormals ? code : V{};
   const V steps = less(binades, V{}) ? subnormal : hidden | (code & (hidden - 1));
-  return from_steps(steps, max(binades, V{}) + step_field(k.quantum));
+  return from_steps(steps, max(binades, V{}) + step_field<V>(k.quantum));
 }
 
 template <class V>
 QFAST_INLINE V encode_posit(V magnitude, const Coding& k) {
-  const V position = magnitude - C::one, below_one = sar(position, 63);
-  const V run = (position ^ below_one) >> (C::man_bits + k.es);
+  using C = Carrier<V>;
+  const int below_regime = C::man_bits + static_cast<int>(k.es);
+  const V position = magnitude - splat<V>(C::one), below_one = sar(position, C::bits - 1);
+  const V run = (position ^ below_one) >> below_regime;
   // At the top of a word: the regime's last two bits, the exponent and the fraction. Shifting right
   // lengthens a run of zeros, so a run of ones is complemented for that.
-  const V tail = position << (64 - C::man_bits - k.es) >> 2;
-  const V word = tail | (splat<V>(C::sign) ^ (below_one << 62));
-  return (shr(word ^ ~below_one, run) ^ ~below_one) >> (65 - k.bits);
+  const V tail = position << (C::bits - below_regime) >> 2;
+  const V word = tail | (splat<V>(C::sign) ^ (below_one << (C::bits - 2)));
+  return (shr(word ^ ~below_one, run) ^ ~below_one) >> static_cast<int>(C::bits + 1 - k.bits);
 }
 
 template <class V>
@@ -58,12 +65,12 @@ QFAST_INLINE V decode_posit(V code, const Coding& k) {
 // `x` has been rounded to the format. A table's rounding gives the index, as a fixed-point value.
 template <Family family, class V>
 QFAST_INLINE V encode(V x, const Coding& k) {
-  using codes::C;
-  const V magnitude = x & splat<V>(C::sign - 1), negative = sar(x, 63);
+  using C = Carrier<V>;
+  const V magnitude = x & splat<V>(C::sign - 1), negative = sar(x, C::bits - 1);
   const V sign_bit = splat<V>(uint64_t{1} << (k.bits - 1)), infinity = splat<V>(C::infinity);
   V code = family == Family::floating ? codes::encode_float(magnitude, k)
            : family == Family::posit  ? codes::encode_posit(magnitude, k)
-                                      : to_steps(magnitude, splat<V>(codes::step_field(k.quantum)));
+                                      : to_steps(magnitude, codes::step_field<V>(k.quantum));
   code = magnitude == 0 ? V{} : magnitude == infinity ? splat<V>(k.top_code + 1) : code;
   code = family == Family::floating ? code | (negative & sign_bit)
                                     : ((code ^ negative) - negative) & (sign_bit + sign_bit - 1);
@@ -92,7 +99,7 @@ QFAST_INLINE V decode(V code, const Coding& k, const Table& table) {
   } else {
     const V bare = ((code ^ negative) - negative) & all;
     magnitude = family == Family::posit ? (bare == 0 ? bare : codes::decode_posit(bare, k))
-                                        : from_steps(bare, splat<V>(codes::step_field(k.quantum)));
+                                        : from_steps(bare, codes::step_field<V>(k.quantum));
   }
   V value = magnitude | (negative & splat<V>(C::sign));
   if constexpr (family == Family::fixed) {

@@ -115,7 +115,7 @@ struct Coding {
   uint64_t is_signed, has_zero, has_subnormals, has_infinity;
   uint64_t top_code;
   uint64_t nan_code;       // all ones if there is none
-  BySign<uint64_t> limit;  // the largest magnitudes, as float64 patterns
+  BySign<uint64_t> limit;  // the largest magnitudes, as patterns of the values' lanes
 };
 
 // How the products of a matrix multiplication are summed. Values are float64 patterns.

@@ -114,6 +114,17 @@ uint64_t find_tensor_amax(const Job& job) {
   return amax;
 }
 
+// It needs the default floating-point environment.
+void copy_as_float64(DType carrier, const char* src, char* dst, int64_t count) {
+  if (carrier == DType::float64) return void(std::memcpy(dst, src, 8 * count));
+  for (int64_t i = 0; i < count; ++i) {
+    float single;
+    std::memcpy(&single, src + 4 * i, 4);
+    const double value = single;
+    std::memcpy(dst + 8 * i, &value, 8);
+  }
+}
+
 // Reads the input twice. It serves blocks too large for a panel, and callers who keep the scales.
 void round_in_two_passes(Job job, uint64_t tensor_amax) {
   BlockArrays blocks(job, job.blocks);
@@ -123,10 +134,12 @@ void round_in_two_passes(Job job, uint64_t tensor_amax) {
     const DefaultFloatingPoint guard(true);
     const uint64_t tensor_scale = blocks.choose(tensor_amax);
     if (job.block_scales) {
-      const int64_t bytes = bytes_of(job.plan.work), all = job.blocks * bytes;
-      std::memcpy(job.block_scales, arrays.amax, all);
-      std::memcpy(job.block_scales + all, arrays.scale, all);
-      std::memcpy(job.block_scales + 2 * all, &tensor_scale, bytes);
+      const auto keep = [&](int64_t first, const void* values, int64_t count) {
+        copy_as_float64(job.plan.work, static_cast<const char*>(values), job.block_scales + 8 * first, count);
+      };
+      keep(0, arrays.amax, job.blocks);
+      keep(job.blocks, arrays.scale, job.blocks);
+      keep(2 * job.blocks, &tensor_scale, 1);
     }
   }
   job.scales = {arrays.before, arrays.after};

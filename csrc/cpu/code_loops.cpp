@@ -5,33 +5,40 @@
 namespace qfast::QFAST_ISA {
 namespace {
 
-// Replaces each 64-bit word by `change` of it. Returns whether none of the first `count` was
-// refused.
-template <class Change>
+// Replaces each word by `change` of it. Returns whether none of the first `count` was refused.
+template <class V, class Change>
 QFAST_INLINE bool change_all(char* data, int64_t count, Change change) {
-  for (int64_t i = 0; i < count; i += Lanes<V64>::count) {
-    store(data + 8 * i, change(load<V64>(data + 8 * i)));
+  using W = Word<V>;
+  for (int64_t i = 0; i < count; i += Lanes<V>::count) {
+    store(data + sizeof(W) * i, change(load<V>(data + sizeof(W) * i)));
   }
-  uint64_t any = 0;
-  for (int64_t i = 0; i < count; ++i) any |= load<uint64_t>(data + 8 * i) == refused;
+  W any = 0;
+  for (int64_t i = 0; i < count; ++i) any |= load<W>(data + sizeof(W) * i) == W(refused);
   return any == 0;
+}
+
+template <class V>
+bool encode_in(const Coding& coding, char* values, char* codes, int64_t code_bytes, int64_t count) {
+  using W = Word<V>;
+  const bool all = with_constant<Family::floating, Family::posit>(coding.family, [=](auto family) {
+    return change_all<V>(values, count,
+                         [k = coding](V x) { return encode<decltype(family)::value>(x, k); });
+  });
+  with_unsigned(code_bytes, [=](auto zero) {
+    for (int64_t i = 0; i < count; ++i) {
+      const W code = load<W>(values + sizeof(W) * i);
+      store(codes + i * sizeof zero, static_cast<decltype(zero)>(code == W(refused) ? 0 : code));
+    }
+  });
+  return all;
 }
 
 }  // namespace
 
-bool encode_all(const Coding& coding, char* values, char* codes, int64_t code_bytes,
+bool encode_all(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes,
                 int64_t count) {
-  const bool all = with_constant<Family::floating, Family::posit>(coding.family, [=](auto family) {
-    return change_all(values, count,
-                      [k = coding](V64 x) { return encode<decltype(family)::value>(x, k); });
-  });
-  with_unsigned(code_bytes, [=](auto zero) {
-    for (int64_t i = 0; i < count; ++i) {
-      const auto code = load<uint64_t>(values + 8 * i);
-      store(codes + i * sizeof zero, static_cast<decltype(zero)>(code == refused ? 0 : code));
-    }
-  });
-  return all;
+  const auto loop = carrier == DType::float64 ? encode_in<V64> : encode_in<V32>;
+  return loop(coding, values, codes, code_bytes, count);
 }
 
 bool decode_all(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
@@ -43,7 +50,7 @@ bool decode_all(const Coding& coding, const Table& table, const char* codes, int
   });
   // A refusal's bits are a NaN's.
   return with_constant<Family::floating, Family::table>(coding.family, [=](auto family) {
-    return change_all(values, count, [k = coding, table](V64 code) {
+    return change_all<V64>(values, count, [k = coding, table](V64 code) {
       return decode<decltype(family)::value>(code, k, table);
     });
   });

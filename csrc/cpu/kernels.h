@@ -76,9 +76,9 @@ struct Kernels {
   const ScaleLoops& (*scale_loops)(DType carrier);
   // For float32 and a grid, with no guard or zero point. Null for a mode that has none.
   FusedLoop (*fused_loop)(Mode mode, bool divides, int shift);
-  // Between float64 values, which `encode` overwrites, and codes of `code_bytes` each. They return
-  // false if an element was refused, and give it code 0 or NaN.
-  bool (*encode)(const Coding& coding, char* values, char* codes, int64_t code_bytes,
+  // Between values and codes of `code_bytes` each. `encode` overwrites its values, and `decode`
+  // gives float64. They return false if an element was refused, and give it code 0 or NaN.
+  bool (*encode)(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes,
                  int64_t count);
   bool (*decode)(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
                  char* values, int64_t count);

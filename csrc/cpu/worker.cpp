@@ -161,7 +161,7 @@ class Worker {
     const Scales& scales = job_.scales;
     const bool common = loop_ && plan_.work == DType::float32 &&
                         plan_.rounding.shape == Shape::grid && !plan_.scaling.guarded &&
-                        !scales.zero_point;
+                        !scales.zero_point && !plan_.input_code_bytes && !plan_.output_code_bytes;
     const Spread before = common ? scales_.find(scales.before, cursor_, count) : Spread{};
     if (!before.data) return false;
     const FusedLoop loop =
