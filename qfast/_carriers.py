@@ -1,6 +1,15 @@
 """When 32-bit lanes, and a single rounding, are enough for an exact result."""
 
-from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Fixed, Float, Format, Posit, Scaled, Table
+from qref._formats import (
+    POWER_OF_TWO_RULES,
+    STOCHASTIC_MODES,
+    Fixed,
+    Float,
+    Format,
+    Posit,
+    Scaled,
+    Table,
+)
 
 from ._constants import Options
 from ._dtypes import FLOAT32, FLOAT64, DType

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Float, Scaled, Table
 
-from ._carriers import float32_serves, float32_serves_codes, float32_serves_scaled, products_fit, results_fit
+from ._carriers import (
+    float32_serves,
+    float32_serves_codes,
+    float32_serves_scaled,
+    products_fit,
+    results_fit,
+)
 from ._coding import Coding, coding_for
 from ._constants import Options, Rounding, rounding_for
 from ._dtypes import FLOAT32, FLOAT64, DType

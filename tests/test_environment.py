@@ -1,5 +1,7 @@
 """Results do not depend on threads, the floating-point state, a fork or the machine's tools."""
 
+import ctypes.util
+import platform
 import shutil
 import subprocess
 import sys
@@ -93,6 +95,25 @@ def test_flush_to_zero_changes_nothing(backend, spec):
         got = results()
     finally:
         torch.set_flush_denormal(False)
+    for pair in zip(got, expected, strict=True):
+        assert_same_bits(*pair)
+
+
+@linux
+@pytest.mark.parametrize("direction", [1, 2, 3])
+@pytest.mark.parametrize("spec", ["e4m3", "fixed(8,4)", "mxfp4"])
+def test_the_processors_rounding_direction_changes_nothing(compiled_backend, spec, direction):
+    shift = {"x86_64": 10, "aarch64": 22}.get(platform.machine())
+    if shift is None:
+        pytest.skip("the codes of this processor's rounding directions are not known")
+    fesetround = ctypes.CDLL(ctypes.util.find_library("m")).fesetround
+    inputs = [torch.linspace(-9, 9, 4096, dtype=dtype) for dtype in DTYPES]
+    expected = [qfast.quantize(x, spec) for x in inputs]
+    assert fesetround(direction << shift) == 0
+    try:
+        got = [qfast.quantize(x, spec) for x in inputs]
+    finally:
+        fesetround(0)
     for pair in zip(got, expected, strict=True):
         assert_same_bits(*pair)
 

@@ -2,10 +2,13 @@ import io
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 import qfast
 from qfast import Packed
 
+from . import strategies
 from .helpers import assert_same_bits, normal
 
 CALLS = [
@@ -96,3 +99,29 @@ def test_a_damaged_code_is_refused():
     state["data"] = torch.tensor([0xFF], dtype=torch.uint8)
     with pytest.raises(ValueError, match="code outside"):
         Packed.from_state_dict(state).unpack()
+
+
+@settings(max_examples=150)
+@given(
+    strategies.scaled_formats() | strategies.small_formats,
+    st.sampled_from(qfast.ROUNDING_MODES),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.data(),
+)
+def test_every_backend_stores_the_same_state(fmt, rounding, dtype, data):
+    """The compiled kernels make most codes in 32-bit lanes, and the portable ones never do."""
+    scaled = isinstance(fmt, qfast.Scaled)
+    assume(max(fmt.bits, fmt.scale.bits if scaled else 0) <= 32)
+    x = data.draw(strategies.wide_ranging((3, 48), dtype))
+    options = {} if scaled else {"scale": data.draw(st.sampled_from([None, 0.3, 1e-30, 1e30]))}
+    found = []
+    for backend in qfast.backends():
+        with qfast.use_backend(backend):
+            packed = qfast.pack(x, fmt, rounding, seed=1, check=False, **options)
+            found.append((packed, packed.unpack(check=False)))
+    expected, values = found.pop()
+    for packed, unpacked in found:
+        assert_same_bits(unpacked, values)
+        for name in ("data", "scales", "tensor_scale", "zero_blocks"):
+            part = getattr(packed, name)
+            assert part is None or torch.equal(part, getattr(expected, name))

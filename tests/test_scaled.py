@@ -191,3 +191,13 @@ def test_a_bad_call_names_its_cause(quantize, fmt, options, error, cause):
 def test_a_sparse_tensor_is_refused():
     with pytest.raises(ValueError, match="sparse tensor cannot have scales"):
         qfast.quantize(normal(4, 4).to_sparse(), "mxfp4")
+
+
+@pytest.mark.parametrize("rule", ["floor", "ceil"])
+@pytest.mark.parametrize("element", ["e2m1", "e4m3", "e5m2", "int8", "posit(8,2)", "float(5,7)"])
+def test_bfloat16_blocks_at_both_ends_of_its_range(backend, element, rule):
+    ends = torch.cat([torch.arange(0x400), torch.arange(0x7E00, 0x7F80)]).to(torch.int16)
+    x, fmt = ends.view(torch.bfloat16).view(-1, 16), qfast.Scaled(element, 16, rule=rule)
+    x = torch.cat([x, -x.t().reshape(-1, 16)[::8]])
+    for rounding in ("nearest_even", "toward_positive"):
+        assert_same_bits(qfast.quantize(x, fmt, rounding), reference(x, fmt, rounding))

@@ -24,7 +24,8 @@ template <class V>
 QFAST_INLINE V encode_float(V magnitude, const Coding& k) {
   constexpr int man_bits = Carrier<V>::man_bits;
   const V finest = step_field<V>(k.quantum);
-  const V field = max(sar(normalize(magnitude), man_bits) + splat<V>(man_bits - k.man_bits), finest);
+  const V field =
+      max(sar(normalize(magnitude), man_bits) + splat<V>(man_bits - k.man_bits), finest);
   const V binades = field - finest - splat<V>(!k.has_zero);
   return (binades << static_cast<int>(k.man_bits)) + to_steps(magnitude, field);
 }

@@ -135,7 +135,8 @@ void round_in_two_passes(Job job, uint64_t tensor_amax) {
     const uint64_t tensor_scale = blocks.choose(tensor_amax);
     if (job.block_scales) {
       const auto keep = [&](int64_t first, const void* values, int64_t count) {
-        copy_as_float64(job.plan.work, static_cast<const char*>(values), job.block_scales + 8 * first, count);
+        copy_as_float64(job.plan.work, static_cast<const char*>(values),
+                        job.block_scales + 8 * first, count);
       };
       keep(0, arrays.amax, job.blocks);
       keep(job.blocks, arrays.scale, job.blocks);

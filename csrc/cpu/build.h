@@ -11,7 +11,8 @@ RoundLoop choose_round_loop(Shape shape, Mode mode, DType dtype);
 TableLoop choose_table_loop(Mode mode, DType carrier);
 const ScaleLoops& choose_scale_loops(DType carrier);
 FusedLoop choose_fused_loop(Mode mode, bool divides, int shift);
-bool encode_all(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes, int64_t count);
+bool encode_all(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes,
+                int64_t count);
 bool decode_all(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
                 char* values, int64_t count);
 void to_float32(DType from, const char* src, char* dst, int64_t count);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/round.h"
+#include "cpu/by_addition.h"
 #include "cpu/transfer.h"
 
 namespace qfast::QFAST_ISA {
@@ -9,13 +10,13 @@ namespace qfast::QFAST_ISA {
 // Vectors that are tested together for values that need care.
 constexpr int group = Lanes<V32>::count > 1 ? 4 : 1;
 
-// `enter(x, i)` and `leave(q, i)` change the vector at element i before and after it is rounded.
-template <Shape shape, Mode mode, DType dtype, class Enter, class Leave>
-QFAST_INLINE void round_vectors(const Rounding<uint64_t>& scalars, const Run run, Enter enter,
-                                Leave leave) {
+template <Shape shape, Mode mode, DType dtype, bool adds, class Enter, class Leave>
+QFAST_INLINE void round_groups(const Rounding<uint64_t>& scalars, const Run run, Enter enter,
+                               Leave leave) {
   using V = LanesOf<dtype>;
   constexpr int lanes = Lanes<V>::count;
   const Rounding<V> rounding = broadcast<V>(scalars);
+  const ByAddition<V> by_addition(scalars.constants);
   const auto read = [&](int64_t i) QFAST_INLINE_LAMBDA {
     return enter(load_carrier<dtype>(run.src + i * bytes<dtype>), i);
   };
@@ -34,7 +35,9 @@ QFAST_INLINE void round_vectors(const Rounding<uint64_t>& scalars, const Run run
       QFAST_UNROLL
       for (int j = 0; j < group; ++j) {
         const int64_t at = i + j * lanes;
-        x[j] = leave(round_lanes<shape, mode, Care::ordinary>(x[j], noise(at), rounding), at);
+        x[j] = leave(adds ? by_addition(x[j])
+                          : round_lanes<shape, mode, Care::ordinary>(x[j], noise(at), rounding),
+                     at);
       }
       store_all<dtype>(run.dst + i * bytes<dtype>, x, run.stream);
     }
@@ -44,6 +47,19 @@ QFAST_INLINE void round_vectors(const Rounding<uint64_t>& scalars, const Run run
       store_all<dtype>(run.dst + i * bytes<dtype>, y, run.stream);
     }
   }
+}
+
+// `enter(x, i)` and `leave(q, i)` change the vector at element i before and after it is rounded.
+template <Shape shape, Mode mode, DType dtype, class Enter, class Leave>
+QFAST_INLINE void round_vectors(const Rounding<uint64_t>& scalars, const Run& run, Enter enter,
+                                Leave leave) {
+  // The scalar build keeps to the core, and is the one that may meet x87's wider additions.
+  if constexpr (shape == Shape::grid && mode == Mode::nearest_even && group > 1) {
+    if (ByAddition<LanesOf<dtype>>::serves(scalars)) {
+      return round_groups<shape, mode, dtype, true>(scalars, run, enter, leave);
+    }
+  }
+  round_groups<shape, mode, dtype, false>(scalars, run, enter, leave);
 }
 
 }  // namespace qfast::QFAST_ISA

@@ -87,8 +87,8 @@ void Stage::scatter(Cursor cursor, int64_t count) {
   convert(plan_.work, plan_.output, data_, plan_.output_code_bytes ? nullptr : dst,
           whole_granules(count));
   if (plan_.output_code_bytes) {
-    if (!job_.kernels.encode(plan_.coding, plan_.output, data_, dst ? dst : spare_, plan_.output_code_bytes,
-                             count)) {
+    if (!job_.kernels.encode(plan_.coding, plan_.output, data_, dst ? dst : spare_,
+                             plan_.output_code_bytes, count)) {
       job_.refused = true;
     }
     std::swap(data_, spare_);

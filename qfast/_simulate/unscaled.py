@@ -13,7 +13,7 @@ from .._call import NO_EXTRAS
 from .._cast import Cast
 from .._clipping import shared_draws
 from .._codes import decode
-from .._dtypes import get_format
+from .._dtypes import FLOAT64, get_format
 from .._packed import pack
 from .._prepare import prepare
 from .operands import Dims, arrange
@@ -66,9 +66,8 @@ def _split_blocks(
     packed: Any = pack(
         x, fmt, rounding, axis=axis, random_bits=random_bits, noise=noise, check=False
     )
-    bits = factors(
-        fmt, BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks), wide, False
-    )
+    blocks = BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks)
+    bits = factors(fmt, blocks, wide, FLOAT64, check=False)
     exact = prepare("float64", "nearest_even", "standard", 32, torch.float64, wide, None, x.device)
     scales = exact.round(bits, wide, NO_EXTRAS)
     for d, length in enumerate(fmt._block_shape(x.shape, axis)):
