@@ -9,7 +9,7 @@ import qfast
 from qfast import Packed
 
 from . import strategies
-from .helpers import assert_same_bits, normal
+from .helpers import DTYPES, assert_same_bits, normal
 
 CALLS = [
     ("posit(9,1)", {}),
@@ -61,6 +61,12 @@ def test_mxfp4_bytes_are_torchaos():
     ours, theirs = qfast.pack(x, "mxfp4"), mx_tensor.MXTensor.to_mx(x, torch.float4_e2m1fn_x2, 32)
     assert torch.equal(ours.data, theirs.qdata.view(torch.uint8).flatten())
     assert torch.equal(ours.scales, theirs.scale.view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_sign_of_a_nan_is_not_stored(backend, dtype):
+    nan = torch.tensor([torch.nan], dtype=dtype).abs()
+    assert qfast.pack(torch.cat([nan, -nan]), "mxfp4").codes().tolist() == [7, 7]
 
 
 def test_a_packed_tensor_keeps_its_own_copy_of_a_scale():

@@ -103,3 +103,12 @@ def test_nf4_has_the_normal_quantiles_that_qlora_describes():
 def test_a_bad_table_names_its_cause(values, thresholds, error, cause):
     with pytest.raises(error, match=cause):
         Table(values, thresholds=thresholds)
+
+
+def test_a_single_bad_number_does_not_change_later_results(backend):
+    table = Table([-1, 0.5, 3])
+    for rounding in ("nearest_even", "stochastic"):
+        assert qfast.quantize(torch.tensor(math.nan), table, rounding).isnan()
+        assert qfast.quantize(torch.tensor([9.0, -9.0]), table, rounding).tolist() == [3, -1]
+    assert qfast.decode(torch.tensor(3), table, check=False).isnan()
+    assert qfast.decode(torch.tensor([0, 2]), table).tolist() == [-1, 3]

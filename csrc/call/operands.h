@@ -34,7 +34,7 @@ struct Operands {
   Noise noise;
   Scales scales;
   // For a scaled format: the number of blocks, and optionally where their scales go. That has room
-  // for every amax, then every scale, then the tensor scale.
+  // for every amax, then every scale, then the tensor scale, each as a float64.
   int64_t blocks = 0;
   char* block_scales = nullptr;
   bool fresh = false;  // dst was just allocated

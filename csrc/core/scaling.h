@@ -25,13 +25,13 @@ struct Working {
   QFAST_INLINE V div(V a, V b) const { return settle(as_real(a) / as_real(b)); }
 };
 
-// Keeps a quotient finite, and zero exactly when the input is.
+// Keeps a quotient finite, and zero exactly when the input is. NaN's sign must not reach a code.
 template <class V>
 QFAST_INLINE V guard_quotient(V quotient, V x, V least) {
   using C = Carrier<V>;
   const V sign = x & splat<V>(C::sign);
   const V magnitude = min(max(quotient & splat<V>(C::sign - 1), least), splat<V>(C::infinity - 1));
-  return x == sign ? x : magnitude | sign;
+  return x == sign ? x : less(splat<V>(C::infinity), x ^ sign) ? magnitude : magnitude | sign;
 }
 
 // Limits a magnitude, and keeps NaN.

@@ -8,6 +8,7 @@ from .._dtypes import FLOAT64, signed_dtype
 from .patterns import (
     bit_length,
     compose,
+    look_up,
     magnitude,
     negate_where,
     negative_mask,
@@ -61,7 +62,7 @@ def decode(code: Tensor, k: Coding, exact: Tensor | None) -> Tensor:
     """`exact` is a table's values. A code outside the format gives REFUSED."""
     if exact is not None:
         inside = code.clamp(0, k.top_code)
-        return exact[inside].masked_fill_(inside != code, REFUSED)
+        return look_up(exact, inside).masked_fill_(inside != code, REFUSED)
     every = (1 << k.bits) - 1
     negative = -(code >> (k.bits - 1) & int(k.is_signed))
     if k.family == Family.floating:

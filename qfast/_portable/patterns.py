@@ -27,6 +27,11 @@ def negate_where(x: Tensor, mask: Tensor) -> Tensor:
     return (x ^ mask) - mask
 
 
+def look_up(array: Tensor, index: Tensor) -> Tensor:
+    """Always a copy. A bare 0-d index would be read back from its device, and give a view."""
+    return array[index[None]][0]
+
+
 def shift(x: Tensor, count: Tensor) -> Tensor:
     """Left, or right for a negative count. `x` is not negative."""
     most = width(x) - 1

@@ -70,10 +70,13 @@ class Scaler:
             quotient = self._working.mul(x, before)
         if not k.guarded:
             return quotient
-        # Finite, and zero exactly when the input is.
+        # Finite, and zero exactly when the input is. NaN's sign must not reach a code.
         least = int(k.rule == Rule.power_of_two)
         a = magnitude(quotient, carrier).clamp_(least, carrier.infinity - 1)
-        return a.masked_fill_(magnitude(x, carrier) == 0, 0) | sign(x, carrier)
+        size = magnitude(x, carrier)
+        return a.masked_fill_(size == 0, 0) | sign(x, carrier).masked_fill_(
+            size > carrier.infinity, 0
+        )
 
     def leave(self, q: Tensor, after: Tensor) -> Tensor:
         carrier = self._carrier

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._constants import Rounding
 from .._dtypes import FLOAT64, DType
 from .arithmetic import Arithmetic, sub
-from .patterns import decompose, magnitude, negative_mask
+from .patterns import decompose, look_up, magnitude, negative_mask
 from .rounding import draws_up
 
 _ONE, _HALF = FLOAT64.bias << FLOAT64.man_bits, (FLOAT64.bias - 1) << FLOAT64.man_bits
@@ -28,8 +28,11 @@ def round_to_table(
     keys = x ^ magnitude(negative_mask(x), carrier)
     index = torch.searchsorted(table.thresholds, keys.contiguous())
     if draws is not None:
-        index += _draws_next(x, table.exact[index], table.exact[index + 1], k, draws)
-    return table.results[index].masked_fill_(magnitude(x, carrier) > carrier.infinity, carrier.nan)
+        index += _draws_next(
+            x, look_up(table.exact, index), look_up(table.exact, index + 1), k, draws
+        )
+    results = look_up(table.results, index)
+    return results.masked_fill_(magnitude(x, carrier) > carrier.infinity, carrier.nan)
 
 
 def _draws_next(x: Tensor, lo: Tensor, hi: Tensor, k: Rounding, draws: Tensor) -> Tensor:

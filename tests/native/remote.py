@@ -52,10 +52,11 @@ class _Kernel:
         scale, zero_point, blocks, kept = scales
         grid = 0 if 0 in shape else math.prod(grid_shape(shape, lengths))
 
-        def array(address, count):
-            return View(address, [count if address else 0], [self.scale_bytes], self.scale_bytes)
+        def array(address, count, itemsize=self.scale_bytes):
+            return View(address, [count if address else 0], [itemsize], itemsize)
 
-        out, block_scales = View(dst, shape, dst_strides, self.dst_bytes), array(kept, 2 * grid + 1)
+        out = View(dst, shape, dst_strides, self.dst_bytes)
+        block_scales = array(kept, 2 * grid + 1, itemsize=8)
         views = [
             View(src, shape, src_strides, self.src_bytes),
             out,
