@@ -10,6 +10,7 @@ from qfast._cli import main
 from qfast.compat.qtorch.optim import OptimLP
 from qfast.compat.qtorch.quant import fixed_point_quantize
 
+from . import pickled
 from .helpers import ROOT, assert_same_bits
 
 STORED = ROOT / "tests/stored"
@@ -66,6 +67,16 @@ def test_optimizer_state(name, wrap):
     weight, state = steps(wrap, stored["weight"], stored["state"])
     assert_same_bits(weight, stored["later weight"])
     assert_same_bits(state["state"][0]["momentum_buffer"], stored["later momentum"])
+
+
+@pytest.mark.parametrize("name", pickled.OBJECTS)
+def test_pickles(name):
+    data, expected = load(pickled.FILE.name)[name]
+    for got, wanted in zip(pickled.results(name, data), expected, strict=True):
+        if isinstance(wanted, torch.Tensor):
+            assert_same_bits(got, wanted)
+        else:
+            assert got == wanted
 
 
 @pytest.mark.parametrize("name", ["vectors-1.hex", "vectors-1.csv"])
