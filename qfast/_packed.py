@@ -23,8 +23,8 @@ from qref._formats import (
 from ._affine import check_shapes, checked_values
 from ._block_scales import BlockScales, factors, kept_parts
 from ._call import Call, Extras
-from ._codes import code_dtype, plain_tensor, prepare_encoding, write_codes
-from ._dtypes import FormatSpec, dtype_name, get_format, kernel_dtype, torch_dtype
+from ._codes import code_dtype, decode, plain_tensor, prepare_encoding, write_codes
+from ._dtypes import FormatSpec, dtype_name, get_format, kernel_dtype, signed_dtype, torch_dtype
 from ._extent import has_zero
 from ._geometry import grid_shape
 from ._plan import Task
@@ -93,6 +93,8 @@ class Packed:
         """With `check=False` a code outside the format gives NaN, and nothing is read back."""
         fmt, codes, wide = self.format, self.codes(), self._working == torch.float64
         call = self._call()
+        if check:
+            self._check_tensor_scale()
         scale, zero_point = checked_values(fmt, wide, self.scale, self.zero_point, check)
         if isinstance(fmt, Scaled) and self.scales is not None:
             blocks = BlockScales(self.scales, self.tensor_scale, self.zero_blocks)
@@ -151,7 +153,7 @@ class Packed:
             )
         if not isinstance(state["shape"], list | tuple):
             raise TypeError("a packed state's shape must be a list")
-        return cls(
+        packed = cls(
             format=get_format(state["format"]),
             shape=tuple(check_int("a packed size", size, 0, 2**63 - 1) for size in state["shape"]),
             axis=check_axis(state["axis"]),
@@ -163,6 +165,24 @@ class Packed:
                 if key not in required[:-1]
             },
         )
+        packed._check_tensor_scale()
+        return packed
+
+    def _check_tensor_scale(self) -> None:
+        fmt, scale = self.format, self.tensor_scale
+        if not isinstance(fmt, Scaled) or scale is None or scale.is_meta:
+            return
+        # By its bits, since it may be subnormal where the processor takes that for zero.
+        bits = int(scale.view(signed_dtype(scale.itemsize)))
+        if 0 < bits < kernel_dtype("dtype", scale.dtype).infinity:
+            return
+        # This rule gives 0 to a tensor of zeros, or of nearly zeros, whose elements then saturate.
+        if bits == 0 and fmt.rule == "two_level_torchao":
+            elements = decode(self.codes().cpu(), fmt.element, torch.float64, check=False)
+            between = (elements > fmt.min) & (elements < fmt.max) & (elements != 0)
+            if not (has_zero(fmt.element) and between.any()):
+                return
+        raise ValueError(f"packed tensor_scale must be positive and finite, got {float(scale)}")
 
     @property
     def _working(self) -> torch.dtype:

@@ -100,6 +100,25 @@ def test_a_damaged_state_is_refused(change, error, cause):
         Packed.from_state_dict({key: value for key, value in state.items() if value is not None})
 
 
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4_torchao"])
+@pytest.mark.parametrize("bad", [0.0, -0.0, torch.nan, -1.0, torch.inf])
+def test_a_damaged_tensor_scale_is_refused(fmt, bad):
+    packed = qfast.pack(normal(4, 40), fmt)
+    with pytest.raises(ValueError, match="tensor_scale must be positive"):
+        Packed.from_state_dict(packed.state_dict() | {"tensor_scale": torch.tensor(bad)})
+    packed.tensor_scale.fill_(bad)
+    with pytest.raises(ValueError, match="tensor_scale must be positive"):
+        packed.unpack()
+
+
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4_torchao"])
+@pytest.mark.parametrize("size", [0, 1e-44, 1e-40, 1e38, torch.nan])
+def test_every_tensor_scale_that_pack_makes_is_accepted(fmt, size):
+    x = normal(2, 32).clamp(-3, 3) * size
+    state = qfast.pack(x, fmt).state_dict()
+    assert_same_bits(Packed.from_state_dict(state).unpack(), qfast.quantize(x, fmt))
+
+
 def test_a_damaged_code_is_refused():
     state = qfast.pack(normal(4), "table([1,2,3])").state_dict()
     state["data"] = torch.tensor([0xFF], dtype=torch.uint8)
