@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ._affine import as_tensor
-from ._cast import Cast, round_maybe_sparse
+from ._cast import Cast
 from ._eager import exporting_to_onnx, is_tracing, transforms_active
-from ._saturation import flag_saturation
+from ._saturation import round_and_flag
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 # A traced or exported graph cannot hold a Python function, so it gets this operator.
@@ -54,7 +54,8 @@ def on_gradient(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> 
 
 
 def round_gradient(cast: Cast, gradient: Tensor) -> Tensor:
-    return flag_saturation(cast, gradient, round_maybe_sparse(cast, gradient))
+    """It is NaN if a dynamic loss scale watches this pass, and the rounding went out of range."""
+    return round_and_flag(cast, gradient)
 
 
 def rounding_gradient(x: Tensor, cast: Cast | None, copies: bool) -> Tensor:

@@ -1,64 +1,105 @@
-"""Lets dynamic loss scaling see a gradient cast that saturates.
+"""Lets dynamic loss scaling see a gradient cast that goes out of range.
 
 During the backward pass of a dynamically scaled loss, such a cast gives NaN. That reaches the
 parameters' gradients, on every rank, just as an overflow to infinity would.
 """
 
 import math
-import weakref
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qref._formats import TWO_LEVEL_RULES, Format, Scaled, Table
+from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES, Format, Scaled
 
 from ._affine import as_tensor
-from ._cast import Cast
-from ._dtypes import get_format
-
-# The loss scales whose backward pass is running. Autograd has threads of its own, so this is
-# global.
-watchers: "weakref.WeakSet[object]" = weakref.WeakSet()
+from ._cast import Cast, is_stochastic, round_maybe_sparse
+from ._clipping import RECIPE_SLACK, call, out_of_range, past_the_last_value
+from ._eager import is_plain, transforms_active
+from ._operator import Arguments, StraightThrough, quantize_op
+from ._optim.torch_names import is_traced
+from ._optim.watch import is_watched, watchers
+from ._randomness import key_tensor
+from ._scaling import exponent_range
+from ._sharded import is_dtensor, local_part, on_any_rank, round_dtensor, summed
 
 _library = torch.library.Library("qfast", "FRAGMENT")
-# A compiled backward pass is traced long before it runs, so it asks through an operator.
-_library.define("saturates(Tensor x, str fmt, Tensor? scale, Tensor? zero_point) -> Tensor")
+# A compiled backward pass is traced long before it runs, so it asks through an operator. A CUDA
+# graph would go on giving the answer that it had when it was captured.
+_library.define(
+    "overflows_while_watched(Tensor x, str fmt, str rounding, str overflow, int random_bits, "
+    "Tensor? key, Tensor? scale, Tensor? zero_point) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
 
 
-@lru_cache(maxsize=256)
-def _limits(fmt: Format) -> tuple[float, float]:
-    """Half a step past each end. An end at zero stays open, since no loss scale would cure it."""
-    if isinstance(fmt, Scaled):
-        if fmt.rule in TWO_LEVEL_RULES:
-            return -math.inf, math.inf
-        # A block's own scale follows the loss scale, until the scale format runs out.
-        reach = _limits(fmt.element)[1] * fmt.scale.max
-        return -reach, reach
-    if isinstance(fmt, Table):
-        values = fmt.values()
-        steps = values[:2][-1] - values[0], values[-1] - values[-2:][0]
+def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
+    """The rounded gradient, or NaN if a loss scale is watching and the rounding overflowed."""
+    traced = is_traced(gradient)
+    if not (traced or (watchers and is_watched())):
+        return round_maybe_sparse(cast, gradient)
+    # This is the one draw that the cast would make.
+    key = key_tensor(cast.generator, None, gradient.device) if is_stochastic(cast) else None
+    scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None
+    if traced or gradient.layout == torch.strided or not scaled:
+        rounded = _round(cast, gradient, key)
     else:
-        steps = (float(fmt._highest - fmt._magnitude(max(fmt._top_code - 1, 0))),) * 2
-    low, high = fmt.min - steps[0] / 2, fmt.max + steps[1] / 2
-    return low if fmt.min < 0 else -math.inf, high if fmt.max > 0 else math.inf
+        entries = gradient.coalesce() if gradient.is_sparse else gradient
+        rounded = _round(cast, gradient.to_dense(), key).sparse_mask(entries)
+    return _flag(cast, gradient, rounded, key)
 
 
-def _saturates(x: Tensor, fmt: Format, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
-    x = x.detach()
-    if x.layout != torch.strided:
-        x = x.to_dense() if scale is not None else (x.coalesce() if x.is_sparse else x).values()
-    if x.numel() == 0:
-        return x.new_zeros((), dtype=torch.bool)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    low, high = _limits(fmt)
-    if scale is not None:
-        x = x.to(wide) / scale
-    if zero_point is not None:
-        x = x.to(wide) + zero_point
-        low = max(low, fmt.min - fmt.eps / 2)
-    largest = torch.finfo(wide).max
-    return ~((x.min().to(wide) >= max(low, -largest)) & (x.max().to(wide) <= min(high, largest)))
+def flag_saturation(cast: Cast, gradient: Tensor, rounded: Tensor) -> Tensor:
+    """As `round_and_flag`, for a gradient that was rounded elsewhere. The random bits are unknown
+    then, so whatever some draw takes out of range counts. For blocks, no draw matters."""
+    if not (is_traced(gradient) or (watchers and is_watched())):
+        return rounded
+    return _flag(cast, gradient, rounded, None)
+
+
+def overflows(cast: Cast | None, x: Tensor, key: Tensor | None) -> Tensor:
+    """One bool: whether `x` is not finite, or rounding it with this Philox key goes out of range
+    where a lower loss scale would help. For a DTensor it speaks of this rank's part."""
+    x = summed(x.detach())
+    if x.layout != torch.strided and cast is not None and cast.scale is not None:
+        x = x.to_dense()
+    x = x.coalesce() if x.is_sparse else x
+    values = _values(x)
+    if cast is None or cast.overflow == "ignore":
+        return _outside(values, -math.inf, math.inf)
+    if isinstance(cast.fmt, Scaled):
+        return _outside(values, *_reach(cast.fmt))
+    # Every rank takes part in rounding a DTensor, so none may leave early.
+    may_leave = cast.scale is None and cast.zero_point is None and not is_dtensor(x)
+    if may_leave and _seen_inside(values, cast.fmt):
+        return values.new_zeros((), dtype=torch.bool)
+
+    def rounding(**options: Any) -> Tensor:
+        return _values(_round(cast, x, key, **options))
+
+    unknown_draws = is_stochastic(cast) and key is None
+    found = (past_the_last_value if unknown_draws else out_of_range)(cast, values, rounding)
+    if cast.zero_point is not None or not cast.fmt.min < 0 < cast.fmt.max:
+        # A lower scale moves an element toward zero, so it helps only beyond an end on its side.
+        wide = torch.promote_types(x.dtype, torch.float32)
+        end = rounding(rounding="toward_zero", overflow="saturate", dtype=wide)
+        found &= ((end > 0) & (values >= end)) | ((end < 0) & (values <= end))
+    return (found | ~values.isfinite()).any()
+
+
+def _flag(cast: Cast, gradient: Tensor, rounded: Tensor, key: Tensor | None) -> Tensor:
+    if cast.overflow == "ignore":
+        return rounded
+    if is_traced(gradient):
+        options = (str(cast.fmt), cast.rounding, cast.overflow, cast.random_bits)
+        ask = torch.ops.qfast.overflows_while_watched
+        flag = ask(gradient.detach(), *options, key, *_given(cast, gradient))
+    else:
+        flag = on_any_rank(overflows(cast, gradient, key), gradient)
+        if flag.is_cpu and is_plain(flag) and not flag:
+            return rounded
+    return rounded * torch.where(flag, math.nan, 1.0).to(rounded.dtype)
 
 
 def _given(cast: Cast, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -66,34 +107,83 @@ def _given(cast: Cast, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return scale, as_tensor("zero_point", cast.zero_point, x.device)
 
 
-def saturates(cast: Cast, x: Tensor) -> Tensor:
-    """Whether any element is past the cast's range, or is not finite. It is one bool."""
-    fmt = get_format("float64") if cast.overflow == "ignore" else cast.fmt
-    return _saturates(x, fmt, *_given(cast, x))
+def _round(cast: Cast, x: Tensor, key: Tensor | None, **options: Any) -> Tensor:
+    """`quantize` takes a key only as a number, which would have to be read from the device."""
+    if key is None:
+        return call(cast, x, **options)
+    arguments = Arguments(
+        x,
+        str(cast.fmt),
+        options.get("rounding", cast.rounding),
+        options.get("overflow", cast.overflow),
+        cast.random_bits,
+        key,
+        0,
+        None,
+        options.get("dtype", x.dtype),
+        cast.axis,
+        *_given(cast, x),
+    )
+    if type(x) is not Tensor and is_dtensor(x):
+        return round_dtensor(arguments)
+    if not torch.compiler.is_compiling() and transforms_active():
+        return StraightThrough.apply(*arguments)
+    return quantize_op(*arguments)
 
 
-def flag_saturation(cast: Cast, gradient: Tensor, rounded: Tensor) -> Tensor:
-    """`rounded`, or NaN if a loss scale is watching and the cast saturated."""
-    if cast.overflow == "ignore":
-        return rounded
-    if torch.compiler.is_compiling():
-        flag = torch.ops.qfast.saturates(gradient, str(cast.fmt), *_given(cast, gradient))
-    elif watchers:
-        flag = saturates(cast, gradient)
-        if flag.is_cpu and not flag:
-            return rounded
-    else:
-        return rounded
-    return rounded * torch.where(flag, math.nan, 1.0).to(rounded.dtype)
+def _values(x: Tensor) -> Tensor:
+    return local_part(x) if x.layout == torch.strided else x.values()
 
 
-def _while_watched(x: Tensor, fmt: str, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
-    return _saturates(x, get_format(fmt), scale, zero_point) if watchers else _no(x)
+@lru_cache(maxsize=256)
+def _reach(fmt: Scaled) -> tuple[float, float]:
+    """The last values at the largest scale. Short of them a block's own scale follows the loss
+    scale, and so clips the same elements at any."""
+    if fmt.rule in TWO_LEVEL_RULES:
+        return -math.inf, math.inf
+    exact = fmt.rule in POWER_OF_TWO_RULES
+    largest = 2.0 ** exponent_range(fmt.scale)[1] if exact else fmt.scale.max * (1 + RECIPE_SLACK)
+    return fmt.min * largest if fmt.min < 0 else -math.inf, fmt.max * largest
+
+
+def _outside(x: Tensor, low: float, high: float) -> Tensor:
+    """What is not finite is outside any bounds."""
+    if x.numel() == 0:
+        return x.new_zeros((), dtype=torch.bool)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    largest = torch.finfo(wide).max
+    return ~((x.min().to(wide) >= max(low, -largest)) & (x.max().to(wide) <= min(high, largest)))
+
+
+def _seen_inside(x: Tensor, fmt: Format) -> bool:
+    """No rounding leaves the range from inside it, and on the CPU that is quick to see."""
+    if not (x.is_cpu and is_plain(x) and x.numel()):
+        return False
+    return fmt.min <= float(x.min()) and float(x.max()) <= fmt.max
+
+
+def _while_watched(
+    x: Tensor,
+    fmt: str,
+    rounding: str,
+    overflow: str,
+    random_bits: int,
+    key: Tensor | None,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+) -> Tensor:
+    if not is_watched():
+        return _no(x)
+    cast = _cast(fmt, rounding, overflow=overflow, random_bits=random_bits)
+    return overflows(cast._with("scale", scale)._with("zero_point", zero_point), x, key)
+
+
+_cast = lru_cache(maxsize=256)(Cast)
 
 
 def _no(x: Tensor, *_: object) -> Tensor:
     return x.new_zeros((), dtype=torch.bool)
 
 
-_library.impl("saturates", _while_watched, "CompositeExplicitAutograd")
-torch.library.register_fake("qfast::saturates", _no, lib=_library)
+_library.impl("overflows_while_watched", _while_watched, "CompositeExplicitAutograd")
+torch.library.register_fake("qfast::overflows_while_watched", _no, lib=_library)

@@ -70,6 +70,15 @@ def local_part(x: Tensor) -> Tensor:
     return x.to_local() if is_dtensor(x) else x  # type: ignore[attr-defined]
 
 
+def summed(x: Any) -> Tensor:
+    """With the partial sums of a DTensor added."""
+    if not is_dtensor(x):
+        return x
+    from torch.distributed.tensor import Replicate
+
+    return x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
+
+
 def on_any_rank(flag: Tensor, beside: Tensor) -> Tensor:
     """Whether a bool is set on any rank that has a part of `beside`."""
     if not is_dtensor(beside):

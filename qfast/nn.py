@@ -1,24 +1,28 @@
 """A module that rounds what passes through it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ._cast import Cast, CastSpec, as_cast
-from ._clipping import round_clipping_gradient
+from ._clipping import call, round_clipping_gradient
 from ._eager import exporting_to_onnx
 from ._gradients import rounding_gradient
+from ._optim.torch_names import ConvertingModule, child_slots
 
 __all__ = ["Quantizer", "strip_quantizers"]
 
 _GIVEN = ("scale", "zero_point")
 
 
-class Quantizer(torch.nn.Module):
+class Quantizer(ConvertingModule):
     """Rounds its input with the cast `forward`, and that input's gradient with `backward`.
 
     Either may be None. The forward rounding's derivative is 1, or with `clip_gradient` 0 where the
     input was clipped. A tensor that a cast has as its `scale` or `zero_point` becomes a buffer, or
-    a parameter if it is one, such as `forward_scale`. Otherwise the module has no state.
+    a parameter if it is one, such as `forward_scale`. It follows the module to another device,
+    but not to a dtype narrower than float32. Otherwise the module has no state.
     """
 
     def __init__(
@@ -64,6 +68,12 @@ class Quantizer(torch.nn.Module):
                 cast = cast._with(option, getattr(self, f"{direction}_{option}"))
         return cast
 
+    def _converted(self, convert: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """A scale that was rounded to 16 bits would make another format of the cast."""
+        y = convert(x)
+        holds_it = x.is_floating_point() and y.dtype in (torch.float32, torch.float64)
+        return y if y.dtype == x.dtype or holds_it else x.to(y.device)
+
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"a Quantizer takes one tensor, got {type(x).__name__}")
@@ -72,7 +82,7 @@ class Quantizer(torch.nn.Module):
         if cast is None:
             return x
         if not self.clip_gradient or exporting_to_onnx():
-            return cast(x)
+            return call(cast, x)
         return round_clipping_gradient(cast, x)
 
     def extra_repr(self) -> str:
@@ -85,7 +95,7 @@ def strip_quantizers(model: torch.nn.Module) -> torch.nn.Module:
     if isinstance(model, Quantizer):
         return torch.nn.Identity()
     for module in list(model.modules()):
-        for name, child in module._modules.items():
+        for name, child in child_slots(module).items():
             if isinstance(child, Quantizer):
-                module._modules[name] = torch.nn.Identity().train(child.training)
+                child_slots(module)[name] = torch.nn.Identity().train(child.training)
     return model

@@ -10,19 +10,18 @@ from torch.optim import Optimizer
 
 from qref._formats import check_seed
 
-from ._cast import Cast, CastSpec, as_cast
+from ._cast import Cast, CastSpec, as_cast, is_stochastic, warn_if_unsigned
 from ._optim import stored
+from ._optim.gradients import Gradients
 from ._optim.loss_scale import DynamicScale, LossScale
 from ._optim.rounder import Rounder
-from ._optim.shadows import inverse, standing_in, wide_dtype
+from ._optim.torch_names import FOUND_INF, GRAD_SCALE, not_compiled
+from ._optim.update import Update
 from ._optim.weights import Master, Weights
+from ._optim.working_copies import wide_dtype
 from ._optim.wrapper import SCALAR_STATE, Wrapper
-from ._saturation import saturates
-from ._sharded import local_part, on_any_rank
 
 __all__ = ["DynamicScale", "QuantizedOptimizer"]
-
-_UNBOUNDED = Cast("float64")
 
 
 class _OverflowError(Exception):
@@ -51,6 +50,9 @@ class QuantizedOptimizer(Wrapper):
             or is 0 under torch.distributed, so that replicas agree.
     """
 
+    _KEY, _BY_PARAMETER = stored.KEY, stored.BY_PARAMETER
+    _SERVES_GRAD_SCALER = True
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -75,8 +77,9 @@ class QuantizedOptimizer(Wrapper):
         self._all_state = None if isinstance(state, Mapping) else _checked_cast("state", state)
         self._scale = LossScale(loss_scale)
         self._steps = 0
-        self._overflowed: bool | None = None  # known once this step's gradients are rounded
-        self._unscaled = False
+        self._gradients = Gradients(self._grad, self._scale, self._round)
+        warn_if_unsigned("weight", self._weights.weight)
+        warn_if_unsigned("master", self._weights.master)
 
     def __repr__(self) -> str:
         state = self._named_state or self._all_state
@@ -85,6 +88,14 @@ class QuantizedOptimizer(Wrapper):
         casts["loss_scale"] = self._scale.dynamic or self.loss_scale
         options = "".join(f", {name}={value!r}" for name, value in casts.items() if value)
         return f"QuantizedOptimizer({self.optimizer!r}{options})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a parameter has no gradient.
+        return {k: v for k, v in super().__getstate__().items() if k != "_gradients"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._gradients = Gradients(self._grad, self._scale, self._round)
 
     @property
     def loss_scale(self) -> float:
@@ -104,141 +115,104 @@ class QuantizedOptimizer(Wrapper):
         """The loss to call `backward` on."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"the loss must be a tensor, got {type(loss).__name__}")
-        return self._scale.apply(loss)
+        scaled = self._scale.apply(loss)
+        if not (self._scale.is_used and scaled.requires_grad):
+            return scaled
+        if torch.compiler.is_compiling() or (
+            scaled.is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
+            self._gradients.sees_every_pass = False
+        else:
+            scaled.register_hook(partial(self._before_backward, self.loss_scale))
+        return scaled
 
+    @not_compiled
     @torch.no_grad()
     def unscale_(self) -> None:
         """Round and unscale the gradients now, as for clipping. `step` will not do so again."""
-        self._round_gradients()
-        if not self._unscaled and self.loss_scale != 1:
-            for _, p in self._parameters(with_gradients=True):
-                p.grad.div_(self.loss_scale)  # type: ignore[union-attr]
-        self._unscaled = True
+        self._gradients.unscale(self._parameters(with_gradients=True), self._steps)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._forget_gradients()
         super().zero_grad(set_to_none)
+        self._gradients.forget()
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Under dynamic scaling, a step whose gradients overflowed changes only the scale."""
+    def _before_backward(self, scale: float, _: Tensor) -> None:
+        if torch.compiler.is_compiling():  # by compiled autograd
+            self._gradients.sees_every_pass = False
+        else:
+            self._gradients.reopen((p for _, p in self._parameters()), scale)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         try:
-            if closure is None and self._round_gradients():
+            loss = self._update_or_skip(closure)
+            self._gradients.close()
+        except BaseException:
+            self._gradients.close(failed=True)
+            raise
+        return loss
+
+    def _update_or_skip(self, closure: Callable[[], Any] | None) -> Any:
+        if vars(self).get(FOUND_INF):
+            return None
+        try:
+            if closure is None and self._round_gradients(0):
                 raise _OverflowError(None)
             loss = self._update(closure)
         except _OverflowError as skipped:
             self._scale.back_off()
             self._scale.skipped_steps += 1
             return skipped.args[0]
-        finally:
-            self._forget_gradients()
-        self._scale.count_good_step()
-        self._steps += 1
         self._check_state_names()
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's, with one more key. It loads with `weights_only=True`."""
-        masters = self._weights.masters
-        indexed = {index: masters[p] for index, p in self._parameters() if p in masters}
-        own = stored.to_stored(self._steps, self._round.seed, self._scale, indexed)
-        return self.optimizer.state_dict() | {stored.KEY: own}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the state of a plain torch optimizer too."""
-        parameters, own = [p for _, p in self._parameters()], state_dict.get(stored.KEY)
-        if own is not None:
-            own = stored.checked(own, parameters, self._weights.master is not None)
-        # torch casts the state to each parameter's dtype, which must be the update's here.
-        wide = {
-            p: torch.empty_like(p, dtype=wide_dtype(p))
-            for p in parameters
-            if p.dtype != wide_dtype(p)
-        }
-        with standing_in(self.optimizer, wide):
-            self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != stored.KEY})
-        self._weights.masters = {}
-        if own is None:
-            return
-        self._steps, self._round.seed = own["steps"], own["seed"]
-        self._scale.good_steps, self._scale.skipped_steps = own["good_steps"], own["skipped_steps"]
-        if self._scale.dynamic:
-            self._scale.value = own["loss_scale"]
-        for index, values in own["masters"].items():
-            p = parameters[index]
-            copy = values.to(p.device, wide_dtype(p), copy=True)
-            self._weights.masters[p] = Master(copy, own["master_steps"][index])
-
-    def _forget_gradients(self) -> None:
-        self._overflowed, self._unscaled = None, False
-        self._scale.stop_watching()
-
-    def _round_gradients(self, evaluation: int = 0) -> bool:
-        """Once for each set of gradients. Returns whether the step must be skipped."""
-        if self._overflowed is not None:
-            return self._overflowed
-        chosen = list(self._parameters(with_gradients=True))
-        if chosen and not self._scale.applied and (self._scale.dynamic or self.loss_scale != 1):
-            raise RuntimeError("with a loss_scale, call optimizer.scale(loss).backward()")
-        flags: dict[Any, list[Tensor]] = {}
-        for index, p in chosen:
-            gradient: Any = p.grad
-            if self._scale.dynamic:
-                flag = saturates(self._grad or _UNBOUNDED, local_part(gradient))
-                flags.setdefault((p.device, getattr(p, "device_mesh", None)), [p]).append(flag)
-            if self._grad is not None:
-                place = (self._steps, index, "grad", evaluation)
-                p.grad = self._round(self._grad, gradient, place, out=gradient)
-        found = [on_any_rank(torch.stack(each).any(), p) for p, *each in flags.values()]
-        self._overflowed = any(found)
-        return self._overflowed
+    def _round_gradients(self, evaluation: int) -> bool:
+        chosen, outer_scale = self._parameters(with_gradients=True), vars(self).get(GRAD_SCALE)
+        return self._gradients.round(chosen, self._steps, evaluation, outer_scale)
 
     def _update(self, closure: Callable[[], Any] | None) -> Any:
         # A closure makes the gradients later, so any parameter that could get one takes part.
-        chosen = [
-            (i, p)
-            for i, p in self._parameters()
+        indices = {
+            p: index
+            for index, p in self._parameters()
             if p.grad is not None or (closure and p.requires_grad)
-        ]
-        working = {p: self._weights.working_copy(p, index) for index, p in chosen}
-        shadows = {p: copy for p, copy in working.items() if copy is not p}
-        for p, shadow in shadows.items():
-            self._widen_state(p, shadow.dtype)
-        evaluations = 0
+        }
+        working = {p: self._weights.working_copy(p, index) for p, index in indices.items()}
+        for p, copy in working.items():
+            if copy.dtype != p.dtype:
+                self._widen_state(p, copy.dtype)
+        step = self._steps
 
-        def publish() -> None:
-            for index, p in chosen:
-                if p.grad is not None:
-                    self._weights.publish(p, working[p], index, self._steps)
+        def publish(p: Tensor) -> None:
+            if p.grad is not None:
+                self._weights.publish(p, working[p], indices[p], step)
 
-        def evaluate(closure: Callable[[], Any]) -> Any:
-            nonlocal evaluations
-            with standing_in(self.optimizer, inverse(shadows)), torch.no_grad():
-                if evaluations:  # as in L-BFGS, the optimizer has moved the weights
-                    publish()
-                loss = self._evaluate(closure, evaluations)
-                self._hand_over_gradients(working)
-            evaluations += 1
+        def round_state(p: Tensor) -> None:
+            if p.grad is not None:
+                self._round_state(self.optimizer.state.get(p, {}), step, indices[p])
+
+        def evaluate(closure: Callable[[], Any], evaluation: int) -> Any:
+            loss = self._evaluate(closure, evaluation)
+            self._gradients.hand_over(working)
             return loss
 
+        update = Update(self.optimizer, working, publish, round_state)
+        if closure is None:
+            self._gradients.hand_over(working)
         try:
-            if closure is None:
-                self._hand_over_gradients(working)
-            with standing_in(self.optimizer, shadows):
-                loss = self.optimizer.step(*([partial(evaluate, closure)] if closure else []))
-        finally:
-            for shadow in shadows.values():
-                shadow.grad = None
-        publish()
-        for index, p in chosen:
-            if p.grad is not None:
-                self._round_state(self.state.get(p, {}), index)
+            loss = update.run(partial(evaluate, closure) if closure else None)
+            self._steps = step + 1
+            self._scale.count_good_step()
+        except BaseException:
+            # The random bits of this step have been used, so the next must have others.
+            self._steps = step + update.taken
+            raise
         return loss
 
     def _evaluate(self, closure: Callable[[], Any], evaluation: int) -> Any:
         """Once the weights have moved a step cannot be skipped, so it is tried at a lower scale."""
+        if evaluation:
+            self._gradients.close()
         while True:
-            self._forget_gradients()
             with torch.enable_grad():
                 loss = closure()
             if not self._round_gradients(evaluation):
@@ -247,25 +221,19 @@ class QuantizedOptimizer(Wrapper):
                 raise _OverflowError(loss)
             if not self._scale.back_off():
                 return loss
+            self._gradients.close()
 
-    def _hand_over_gradients(self, working: dict[Tensor, Tensor]) -> None:
-        divides = not self._unscaled and self.loss_scale != 1
-        for p, copy in working.items():
-            # A narrow gradient is widened first, or unscaling would make it underflow after all.
-            gradient = None if p.grad is None else p.grad.to(copy.dtype)
-            copy.grad = (
-                gradient.div_(self.loss_scale) if divides and gradient is not None else gradient
-            )
-        self._unscaled = True
+    def _update_dtype(self, p: Tensor) -> torch.dtype:
+        return wide_dtype(p)
 
     def _widen_state(self, p: Tensor, dtype: torch.dtype) -> None:
         """Some optimizers make their state when they are built, in the parameter's dtype."""
-        state = self.state.get(p, {})
+        state = self.optimizer.state.get(p, {})
         for name, value in state.items():
-            if isinstance(value, Tensor) and value.dtype == p.dtype != dtype:
+            if isinstance(value, Tensor) and value.dtype == p.dtype:
                 state[name] = value.to(dtype)
 
-    def _round_state(self, state: dict[str, Any], index: int) -> None:
+    def _round_state(self, state: dict[str, Any], step: int, index: int) -> None:
         for name, value in state.items():
             cast = self._named_state.get(name, None if name in SCALAR_STATE else self._all_state)
             if cast is None:
@@ -273,16 +241,44 @@ class QuantizedOptimizer(Wrapper):
             tensors = value if isinstance(value, list) else [value]
             for place, x in enumerate(tensors):
                 if isinstance(x, Tensor) and x.is_floating_point():
-                    tensors[place] = self._round(cast, x, (self._steps, index, name, place), out=x)
+                    tensors[place] = self._round(cast, x, (step, index, name, place), out=x)
             state[name] = tensors if isinstance(value, list) else tensors[0]
 
     def _check_state_names(self) -> None:
         if not self._named_state or not any(p.grad is not None for _, p in self._parameters()):
             return
-        known = {name for state in self.state.values() for name in state}
+        known = {name for state in self.optimizer.state.values() for name in state}
         if unknown := [name for name in self._named_state if name not in known]:
             raise ValueError(
                 f"state= names {', '.join(map(repr, unknown))}, but the state of "
                 f"{type(self.optimizer).__name__} has: {', '.join(sorted(known)) or 'nothing'}. "
                 "This step was taken with the other casts"
             )
+
+    def _has_own_state(self) -> bool:
+        casts = (self._weights.weight, self._grad, self._all_state, *self._named_state.values())
+        return bool(self._weights.master or self._scale.dynamic or any(map(is_stochastic, casts)))
+
+    def _own_state(self, complete: bool) -> dict[str, Any]:
+        masters = {}
+        for index, p in self._parameters():
+            if p in self._weights.masters:
+                masters[index] = self._weights.masters[p]
+            elif complete and p.requires_grad and self._weights.master is not None:
+                masters[index] = Master(torch.zeros_like(p, dtype=wide_dtype(p)), stored.NOT_YET)
+        seed = stored.NOT_YET if complete and self._round.seed is None else self._round.seed
+        return stored.to_stored(self._steps, seed, self._scale, masters, self._spreads_state())
+
+    def _read_own_state(self, own: Any) -> Callable[[], None]:
+        masters = {}
+        if own is not None:
+            own, parameters = stored.checked(own), [p for _, p in self._parameters()]
+            masters = stored.masters_of(own, parameters, self._weights.master is not None)
+
+        def take() -> None:
+            self._weights.masters = masters
+            if own is not None:
+                self._steps, self._round.seed = own["steps"], own["seed"]
+                self._scale.resume(own["loss_scale"], own["good_steps"], own["skipped_steps"])
+
+        return take

@@ -7,7 +7,7 @@ from torch import nn, optim
 
 import qfast
 from qfast import Cast, Policy, quantize
-from qfast._saturation import watchers
+from qfast._optim.watch import watchers
 from qfast.nn import Quantizer
 from qfast.optim import DynamicScale, QuantizedOptimizer
 
@@ -352,16 +352,22 @@ def test_a_copy_goes_on_alike_and_a_plain_state_loads():
         ({"version": 2}, "version 2"),
         ({"masters": {0: torch.ones(9)}}, "does not fit"),
         ({"masters": {7: torch.ones(1)}}, "does not fit"),
+        *(({"loss_scale": bad}, "loss_scale must lie") for bad in (0, torch.nan, -1, torch.inf)),
+        ({"steps": -1}, "stored steps"),
+        ({"seed": 2**64}, "stored seed"),
     ],
 )
 def test_a_bad_state_changes_nothing(change, cause):
-    p, optimizer = one_weight(momentum=0.5, master="float32")
+    p, optimizer = one_weight(
+        momentum=0.5, master="float32", loss_scale=DynamicScale(2, interval=1)
+    )
     step_with(optimizer, p, 1.0)
     state = through_a_file(optimizer.state_dict())
     step_with(optimizer, p, 1.0)
     with pytest.raises(ValueError, match=cause):
         optimizer.load_state_dict(state | {"qfast": state["qfast"] | change})
     assert optimizer.state[p]["momentum_buffer"].item() == 1.5
+    assert (optimizer.loss_scale, optimizer.master_weight(p).item()) == (8, -1.5)
     with pytest.raises(ValueError, match="needs master="):
         one_weight(momentum=0.5)[1].load_state_dict(state)
 
@@ -387,3 +393,25 @@ def test_a_loss_that_was_not_scaled_is_refused():
     with pytest.raises(RuntimeError, match=r"scale\(loss\)"):
         optimizer.step()
     assert (p.item(), p.grad.item()) == (1, 1)
+
+
+@pytest.mark.parametrize("role", ["weight", "master"])
+def test_a_cast_that_would_lose_negative_weights_gets_a_warning(role):
+    with pytest.warns(UserWarning, match=f"{role}: .* no negative values") as caught:
+        one_weight(**{role: qfast.Scaled("uint4", 128, scale="float32", rule="absmax")})
+    assert caught[0].filename == __file__
+
+
+def test_a_master_weight_survives_a_rearrangement_of_the_groups():
+    first, second = (nn.Parameter(normal(99, seed=seed)) for seed in (1, 2))
+
+    def wrap(parameters):
+        return QuantizedOptimizer(optim.SGD(parameters, 1), CASTS["weight"], master="float32")
+
+    optimizer = wrap([first, second])
+    step_with(optimizer, second, 0.0)
+    optimizer.param_groups = [optimizer.param_groups[0] | {"params": [second]}]
+    resumed = wrap([second])
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    step_with(resumed, second, 0.0)
+    assert_same_bits(resumed.master_weight(second), normal(99, seed=2))

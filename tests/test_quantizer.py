@@ -68,6 +68,7 @@ def test_each_direction_has_its_format(forward, backward):
         (Cast("uint4", scale=0.5, zero_point=2), [-1.2, -1.3, 6.7, 6.8], [1, 0, 1, 0]),
         ("posit(4,0)", [4, 4.5, -5, 1e-9, -1e-9, 0], [1, 0, 0, 1, 1, 1]),
         ("table([1,2])", [0.5, 1, 2, 3], [0, 1, 1, 0]),
+        ("table([-4,-2,-1])", [-0.5, -1, -3, -5, 0, 1], [0, 1, 1, 0, 0, 0]),
         ("mxfp4", [7, 6, 0.01, -6.5], [0, 1, 1, 0]),
         ("scaled(e4m3,tensor,scale=float32,rule=absmax)", [0.7, -0.3, 0.1234], [1, 1, 1]),
     ],
@@ -134,6 +135,54 @@ def test_a_learned_scale_is_a_parameter_of_the_module():
     quantizer.load_state_dict({"forward_scale": torch.tensor(2.0)}, assign=True)
     assert quantizer(torch.tensor(3.3)) == 4
     assert Quantizer("e4m3", "e5m2").state_dict() == {}
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model: model.to(torch.bfloat16),
+        lambda model: model.half(),
+        lambda model: model.type(torch.HalfTensor),
+        lambda model: model.double().bfloat16().float(),
+    ],
+)
+def test_scales_keep_their_precision_in_a_converted_model(convert, learned):
+    scale = nn.Parameter(torch.tensor(0.01)) if learned else torch.tensor(0.01)
+    given = Cast("int16", scale=scale, zero_point=torch.tensor(2049))
+    model = nn.Sequential(Quantizer(given), nn.PReLU())
+    x = torch.tensor([0.53515625], dtype=torch.bfloat16)
+    model(x.float()).backward()
+    quantizer = convert(model)[0]
+    assert quantizer(x).item() == 0.5390625
+    assert quantizer.forward_zero_point.item() == 2049
+    assert_same_bits(quantizer.forward_scale, torch.tensor(0.01))
+    if learned:
+        assert quantizer.forward_scale is scale
+        assert scale.grad.dtype == torch.float32
+    model.to("meta", torch.float16)
+    assert (quantizer.forward_scale.is_meta, quantizer.forward_scale.dtype) == (True, torch.float32)
+    assert model[1].weight.dtype == torch.float16
+    assert model.double()[0].forward_scale.dtype == torch.float64
+
+
+@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize(
+    "cast",
+    [
+        Cast("int4", "stochastic", scale=torch.tensor(0.25), zero_point=torch.tensor(1.0)),
+        Cast("nf4", scale=nn.Parameter(torch.tensor(0.5))),
+    ],
+    ids=["fixed", "table"],
+)
+def test_tensor_scales_compile_in_both_directions(cast, clip):
+    torch.compiler.reset()
+    quantizer, results = Quantizer(cast, cast, clip_gradient=clip), []
+    for module in (quantizer, torch.compile(quantizer, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(0)
+        results.append(gradient(module, normal(99), normal(99, seed=1)))
+    for pair in zip(*results, strict=True):
+        assert_same_bits(*pair)
 
 
 def saved(trace, x):

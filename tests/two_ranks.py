@@ -3,19 +3,28 @@
 import copy
 import datetime
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import qfast
 from qfast import Cast, Policy, quantize
+from qfast._clipping import clipped
 from qfast.optim import DynamicScale, QuantizedOptimizer
 
 from .helpers import assert_same_bits, normal
+from .test_optimizer_checkpoints import load, save
 
 STOCHASTIC = Cast("e4m3", "stochastic")
 CASTS = {
@@ -39,9 +48,9 @@ def network(dtype=torch.float32):
     return model
 
 
-def train(model, optimizer, rank, dtype=torch.float32):
+def train(model, optimizer, rank, dtype=torch.float32, steps=range(5)):
     torch.manual_seed(100 + rank)
-    for step in range(5):
+    for step in steps:
         optimizer.zero_grad()
         # At step 1 the gradient saturates on one rank only.
         size = 1e4 if (step, rank) == (1, 1) else 1
@@ -84,6 +93,56 @@ def fsdp_equals_ddp(rank, mesh):
         assert_same_bits(shard.full_tensor(), whole)
 
 
+def distributed_checkpoints_resume(rank, mesh):
+    def start(sharded, seed=None):
+        model = network()
+        if sharded:
+            fully_shard(model[0], mesh=mesh)
+        model = (
+            fully_shard(model, mesh=mesh) if sharded else nn.parallel.DistributedDataParallel(model)
+        )
+        return model, wrap(model, **CASTS, seed=seed)
+
+    def outcome(model, optimizer):
+        train(model, optimizer, rank, steps=range(3, 5))
+        own = optimizer.state_dict()["qfast"]
+        assert (own["steps"], own["seed"], own["loss_scale"]) == (4, 7, 32)
+        tensors = [*model.parameters(), *own["masters"].values()]
+        return torch.cat([getattr(x, "full_tensor", x.detach)().flatten() for x in tensors])
+
+    for sharded in (False, True):
+        whole, resumed = start(sharded, seed=7), []
+        train(*whole, rank, steps=range(3))
+        for flat in (False, True):
+            folder = Path(sys.argv[2]).parent / f"checkpoint {sharded} {flat}"
+            options = StateDictOptions(flatten_optimizer_state_dict=flat)
+            save(*whole, folder, options)
+            resumed.append(start(sharded))
+            load(*resumed[-1], folder, options)
+        for first_only in (False, True):
+            options = StateDictOptions(full_state_dict=True, cpu_offload=first_only)
+            states = copy.deepcopy(get_state_dict(*whole, options=options))
+            options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=first_only)
+            resumed.append(start(sharded))
+            set_model_state_dict(resumed[-1][0], states[0], options=options)
+            set_optimizer_state_dict(*resumed[-1], states[1], options=options)
+        expected = outcome(*whole)
+        for run in resumed:
+            assert_same_bits(outcome(*run), expected)
+
+
+def a_sharded_gradient_cast_is_watched(rank, mesh):
+    for cast in ("e4m3", STOCHASTIC, "scaled(e2m1,1,scale=e4m3)"):
+        p = nn.Parameter(distribute_tensor(torch.ones(2), mesh, [Shard(0)]))
+        optimizer = QuantizedOptimizer(torch.optim.SGD([p], 1), loss_scale=DynamicScale(1))
+        for size, expected in ((1e4, [1, 1]), (2, [0, -1])):
+            p.grad = None
+            y = qfast.nn.Quantizer(backward=cast)(p).to_local()
+            optimizer.scale((y * (size if rank else 1)).sum()).backward()
+            optimizer.step()
+            assert p.full_tensor().tolist() == expected
+
+
 def an_overflow_in_one_shard_skips_every_rank(rank, mesh):
     p = nn.Parameter(distribute_tensor(torch.ones(2), mesh, [Shard(0)]))
     optimizer = QuantizedOptimizer(torch.optim.SGD([p], 1), grad="e4m3", loss_scale=DynamicScale(1))
@@ -124,11 +183,16 @@ def a_dtensor_has_the_bits_of_the_whole(rank, mesh):
     leaf = distribute_tensor(normal(4, 8), mesh, [Shard(1)]).requires_grad_()
     qfast.nn.Quantizer("mxfp4", "e2m1")(leaf).full_tensor().backward(normal(4, 8))
     assert_same_bits(leaf.grad.full_tensor(), quantize(normal(4, 8), "e2m1"))
+    for fmt in ("int2", "mxfp4"):
+        mask = clipped(Cast(fmt), leaf).full_tensor()
+        assert torch.equal(mask, clipped(Cast(fmt), normal(4, 8)))
 
 
 CHECKS = (
     ddp_replicas_stay_identical,
     fsdp_equals_ddp,
+    distributed_checkpoints_resume,
+    a_sharded_gradient_cast_is_watched,
     an_overflow_in_one_shard_skips_every_rank,
     shards_draw_apart_and_copies_alike,
     a_dtensor_has_the_bits_of_the_whole,

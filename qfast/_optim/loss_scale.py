@@ -10,13 +10,13 @@ from torch import Tensor
 
 from qref._formats import check_int
 
-from .._saturation import watchers
+from .watch import watch
 
 # A dynamic scale stays between these, so that it and its reciprocal are ordinary float32 numbers.
 _LEAST, _GREATEST = 2.0**-100, 2.0**100
 
 
-def _check_real(name: str, value: Any, low: float, high: float) -> float:
+def check_real(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not low < float(value) < high:
@@ -35,9 +35,9 @@ class DynamicScale:
     interval: int = 2000
 
     def __post_init__(self) -> None:
-        _check_real("initial", self.initial, 0, math.inf)
-        _check_real("growth", self.growth, 1, math.inf)
-        _check_real("backoff", self.backoff, 0, 1)
+        check_real("initial", self.initial, 0, math.inf)
+        check_real("growth", self.growth, 1, math.inf)
+        check_real("backoff", self.backoff, 0, 1)
         check_int("interval", self.interval, 1, 2**63 - 1)
 
 
@@ -53,26 +53,28 @@ class LossScale:
         setting = DynamicScale() if isinstance(setting, str) else setting
         self.dynamic = setting if isinstance(setting, DynamicScale) else None
         start = self.dynamic.initial if self.dynamic else 1 if setting is None else setting
-        self.value = _check_real("loss_scale", start, 0, math.inf)
+        self.value = check_real("loss_scale", start, 0, math.inf)
         self.good_steps = self.skipped_steps = 0
         self.applied = False  # whether any loss has been scaled
 
+    @property
+    def is_used(self) -> bool:
+        return self.dynamic is not None or self.value != 1
+
     def apply(self, loss: Tensor) -> Tensor:
         self.applied = True
-        if self.value == 1 and not self.dynamic:
+        if not self.is_used:
             return loss
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.value
         if self.dynamic and scaled.requires_grad:
-            scaled.register_hook(self._watch)
+            watch(scaled)
         return scaled
 
-    def _watch(self, _: Tensor) -> None:
-        """Until this backward pass ends. If it fails, the optimizer's next call ends the watch."""
-        watchers.add(self)
-        torch.autograd.Variable._execution_engine.queue_callback(self.stop_watching)
-
-    def stop_watching(self) -> None:
-        watchers.discard(self)
+    def resume(self, value: float, good_steps: int, skipped_steps: int) -> None:
+        """A static scale stays what it was set to."""
+        self.good_steps, self.skipped_steps = good_steps, skipped_steps
+        if self.dynamic:
+            self.value = value
 
     def back_off(self) -> bool:
         """Returns whether the scale could still fall."""

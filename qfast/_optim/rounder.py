@@ -16,12 +16,12 @@ class Rounder:
 
     def __call__(self, cast: Cast, x: Tensor, place: tuple[Any, ...], out: Tensor) -> Tensor:
         """`place` is the step, the parameter's index and the role. Sparse results skip `out`."""
-        seed = self._key(place) if is_stochastic(cast) else None
+        seed = self.key(place) if is_stochastic(cast) else None
         if x.layout != torch.strided:
             return round_maybe_sparse(cast, x, seed=seed)
         return cast._into(x, out, seed)
 
-    def _key(self, place: tuple[Any, ...]) -> int:
+    def key(self, place: tuple[Any, ...]) -> int:
         if self.seed is None:
             # Ranks are often seeded apart, and replicas must round alike with no message between
             # them.

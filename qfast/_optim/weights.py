@@ -11,13 +11,19 @@ from .._cast import Cast
 from .._dtypes import signed_dtype
 from .._eager import is_plain
 from .rounder import Rounder
-from .shadows import wide_dtype
+from .working_copies import wide_dtype
 
 
 @dataclass
 class Master:
     values: Tensor
-    step: int  # at which its parameter was last rounded from it
+    # When its parameter was last rounded from it, and that parameter's index then. They fix the
+    # random bits of that rounding. Version 0.1.0 pickled no index.
+    step: int
+    index: int | None = None
+
+    def index_or(self, current: int) -> int:
+        return current if self.index is None else self.index
 
 
 class Weights:
@@ -34,7 +40,7 @@ class Weights:
             return p.detach().to(wide_dtype(p), copy=True)
         # Where the parameter is not what its master gave, someone has loaded or changed it.
         values = master.values.to(p.device, wide_dtype(p))
-        given = self._rounded(values, index, master.step, torch.empty_like(p))
+        given = self._rounded(values, master.index_or(index), master.step, torch.empty_like(p))
         if p.is_cpu and is_plain(p) and np.array_equal(_bits(given), _bits(p)):
             return values
         return torch.where(given == p, values, p.detach())
@@ -42,7 +48,7 @@ class Weights:
     def publish(self, p: Tensor, working: Tensor, index: int, step: int) -> None:
         if self.master is not None:
             self.rounder(self.master, working, (step, index, "master"), out=working)
-            self.masters[p] = Master(working, step)
+            self.masters[p] = Master(working, step, index)
         if self.weight is not None or working is not p:
             self._rounded(working, index, step, p)
 

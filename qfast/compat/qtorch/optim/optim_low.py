@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...._optim.shadows import inverse, standing_in
+from ...._optim.update import Update
 from ...._optim.wrapper import SCALAR_STATE, Wrapper
 
 __all__ = ["OptimLP"]
 
 Quant = Callable[[Tensor], Tensor]
 
-_KEY, _VERSION = "qfast_optim_lp", 1
+_VERSION = 1
 
 
 class OptimLP(Wrapper):
@@ -23,6 +23,8 @@ class OptimLP(Wrapper):
     A gradient is multiplied by `grad_scaling` before `grad_quant` rounds it, and not at all without
     one.
     """
+
+    _KEY, _BY_PARAMETER = "qfast_optim_lp", ("accumulators", "weights")
 
     def __init__(
         self,
@@ -51,40 +53,46 @@ class OptimLP(Wrapper):
         self._given: dict[Tensor, Tensor] = {}  # what each parameter was left as
         self._accumulators()
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        shadows, evaluations = self._accumulators(), 0
+    def __repr__(self) -> str:
+        return f"LP Optimizer: {self.optim!r}"
 
-        def evaluate() -> Any:
-            nonlocal evaluations
-            with standing_in(self.optim, inverse(shadows)), torch.no_grad():
-                if evaluations:  # as in L-BFGS, the optimizer has moved the weights
-                    self._round_weights(shadows)
-                evaluations += 1
-                with torch.enable_grad():
-                    loss = closure() if closure else None
-                self._round_gradients(shadows)
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        working = {p: p for p in self._trainable()} | self._accumulators()
+        given = {p: p.grad for p in working if closure is None}
+
+        def evaluate(_: int) -> Any:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            self._round_gradients(working)
             return loss
 
-        if closure is None:
-            self._round_gradients(shadows)
-        with standing_in(self.optim, shadows):
-            loss = self.optim.step(evaluate) if closure else self.optim.step()
-        self._round_weights(shadows)
-        self._round_momentum()
-        for shadow in shadows.values():
-            shadow.grad = None
-        return loss
+        update = Update(self.optim, working, self._round_weight, self._round_momentum)
+        try:
+            if closure is None:
+                self._round_gradients(working)
+            return update.run(evaluate if closure else None)
+        except BaseException:
+            for p, gradient in given.items():  # or another try would scale them twice
+                working[p].grad, p.grad = None, gradient
+            raise
 
-    def state_dict(self) -> dict[str, Any]:
+    def _has_own_state(self) -> bool:
+        return self.acc_quant is not None
+
+    def _own_state(self, complete: bool) -> dict[str, Any]:
         own: dict[str, Any] = {"version": _VERSION}
         for name, tensors in (("accumulators", self.weight_acc), ("weights", self._given)):
             own[name] = {index: tensors[p] for index, p in self._parameters() if p in tensors}
-        return self.optim.state_dict() | {_KEY: own}
+            if complete and self.acc_quant is not None:
+                # Until its first step, a parameter is its own accumulator.
+                new = [(i, p) for i, p in self._parameters() if p not in self._given]
+                own[name] |= {i: p.detach().clone() for i, p in new if p.requires_grad}
+        return own
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def _read_own_state(self, own: Any) -> Callable[[], None]:
         """A state from QPyTorch has no accumulators, so they start again from the weights."""
-        own = state_dict.get(_KEY, {"version": _VERSION, "accumulators": {}, "weights": {}})
+        if own is None:
+            own = {"version": _VERSION, "accumulators": {}, "weights": {}}
         if own.get("version") != _VERSION:
             raise ValueError(
                 f"this OptimLP state has version {own.get('version')!r}. Upgrade qfast"
@@ -99,11 +107,11 @@ class OptimLP(Wrapper):
         ]
         if any(p.shape != tensor.shape for tensors in loaded for p, tensor in tensors.items()):
             raise ValueError("the stored accumulators do not fit this optimizer's parameters")
-        self.optim.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
-        self.weight_acc, self._given = loaded
 
-    def __repr__(self) -> str:
-        return f"LP Optimizer: {self.optim!r}"
+        def take() -> None:
+            self.weight_acc, self._given = loaded
+
+        return take
 
     def _trainable(self) -> list[Tensor]:
         return [p for _, p in self._parameters() if p.requires_grad or p.grad is not None]
@@ -122,27 +130,24 @@ class OptimLP(Wrapper):
                 self.weight_acc[p] = now.clone()
         return {p: self.weight_acc[p] for p in self._trainable()}
 
-    def _round_gradients(self, shadows: dict[Tensor, Tensor]) -> None:
-        for p in self._trainable():
+    def _round_gradients(self, working: dict[Tensor, Tensor]) -> None:
+        for p, copy in working.items():
             if self.grad_quant is not None and p.grad is not None:
                 p.grad = self.grad_quant(p.grad * self.grad_scaling)
-            if p in shadows:
-                shadows[p].grad = p.grad
+            copy.grad = p.grad
 
-    def _round_weights(self, shadows: dict[Tensor, Tensor]) -> None:
-        for p in self._trainable():
-            if self.acc_quant is not None:
-                p.copy_(shadows[p].copy_(self.acc_quant(shadows[p])))
-            if self.weight_quant is not None:
-                p.copy_(self.weight_quant(p.detach()))
-            if self.acc_quant is not None:
-                self._given[p] = p.detach().clone()
+    def _round_weight(self, p: Tensor) -> None:
+        if self.acc_quant is not None:
+            p.copy_(self.weight_acc[p].copy_(self.acc_quant(self.weight_acc[p])))
+        if self.weight_quant is not None:
+            p.copy_(self.weight_quant(p.detach()))
+        if self.acc_quant is not None:
+            self._given[p] = p.detach().clone()
 
-    def _round_momentum(self) -> None:
-        if self.momentum_quant is None:
+    def _round_momentum(self, p: Tensor) -> None:
+        if self.momentum_quant is None or p.grad is None:
             return
-        for _, p in self._parameters(with_gradients=True):
-            state = self.state.get(p, {})
-            for key in self.momentum_keys or [key for key in state if key not in SCALAR_STATE]:
-                if isinstance(state.get(key), Tensor):
-                    state[key] = self.momentum_quant(state[key])
+        state = self.optim.state.get(p, {})
+        for key in self.momentum_keys or [key for key in state if key not in SCALAR_STATE]:
+            if isinstance(state.get(key), Tensor):
+                state[key] = self.momentum_quant(state[key])
