@@ -1,6 +1,7 @@
 """`scale=` and `zero_point=`: their checks, and their form for a kernel."""
 
 import math
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,7 @@ from ._call import NO_EXTRAS
 from ._dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
 from ._geometry import broadcasts_to
 from ._prepare import prepare
+from ._torch import may_warm_up_a_graph
 
 
 def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
@@ -24,11 +26,27 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
         number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else np.inf  # type: ignore[operator]
         return torch.full((), number, dtype=torch.float64, device="cpu")
     if isinstance(value, np.ndarray | np.generic) and np.can_cast(value.dtype, np.float64):
-        tensor = torch.from_numpy(np.array(value, dtype=np.float64))
-        return tensor.to(device) if tensor.ndim else tensor
+        array = np.array(value, dtype=np.float64)
+        if device.type == "cpu" or not array.ndim:
+            return torch.from_numpy(array)
+        if torch.compiler.is_compiling() or may_warm_up_a_graph():
+            return torch.from_numpy(array).to(device)
+        return _copied_once(array.tobytes(), array.shape, device)
     raise TypeError(
         f"{name} must be a real number, a tensor or an array, got {type(value).__name__}"
     )
+
+
+@lru_cache(maxsize=1024)
+def _copied_once(data: bytes, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A cast gives the same array on each step, and each copy to a device would wait for it."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.frombuffer(data).reshape(shape).copy()).to(device)
+
+
+def on_device(x: Tensor, device: torch.device) -> Tensor:
+    """A number from the host goes as a kernel's argument. Copying it would wait for the device."""
+    return x if x.device == device else torch.ones((), dtype=x.dtype, device=device) * x
 
 
 def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_point: Any) -> None:

@@ -1,5 +1,6 @@
 """`Cast`: a format and its rounding options, as one frozen value."""
 
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -138,6 +139,16 @@ def as_cast(role: str, spec: CastSpec | None, keeps_dtype: bool = True) -> Cast 
     if keeps_dtype and cast is not None and cast.dtype is not None:
         raise ValueError(f"{role}: this tensor keeps its dtype, so its Cast takes no dtype")
     return cast
+
+
+def warn_if_unsigned(role: str, cast: Cast | None) -> None:
+    """For a cast of weights, which are rarely all positive."""
+    if cast is not None and cast.fmt.min >= 0 and cast.zero_point is None:
+        warnings.warn(
+            f"{role}: {display_name(cast.fmt)} has no negative values, so every negative weight is "
+            "lost. Use a signed format, or an unscaled one with a zero_point",
+            stacklevel=3,
+        )
 
 
 def is_stochastic(cast: Cast | None) -> bool:

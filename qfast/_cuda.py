@@ -11,6 +11,7 @@ from ._compiled import CompiledCall
 from ._loader import cuda_module
 from ._matmul.summing import Matrices, Summing, packed
 from ._portable import philox
+from ._torch import may_warm_up_a_graph, raw_stream
 
 # A table is kept for this many streams. A pool of streams is finite, but external ones are not.
 _MOST_STREAMS = 16
@@ -20,7 +21,7 @@ _MOST_STREAMS = 16
 def current_stream(device: torch.device) -> Iterator[int]:
     """Makes the device current, and gives the handle of its current stream."""
     with torch.cuda.device(device.index):
-        yield torch._C._cuda_getCurrentRawStream(device.index)
+        yield raw_stream(device)
 
 
 def is_capturing() -> bool:
@@ -85,12 +86,13 @@ class CudaCall(CompiledCall):
         """The table in device memory. A graph gets its own, which lives as long as the graph."""
         if self.plan.table is None:
             return None
-        kept = {} if is_capturing() else self._tables
-        table = kept.get(stream)
+        capturing = is_capturing()
+        table = None if capturing else self._tables.get(stream)
         if table is None:
             table = self._bytes(self._kernel.table_bytes())
             self._kernel.write_table(table.data_ptr(), stream)
-            if len(kept) >= _MOST_STREAMS:
-                kept.clear()
-            kept[stream] = table
+            if not (capturing or may_warm_up_a_graph()):
+                if len(self._tables) >= _MOST_STREAMS:
+                    self._tables.clear()
+                self._tables[stream] = table
         return table

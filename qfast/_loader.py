@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
+from ._torch import library_path
 
 _FOLDER = Path(__file__).parent
 
@@ -34,8 +34,8 @@ def _import(name: str, never_built: str) -> tuple[Any, str | None]:
 
 
 def _borrow_threads() -> None:
-    # A handle on torch._C finds the symbols of the libraries behind it, except on Windows.
-    library = "torch_cpu.dll" if torch._C.__file__.endswith(".pyd") else torch._C.__file__
+    # A handle on the module finds the symbols of the libraries behind it, except on Windows.
+    library = "torch_cpu.dll" if library_path().endswith(".pyd") else library_path()
     try:
         function = ctypes.CDLL(library).torch_parallel_for
     except (AttributeError, OSError) as error:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qref._formats import STOCHASTIC_MODES, Format, Scaled, check_axis, check_seed
 
-from ._affine import check_shapes, checked_values
+from ._affine import check_shapes, checked_values, on_device
 from ._call import Extras
 from ._dtypes import get_format
 from ._prepare import checked_plan, prepare, task_for
@@ -134,7 +134,7 @@ def _scale_derivative(ctx: Any) -> Tensor:
     a = ctx.arguments._replace(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)))
     working = torch.promote_types(a.x.dtype, torch.float32)
     # With its divisor on the CPU, another device would multiply by the reciprocal.
-    quotient = a.x.to(working) / a.scale.to(working).to(a.x.device)
+    quotient = a.x.to(working) / on_device(a.scale.to(working), a.x.device)
     q = quantize_op(
         *a._replace(x=quotient.detach(), dtype=working, scale=quotient.new_ones(()).detach())
     )

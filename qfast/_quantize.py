@@ -21,6 +21,7 @@ from ._operator import Arguments, StraightThrough, check_tensors, quantize_op
 from ._prepare import checked_plan, prepare, task_for
 from ._randomness import check_sources, draw_key, key_tensor
 from ._sharded import is_dtensor, round_dtensor
+from ._torch import base_of, increment_versions
 
 Data = TypeVar("Data", Tensor, NDArray[Any])
 
@@ -109,7 +110,7 @@ def quantize(
                 if call.stochastic and noise is None:
                     extras = Extras(draw_key(generator, seed, device), *extras[1:])
                 if out is not None:
-                    torch._C._increment_version((out,))
+                    increment_versions((out,))
                 return call.round(x, dtype, extras, out)
         else:
             options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
@@ -172,12 +173,14 @@ def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:
     for name in ("shape", "layout", "device"):
         if getattr(out, name) != getattr(x, name):
             raise ValueError(f"out has {name} {getattr(out, name)}, but x has {getattr(x, name)}")
-    if out.layout == torch.sparse_csr and out._nnz() != x._nnz():
-        raise ValueError(f"out has {out._nnz()} entries, but the input has {x._nnz()}")
+    if out.layout == torch.sparse_csr:
+        has, needs = (tensor.col_indices().shape[-1] for tensor in (out, x))
+        if has != needs:
+            raise ValueError(f"out has {has} entries, but the input has {needs}")
     if is_compiling():
         return
     if out.requires_grad and torch.is_grad_enabled():
-        base = out if out._base is None else out._base
+        base = base_of(out)
         if base.requires_grad and base.is_leaf:
             raise ValueError("out is a leaf that requires grad. Write to it under torch.no_grad()")
     if out.is_inference() and not torch.is_inference_mode_enabled():

@@ -7,6 +7,7 @@ from qref._formats import Format, Scaled, short_name
 from ._call import Call, Extras
 from ._extent import has_zero
 from ._geometry import row_major_strides
+from ._torch import stored_indices
 
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
@@ -42,7 +43,7 @@ def round_sparse(call: Call, x: torch.Tensor, dtype: torch.dtype, extras: Extras
 
 def _indices(x: torch.Tensor) -> torch.Tensor:
     """A row for each sparse or batch dimension, and a column for each entry."""
-    return (x if x.is_sparse else x.to_sparse_coo())._indices().long()
+    return stored_indices(x if x.is_sparse else x.to_sparse_coo()).long()
 
 
 def _seeded_noise(

@@ -1,8 +1,7 @@
 """`observe`, and the statistics that it returns."""
 
 import math
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from os import PathLike
 from typing import Any, Self
@@ -13,7 +12,8 @@ from torch.nn import Module
 from qref._formats import display_name
 
 from .._cast import Cast, CastSpec, as_cast
-from .._simulate.scope import attach, release, scope_of
+from .._simulate.membership import listen
+from .._simulate.scope import lock
 from .._text_table import text_table
 from .recorder import Key, Recorder
 from .tally import LOWEST_EXPONENT, Effect, Tally
@@ -31,25 +31,51 @@ _HEADINGS = (
     ">Saturated",
 )
 
+_stance, _observers = ExitStack(), set[object]()
+
+
+def _run_eagerly() -> Callable[[], None]:
+    """Until the result is called, here and for every other observation. A graph hides tensors."""
+    observer = object()
+    with lock:
+        if not _observers:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _observers.add(observer)
+
+    def stop() -> None:
+        with lock:
+            _observers.remove(observer)
+            if not _observers:
+                _stance.close()
+
+    return stop
+
 
 class Observation:
     """What `observe` returns. It prints as a table. As a context manager, it stops on exit."""
 
     def __init__(self, model: Module, candidates: list[Cast]) -> None:
-        self._recorder = Recorder(candidates, {m: name for name, m in model.named_modules()})
-        self._order = list(self._recorder.names.values())
-        self._undo = ExitStack()
-        for scope in attach(model):
-            scope.listener = self._recorder
-            self._undo.callback(release, scope)
-            self._undo.callback(setattr, scope, "listener", None)
-        if "torch._dynamo" in sys.modules:  # a compiled graph would hide its tensors
-            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        self._recorder = Recorder(candidates)
+        self._order = [name for name, _ in model.named_modules()]
+        with ExitStack() as undo:
+            undo.callback(listen(model, self._recorder))
+            undo.callback(_run_eagerly())
+            self._undo = undo.pop_all()
 
     def remove(self) -> None:
         """Stop observing. The statistics stay."""
-        self._recorder.active, self._recorder.names = False, {}
+        self._recorder.active = False
         self._undo.close()
+
+    def reset(self) -> None:
+        """Forget the statistics so far, and go on observing."""
+        self._recorder.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the statistics so far, and observes nothing."""
+        recorder = Recorder(self._recorder.candidates)
+        recorder.tallies = self._recorder.read()
+        return vars(self) | {"_recorder": recorder, "_undo": ExitStack()}
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +86,7 @@ class Observation:
     def records(self) -> list[dict[str, Any]]:
         """A dict of plain values for each module, role and format: see docs/observing.md."""
         return [
-            _describe(key, tally) | _describe_effect(tally, effect)
+            _describe(key, tally) | _describe_effect(effect)
             for key, tally in self._tallies()
             for effect in tally.effects or [None]  # type: ignore[list-item]
         ]
@@ -79,7 +105,7 @@ class Observation:
     def _tallies(self) -> list[tuple[Key, Tally]]:
         """In the model's order, with each module's forward pass first."""
         place = {name: index for index, name in enumerate(self._order)}
-        items = self._recorder.tallies.items()
+        items = self._recorder.read().items()
         return sorted(
             items,
             key=lambda item: (place[item[0].module], item[0].role.startswith("grad"), item[0].role),
@@ -120,7 +146,7 @@ def _describe(key: Key, tally: Tally) -> dict[str, Any]:
     }
 
 
-def _describe_effect(tally: Tally, effect: Effect | None) -> dict[str, Any]:
+def _describe_effect(effect: Effect | None) -> dict[str, Any]:
     if effect is None:
         names = (
             "format",
@@ -134,10 +160,10 @@ def _describe_effect(tally: Tally, effect: Effect | None) -> dict[str, Any]:
     return {
         "format": display_name(effect.cast.fmt),
         "rounding": effect.cast.rounding,
-        "relative_error": effect.error_norm / tally.norm if tally.norm else 0.0,
+        "relative_error": effect.error_norm / effect.norm if effect.norm else 0.0,
         "largest_error": effect.largest_error,
-        "underflowed": effect.underflowed / max(tally.count, 1),
-        "saturated": effect.saturated / max(tally.count, 1),
+        "underflowed": effect.underflowed / max(effect.count, 1),
+        "saturated": effect.saturated / max(effect.count, 1),
         "in_use": effect.in_use,
     }
 
@@ -153,7 +179,4 @@ def observe(model: Module, candidates: Iterable[CastSpec] | CastSpec = ()) -> Ob
         raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
     specs = [candidates] if isinstance(candidates, CastSpec) else candidates
     casts = [cast for spec in specs if (cast := as_cast("candidates", spec))]
-    for scope in map(scope_of, model.modules()):
-        if scope and scope.listener:
-            raise ValueError(f"{scope.label} is already observed. Remove that observation first")
     return Observation(model, casts)

@@ -1,5 +1,7 @@
 """The listener that feeds the tallies. It changes no value and draws from no generator."""
 
+import copy
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,15 +12,17 @@ from torch import Tensor
 from .._cast import Cast
 from .._gradients import on_gradient
 from .._sharded import local_part
+from .._simulate.attachment import assignment_of
+from .._simulate.frame import Frame
 from .._simulate.geometry import C
 from .._simulate.listener import Listener
-from .._simulate.operands import Dims
+from .._simulate.operands import Dims, has_tensor_scale
 from .._simulate.policy import Policy
-from .._simulate.product import Product
-from .._simulate.scope import Scope, scope_of
+from .._simulate.product import UNSIMULATED, Product
 from .._simulate.site import Site, is_dense_float
+from .._torch import in_backward_pass, modes_disabled
 from ..nn import Quantizer
-from .tally import Effect, Tally
+from .tally import Tally
 
 # With no gradient these may take a fused path, whose bits differ from those of their parts.
 _FUSING = (
@@ -26,6 +30,17 @@ _FUSING = (
     torch.nn.TransformerEncoderLayer,
     torch.nn.TransformerEncoder,
 )
+
+_lock = threading.RLock()  # for every tally: autograd and DataParallel add from their own threads
+
+
+class _Pass(threading.local):
+    """Which of its two runs a module that may fuse is in, if any."""
+
+    in_parts = fused = False
+
+
+_pass = _Pass()
 
 
 class Key(NamedTuple):
@@ -35,68 +50,64 @@ class Key(NamedTuple):
 
 
 class Recorder(Listener):
-    def __init__(self, candidates: list[Cast], names: dict[torch.nn.Module, str]) -> None:
-        self.candidates, self.names = candidates, names
+    def __init__(self, candidates: list[Cast]) -> None:
+        self.candidates, self.has_tensor_scale = candidates, any(map(has_tensor_scale, candidates))
         self.tallies: dict[Key, Tally] = {}
         self.active = True
-        self._unfusing = self._fusing = False
 
-    def run_module(self, scope: Scope, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._fusing:
-            return scope.forward(*args, **kwargs)
-        if self._may_fuse(scope):
-            return self._run_both_ways(scope, args, kwargs)
-        module = scope.module
-        if not (isinstance(module, Quantizer) and args and is_dense_float(args[0])):
-            return super().run_module(scope, args, kwargs)
-        self._record(scope, "quantizer", "output", module.forward_cast, None, args[0])
-        y = super().run_module(scope, args, kwargs)
-        return self._watch(scope, "quantizer", "grad_output", module.backward_cast, None, y, True)
+    def read(self) -> dict[Key, Tally]:
+        """The tallies as they stand. Later calls do not change the result."""
+        with _lock:
+            settled = {}
+            for key, tally in self.tallies.items():
+                tally.settle()
+                settled[key] = copy.copy(tally)
+                settled[key].effects = list(map(copy.copy, tally.effects))
+            return settled
+
+    def reset(self) -> None:
+        with _lock:
+            self.tallies = {}
+
+    def run_module(
+        self, frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if _pass.fused:
+            return forward(*args, **kwargs)
+        if _may_fuse(frame):
+            return _run_both_ways(frame, forward, args, kwargs)
+        module, x = frame.module, args[0] if args else kwargs.get("x")
+        if not (isinstance(module, Quantizer) and isinstance(x, Tensor) and is_dense_float(x)):
+            return frame.run(forward, *args, **kwargs)
+        self._record(frame, "quantizer", "output", module.forward_cast, None, x)
+        y = frame.run(forward, *args, **kwargs)
+        return self._watch(frame, "quantizer", "grad_output", module.backward_cast, None, y, True)
 
     def operand(
         self, site: Site, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
-        self._record(site.scope, op, name, product.cast(index), product.geometry.dims(index, C), x)
+        self._record(site.frame, op, name, product.cast(index), product.geometry.dims(index, C), x)
         cast = getattr(product.policy, f"grad_{product.roles[index]}")
-        return self._watch(site.scope, op, f"grad_{name}", cast, None, x, False)
+        return self._watch(site.frame, op, f"grad_{name}", cast, None, x, False)
 
     def bias(self, site: Site, op: str, cast: Cast | None, bias: Tensor) -> None:
-        self._record(site.scope, op, "bias", cast, None, bias)
+        self._record(site.frame, op, "bias", cast, None, bias)
 
     def result(self, site: Site, op: str, policy: Policy, y: Tensor, dims: Dims | None) -> Tensor:
-        self._record(site.scope, op, site.output, policy.output, None, y)
-        return self._watch(site.scope, op, f"grad_{site.output}", policy.grad_output, dims, y, True)
+        self._record(site.frame, op, site.output, policy.output, None, y)
+        return self._watch(site.frame, op, f"grad_{site.output}", policy.grad_output, dims, y, True)
 
     def fused_attention(self, site: Site, call: Callable[..., Tensor], qkv: list[Tensor]) -> Tensor:
         for index, name in reversed(list(enumerate("QKV"))):
             x, last = qkv[index], qkv[index].ndim - 1
             summed, kept = (last - 1, last) if name == "V" else (last, last - 1)
-            self._record(site.scope, "attention", name, None, Dims((summed,), (kept,)), x)
-            qkv[index] = self._watch(site.scope, "attention", f"grad_{name}", None, None, x, False)
-        return self.result(site, "attention", Policy(), call(*qkv), None)
-
-    def _may_fuse(self, scope: Scope) -> bool:
-        module = scope.module
-        if self._unfusing or not isinstance(module, _FUSING) or module.training or scope.simulated:
-            return False
-        if any(getattr(scope_of(inner), "simulated", False) for inner in module.modules()):
-            return False
-        return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
-
-    def _run_both_ways(self, scope: Scope, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Once in parts, for the tallies, and once unseen, for the result."""
-        try:
-            self._unfusing = True
-            super().run_module(scope, args, kwargs)
-            self._fusing = True
-            with torch._C.DisableTorchFunction():
-                return scope.forward(*args, **kwargs)
-        finally:
-            self._unfusing = self._fusing = False
+            self._record(site.frame, "attention", name, None, Dims((summed,), (kept,)), x)
+            qkv[index] = self._watch(site.frame, "attention", f"grad_{name}", None, None, x, False)
+        return self.result(site, "attention", UNSIMULATED, call(*qkv), None)
 
     def _watch(
         self,
-        scope: Scope,
+        frame: Frame,
         op: str,
         role: str,
         cast: Cast | None,
@@ -104,23 +115,44 @@ class Recorder(Listener):
         x: Tensor,
         copies: bool,
     ) -> Tensor:
-        return on_gradient(
-            x, partial(self._add, Key(self.names[scope.module], op, role), cast, dims), copies
-        )
+        key = Key(frame.listener_name, op, role)
+        return on_gradient(x, partial(self._add, key, cast, dims), copies)
 
     def _record(
-        self, scope: Scope, op: str, role: str, cast: Cast | None, dims: Dims | None, x: Tensor
+        self, frame: Frame, op: str, role: str, cast: Cast | None, dims: Dims | None, x: Tensor
     ) -> None:
         # A forward pass that runs inside a backward pass is a checkpoint's recomputation.
-        if torch._C._current_graph_task_id() == -1:
-            self._add(Key(self.names[scope.module], op, role), cast, dims, x)
+        if not in_backward_pass():
+            self._add(Key(frame.listener_name, op, role), cast, dims, x)
 
     def _add(self, key: Key, cast: Cast | None, dims: Dims | None, x: Tensor) -> Tensor:
         if not self.active or x.layout != torch.strided:
             return x
-        if key not in self.tallies:
-            effects = [Effect(candidate, False) for candidate in self.candidates]
-            self.tallies[key] = Tally([Effect(cast, True), *effects] if cast else effects)
-        with torch.no_grad():
-            self.tallies[key].add(local_part(x.detach()), dims)
+        with _lock, torch.no_grad(), modes_disabled():
+            if key not in self.tallies:
+                self.tallies[key] = Tally()
+            self.tallies[key].add(local_part(x.detach()), dims, cast, self.candidates)
         return x
+
+
+def _may_fuse(frame: Frame) -> bool:
+    module = frame.module
+    if _pass.in_parts or not isinstance(module, _FUSING) or module.training:
+        return False
+    if any(map(assignment_of, module.modules())):
+        return False
+    return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+
+
+def _run_both_ways(
+    frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Once in parts, for the tallies, and once unseen, for the result."""
+    try:
+        _pass.in_parts = True
+        frame.run(forward, *args, **kwargs)
+        _pass.fused = True
+        with modes_disabled():
+            return forward(*args, **kwargs)
+    finally:
+        _pass.in_parts = _pass.fused = False

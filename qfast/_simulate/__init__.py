@@ -1,5 +1,6 @@
 """`simulate`: rounds the operands and results of a model's operators.
 
-scope.py makes each module's forward run under a torch function mode. The mode hands each operator
-that it knows to operators.py, which describes it as products for product.py to round.
+scope.py makes each module's forward run under the torch function mode of interceptor.py. The mode
+follows which tensors are weights, with origins.py, and hands each operator that it knows to
+operators.py. That describes the operator as products, which site.py records and product.py rounds.
 """

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._torch import dense_mask
+from . import jagged
 from .contraction import contraction, matmul_labels
-from .product import result_dtype
+from .precision import result_dtype
 from .site import Site, is_dense_float
 
 _INPUTS = ("input", "input")
@@ -28,13 +30,8 @@ _multi_head = _without_overrides(functional.multi_head_attention_forward)
 
 def multi_head(site: Site, *args: Any, **kwargs: Any) -> Any:
     """Runs torch's own steps, each of which the mode then sees."""
-    frame = site.frame
-    frame.in_attention = True
-    try:
-        with frame.mode:
-            return _multi_head(*args, **kwargs)
-    finally:
-        frame.in_attention = False
+    projection = args[11] if len(args) > 11 else kwargs["out_proj_weight"]
+    return site.frame.in_attention(projection).run(_multi_head, *args, **kwargs)
 
 
 def scaled_dot_product(
@@ -49,20 +46,23 @@ def scaled_dot_product(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if not all(is_dense_float(x) for x in (query, key, value)):
-        return site.unsupported("its operands are not dense and real")
-    if type(attn_mask).__name__ == "CausalBias":
-        attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]
+    attn_mask = dense_mask(attn_mask, query.device)
+    options = (attn_mask, dropout_p, is_causal)
+    keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    dense = is_dense_float(query) and is_dense_float(key) and is_dense_float(value)
     if site.policy_for("attention") is None:
-        if site.scope.listener is None:
+        if site.listener is None or not dense:
             return None
         # Opening it up would change the result, so a listener sees it from outside.
-        options = (attn_mask, dropout_p, is_causal)
-        return site.scope.listener.fused_attention(
-            site,
-            lambda *qkv: site.call(*qkv, *options, scale=scale, enable_gqa=enable_gqa),
-            [query, key, value],
+        return site.listener.fused_attention(
+            site, lambda *qkv: site.call(*qkv, *options, **keywords), [query, key, value]
         )
+    if jagged.is_jagged(query) and jagged.is_jagged(key) and jagged.is_jagged(value):
+        each = zip(*map(jagged.sequences, (query, key, value)), strict=True)
+        results = [scaled_dot_product(site, *qkv, *options, **keywords) for qkv in each]
+        return jagged.from_sequences(results, query)
+    if not dense:
+        return site.unsupported("its operands are not dense and real", "attention")
 
     dtype = result_dtype(query)
     # As in torch's kernels, the scores and the probabilities are never narrower than float32.

@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor
 
-from .geometry import Geometry, Lowered, others
+from .geometry import C, Geometry, Lowered, others
 from .operands import Dims
 
 Labels = list[str]
@@ -53,6 +53,11 @@ class Contraction(Geometry):
         left = matrices(tensors[first], u, [rows, summed])
         return Lowered(left, matrices(tensors[second], v, [summed, columns]), first, finish)
 
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        """The forward pass, where none of torch's functions has these labels."""
+        y = self.gradient(C, [a, b]).contiguous()
+        return y if bias is None else self.add_bias(y, bias)
+
     def add_bias(self, y: Tensor, bias: Tensor) -> Tensor:
         return y + bias.to(y.dtype)
 
@@ -95,6 +100,11 @@ def tensordot_labels(a: Tensor, b: Tensor, of_a: list[int], of_b: list[int]) -> 
     for i, j in zip(of_a, of_b, strict=True):
         right[j] = left[i]
     return [left, right, [x for x in left + right if (x in left) != (x in right)]]
+
+
+def vecdot_labels(a: Tensor, b: Tensor, dim: int) -> list[Labels]:
+    every = _leading(max(a.ndim, b.ndim))
+    return [_leading(a.ndim), _leading(b.ndim), [x for x in every if x != every[dim]]]
 
 
 def einsum_labels(equation: str, a: Tensor, b: Tensor) -> list[Labels] | None:

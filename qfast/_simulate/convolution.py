@@ -10,6 +10,8 @@ from .operands import Dims
 
 
 class Convolution(Geometry):
+    kernel = "conv"
+
     def __init__(
         self,
         stride: list[int],

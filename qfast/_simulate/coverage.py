@@ -2,38 +2,33 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
 
 from qref._formats import Scaled, display_name
 
 from .._cast import Cast
-from .._eager import evaluated_while_tracing
 from .._text_table import text_table
+from .caveats import caveats
 from .geometry import A, B, C, others
 from .policy import Policy
-
-if TYPE_CHECKING:
-    from .scope import Scope
+from .record import OPERATOR, RAN, UNROUNDED, USED
+from .rules import Assignment
 
 
 class Sighting(NamedTuple):
+    """One operator in a module's record."""
+
     op: str
     function: str
     reason: str  # why it was left out, or empty
     roles: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
-    axes: tuple[tuple[int, ...], ...] = ()  # of both operands, in each product
+    axes: tuple[tuple[int, ...], ...] = ()  # of both operands, in each pass that is covered
     has_bias: bool = False
-
-
-def note(scope: "Scope", sighting: Sighting) -> None:
-    _note(scope, *sighting)
-
-
-@evaluated_while_tracing
-def _note(scope: "Scope", *fields: Any) -> None:
-    if scope.simulated:
-        scope.sightings[Sighting(*fields)] = None
+    dtype: str = ""  # in which it multiplies
 
 
 @dataclass(frozen=True)
@@ -59,10 +54,12 @@ class LeftOut:
 
 @dataclass(frozen=True, repr=False)
 class Coverage:
-    """What the calls so far have run. It prints as two tables."""
+    """What the calls so far have run. It prints as two tables, and any notes."""
 
     covered: tuple[Covered, ...]
     left_out: tuple[LeftOut, ...]
+    unrounded: tuple[str, ...] = ()  # weights that a policy asks to round, and that ran unrounded
+    notes: tuple[str, ...] = ()  # what else to know before trusting a result
 
     def __repr__(self) -> str:
         rounded = [
@@ -75,7 +72,9 @@ class Coverage:
         if self.left_out:
             rows = [[*_where(entry), entry.reason] for entry in self.left_out]
             parts.append(text_table(["Left out", "Op", "Function", "Why"], rows))
-        return "\n\n".join(parts)
+        if self.unrounded:
+            parts.append(f"These weights ran unrounded: {', '.join(self.unrounded)}.")
+        return "\n\n".join(parts + [f"Note: {note}." for note in self.notes])
 
 
 def _where(entry: Covered | LeftOut) -> list[str]:
@@ -87,22 +86,51 @@ def _how(cast: Cast | None, axis: tuple[int, ...]) -> list[str]:
     return [*how, ",".join(map(str, axis))]
 
 
-def coverage_of(scopes: Iterable["Scope"], hidden: Iterable[LeftOut]) -> Coverage:
+def coverage_of(
+    members: Iterable[tuple[str, Module | None, Assignment]], notes: Iterable[str]
+) -> Coverage:
+    """`members` have their names. A module is None if it no longer exists."""
     covered: dict[tuple[Any, ...], Covered] = {}
-    left_out = list(hidden)
-    for scope in scopes:
-        for sighting in scope.sightings:
-            where = (scope.name, sighting.op, sighting.function)
-            if sighting.reason or scope.policy is None:
+    left_out: list[LeftOut] = []
+    unrounded: list[str] = []
+    remarks = list(notes)
+    for name, module, assignment in members:
+        policy, record = assignment.policy, assignment.record
+        sightings = [Sighting(*fields) for fields in record.facts(OPERATOR)]
+        for sighting in sightings:
+            where = (name, sighting.op, sighting.function)
+            if sighting.reason or policy is None:
                 left_out.append(LeftOut(*where, sighting.reason))
                 continue
-            for product, operand, cast, axis in _tensors(sighting, scope.policy):
-                covered[*where, product, operand, axis] = Covered(
-                    *where, product, operand, cast, axis
-                )
-        if not scope.sightings and any(p.ndim > 1 for p in scope.module.parameters(recurse=False)):
-            left_out.append(LeftOut(scope.name, "", "", "no known operator has run in it yet"))
-    return Coverage(tuple(covered.values()), tuple(left_out))
+            for entry in _tensors(sighting, policy):
+                covered[*where, *entry[:2], entry[3]] = Covered(*where, *entry)
+            remarks += caveats(policy, sighting.op, sighting.roles, sighting.dtype)
+        weights = [own for (own,) in record.facts(UNROUNDED)]
+        if module is not None:
+            if isinstance(module, torch.jit.ScriptModule):
+                left_out.append(LeftOut(name, "", "", "qfast cannot see inside TorchScript"))
+            elif _matrices(module) and not sightings and not record.facts(USED):
+                left_out.append(LeftOut(name, "", "", "no known operator has run in it yet"))
+            weights += unseen_weights(module, assignment)
+        unrounded += [f"{name}.{own}" if name else own for own in weights]
+    distinct = (tuple(dict.fromkeys(each)) for each in (left_out, unrounded, remarks))
+    return Coverage(tuple(covered.values()), *distinct)  # type: ignore[arg-type]
+
+
+def _matrices(module: Module) -> list[str]:
+    return [
+        name
+        for name, parameter in module.named_parameters(recurse=False)
+        if not torch.nn.parameter.is_lazy(parameter) and parameter.ndim > 1
+    ]
+
+
+def unseen_weights(module: Module, assignment: Assignment) -> list[str]:
+    """Those of a module that ran, yet was seen to use none: as by TorchScript or its own kernel."""
+    policy, record = assignment.policy, assignment.record
+    ran = record.facts(RAN) or isinstance(module, torch.jit.ScriptModule)
+    asks = policy is not None and policy.weight is not None
+    return _matrices(module) if asks and ran and not record.facts(USED) else []
 
 
 def _tensors(
@@ -121,7 +149,7 @@ def _tensors(
         (*sighting.names, "grad_output"),
         iter(sighting.axes),
     )
-    for made in (C, A, B):
+    for made in (C, A, B)[: len(sighting.axes) // 2]:
         product = "forward" if made == C else f"{names[made]} gradient"
         if made != C and roles[made] == "weight" and policy.hadamard:
             product += f", Hadamard {policy.hadamard}"

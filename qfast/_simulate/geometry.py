@@ -28,6 +28,8 @@ def others(made: int) -> tuple[int, int]:
 class Geometry(ABC):
     """`tensors` holds a, b, and c's gradient. Of the one being made, only the shape counts."""
 
+    kernel = "matmul"  # torch's name for its setting of float32 precision
+
     @abstractmethod
     def dims(self, operand: int, made: int) -> Dims: ...
 

@@ -1,4 +1,4 @@
-"""Someone who is shown each operator's tensors before they are rounded."""
+"""Callbacks through which `observe` and `round_weights` see tensors before they are rounded."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,15 +11,22 @@ from .policy import Policy
 from .product import Product
 
 if TYPE_CHECKING:
-    from .scope import Scope
+    from .frame import Frame
     from .site import Site
 
 
 class Listener:
     """This one does nothing. A method that returns a tensor returns the same values."""
 
-    def run_module(self, scope: "Scope", args: Any, kwargs: dict[str, Any]) -> Any:
-        return scope.run(scope.forward, *args, **kwargs)
+    has_tensor_scale = False  # whether it needs to be shown each expert apart
+
+    def run_module(
+        self, frame: "Frame", forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        return frame.run(forward, *args, **kwargs)
+
+    def derived(self, weights: list[Tensor], call: Callable[..., Any], *arguments: Any) -> None:
+        """`call` has made these weights from others. `arguments` are its args and kwargs."""
 
     def operand(
         self, site: "Site", op: str, product: Product, index: int, name: str, x: Tensor

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qref._formats import Scaled
+from qref._formats import TWO_LEVEL_RULES, Scaled
 
 from .._cast import Cast
+from .._gradients import round_gradient
 
 Axes = tuple[int, ...]
 
@@ -40,6 +41,12 @@ class Arranged(NamedTuple):
         return y.reshape(self.permuted_shape).permute(inverse).reshape(like.shape)
 
 
+def has_tensor_scale(cast: Cast) -> bool:
+    """Whether it takes one scale from all of a tensor's elements."""
+    fmt = cast.fmt
+    return isinstance(fmt, Scaled) and (fmt.block == "tensor" or fmt.rule in TWO_LEVEL_RULES)
+
+
 def arrange(cast: Cast, x: Tensor, dims: Dims | None) -> Arranged:
     """With no `dims`, the tensor is a result, and the cast keeps its own axis."""
     fmt = cast.fmt
@@ -63,8 +70,9 @@ def arrange(cast: Cast, x: Tensor, dims: Dims | None) -> Arranged:
     return Arranged(x.permute(order).reshape(shape), cast, order, [x.shape[d] for d in order])
 
 
-def round_operand(cast: Cast | None, x: Tensor, dims: Dims) -> Tensor:
+def round_operand(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -> Tensor:
     if cast is None:
         return x
     arranged = arrange(cast, x, dims)
-    return arranged.restore(arranged.cast(arranged.tensor), x)
+    rounding = round_gradient if is_gradient else Cast.__call__
+    return arranged.restore(rounding(arranged.cast, arranged.tensor), x)

@@ -1,20 +1,21 @@
 """`Policy`: which cast each role gets."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
-
-import torch
 
 from qref._formats import Summing, check_choice, check_int, check_summing
 
-from .._cast import Cast, CastSpec, as_cast
+from .._cast import Cast, CastSpec, as_cast, warn_if_unsigned
+from .hadamard import signed_hadamard
+from .names import SUMS, is_product
+from .operands import has_tensor_scale
 
-PRODUCTS = ("linear", "conv", "attention", "matmul")
+PRODUCTS = ("linear", "conv", "attention", "matmul", "recurrent")
 OPS = (*PRODUCTS, "norm", "activation", "pooling", "embedding", "loss")
 OPERANDS = ("input", "weight", "grad_output")
 ROLES = ("input", "weight", "output", "grad_output", "grad_input", "grad_weight", "bias")
+_DEFAULT_OPS = ("linear", "conv")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -25,6 +26,9 @@ class Policy:
     `grad_input` and `grad_weight` their results. An operator that is not a product has only
     `output` and `grad_output`. `accumulator` sums all three products, as in `matmul`. `hadamard` is
     the size of a rotation of the weight gradient's operands, whose signs come from `hadamard_seed`.
+
+    `skip` names the products that are left out on purpose, which `strict` then accepts: kinds, as
+    in `ops`, or functions that qfast cannot round, such as "bilinear".
     """
 
     input: Cast | None
@@ -38,6 +42,7 @@ class Policy:
     ops: tuple[str, ...]
     hadamard: int | None
     hadamard_seed: int
+    skip: tuple[str, ...] = ()  # a pickle from version 0.1.0 has none
 
     def __init__(
         self,
@@ -49,10 +54,11 @@ class Policy:
         grad_weight: CastSpec | None = None,
         bias: CastSpec | None = None,
         accumulator: Summing | None = None,
-        ops: Iterable[str] | str = ("linear", "conv"),
+        ops: Iterable[str] | str = _DEFAULT_OPS,
         *,
         hadamard: int | None = None,
         hadamard_seed: int = 0,
+        skip: Iterable[str] | str = (),
     ) -> None:
         specs = (input, weight, output, grad_output, grad_input, grad_weight, bias)
         casts = {role: as_cast(role, spec) for role, spec in zip(ROLES, specs, strict=True)}
@@ -61,18 +67,40 @@ class Policy:
                 raise ValueError(f"{role}: a Policy cannot learn a scale. Use a Quantizer for that")
         if accumulator is not None:
             check_summing(accumulator)
-        names = (ops,) if isinstance(ops, str) else ops
+        skipped = tuple(dict.fromkeys(map(_check_skipped, _each(skip))))
+        names = [check_choice("op", name, OPS) for name in _each(ops)]
+        if ops is not _DEFAULT_OPS and (both := [name for name in names if name in skipped]):
+            raise ValueError(f"{both[0]!r} is in both ops and skip. Take it out of one")
         if hadamard is not None and check_int("hadamard", hadamard, 2, 4096).bit_count() != 1:
             raise ValueError(f"hadamard must be a power of two, got {hadamard}")
         vars(self).update(
             casts,
             accumulator=accumulator,
-            ops=tuple(dict.fromkeys(check_choice("op", name, OPS) for name in names)),
+            ops=tuple(name for name in dict.fromkeys(names) if name not in skipped),
+            skip=skipped,
             hadamard=hadamard,
             hadamard_seed=check_int("hadamard_seed", hadamard_seed, 0, 2**64 - 1),
         )
         # Made now, since the compiler could not follow the making.
-        vars(self)["_rotation"] = hadamard and _signed_hadamard(hadamard, hadamard_seed)
+        vars(self)["_rotation"] = hadamard and signed_hadamard(hadamard, hadamard_seed, "cpu")
+        warn_if_unsigned("weight", self.weight)
+        self._warn_of_ignored_axes()
+
+    def _warn_of_ignored_axes(self) -> None:
+        for role in OPERANDS:
+            cast = getattr(self, role)
+            if cast is not None and cast.axis != -1 and any(op in PRODUCTS for op in self.ops):
+                warnings.warn(
+                    f"{role}: axis={cast.axis} is ignored in a product, whose blocks always run "
+                    "along the dimension that it sums over. Leave the axis out",
+                    stacklevel=3,
+                )
+
+    def _casts(self) -> list[Cast]:
+        return [getattr(self, role) for role in ROLES if getattr(self, role) is not None]
+
+    def _has_tensor_scale(self) -> bool:
+        return any([has_tensor_scale(cast) for cast in self._casts()])  # noqa: C419
 
     def __repr__(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
@@ -84,36 +112,14 @@ Policy.__module__ = "qfast"
 Policies = Policy | Mapping[str, Policy | None]
 
 
-def _signed_hadamard(size: int, seed: int) -> torch.Tensor:
-    """Sylvester's matrix of ones and minus ones, with the sign of each row drawn."""
-    draws = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(seed), device="cpu")
-    matrix = torch.ones(1, 1, dtype=torch.int8, device="cpu")
-    while len(matrix) < size:
-        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    return matrix * (1 - 2 * draws).to(torch.int8)
+def _each(names: Iterable[str] | str) -> Iterable[str]:
+    return (names,) if isinstance(names, str) else names
 
 
-def assign(model: torch.nn.Module, policies: Policies) -> dict[torch.nn.Module, Policy | None]:
-    """The policy of each module that a pattern matches, by one of its names or an ancestor's."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
-    rules = {"*": policies} if isinstance(policies, Policy) else policies
-    if not isinstance(rules, Mapping) or not rules:
-        raise TypeError(f"give a Policy, or a dict from patterns to policies, not {policies!r}")
-    named = list(model.named_modules(remove_duplicate=False))
-    assigned: dict[torch.nn.Module, Policy | None] = {}
-    for pattern, policy in rules.items():
-        if not isinstance(pattern, str) or not isinstance(policy, Policy | None):
-            raise TypeError(
-                f"a rule maps a string to a Policy or None, got {pattern!r}: {policy!r}"
-            )
-        matches = [module for name, module in named if fnmatchcase(name, pattern)]
-        if not matches:
-            names = [name for name, _ in named if name]
-            near = get_close_matches(pattern, names, 5, cutoff=0.3) or names[:5]
-            raise ValueError(
-                f"the pattern {pattern!r} matches no module. Patterns match the names in "
-                f"named_modules(), such as: {', '.join(map(repr, ['*', *near]))}"
-            )
-        assigned |= {inner: policy for module in matches for inner in module.modules()}
-    return assigned
+def _check_skipped(name: str) -> str:
+    if isinstance(name, str) and (name in PRODUCTS + SUMS or "::" in name or is_product(name)):
+        return name
+    raise ValueError(
+        f"skip takes kinds of product ({', '.join(PRODUCTS)}), and the functions that coverage() "
+        f"lists as left out, such as 'bilinear'. Got {name!r}"
+    )

@@ -9,14 +9,19 @@ from torch import Tensor
 from qref._formats import Scaled
 
 from .._cast import Cast, is_stochastic
-from .._eager import is_plain, is_tracing, unobserved
+from .._eager import is_tracing
 from .._gradients import round_gradient
-from .._saturation import flag_saturation
+from .._torch import is_plain, unobserved
 from .contraction import Contraction, matmul_labels
 from .geometry import A, B, C, Geometry, others
+from .hadamard import rotate, signed_hadamard
 from .operands import round_operand
 from .policy import Policy
+from .precision import in_full_precision, is_reduced, result_dtype
 from .summed import summed
+
+# The policy of a product that is only observed, and so must keep its bits.
+UNSIMULATED = Policy()
 
 
 class Product(NamedTuple):
@@ -35,8 +40,12 @@ class Product(NamedTuple):
         cast = self.cast(C)
         return cast is None or not (isinstance(cast.fmt, Scaled) or is_stochastic(cast))
 
-    def needs_no_passes(self) -> bool:
+    def needs_no_passes(self, a: Tensor) -> bool:
         """Whether torch's own backward pass will do, once the gradient is rounded."""
+        if self.policy is UNSIMULATED:
+            return True
+        if is_reduced(self.geometry.kernel, a):
+            return False
         untouched = self.cast(A) is None and self.cast(B) is None and not self.policy.hadamard
         return untouched and self.policy.accumulator is None and self._shares_gradient()
 
@@ -47,12 +56,16 @@ class Product(NamedTuple):
         self, operand: int, made: int, x: Tensor, geometry: Geometry | None = None
     ) -> Tensor:
         cast = self.cast(operand)
-        y = round_operand(cast, x, (geometry or self.geometry).dims(operand, made))
-        return y if operand != C or cast is None else flag_saturation(cast, x, y)
+        if cast is None:
+            return x
+        return round_operand(cast, x, (geometry or self.geometry).dims(operand, made), operand == C)
 
     def forward(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        if self.policy is UNSIMULATED:
+            return self.native(a, b, bias)
         if self.policy.accumulator is None:
-            return self.native(self.rounded(A, C, a), self.rounded(B, C, b), bias)
+            a, b = self.rounded(A, C, a), self.rounded(B, C, b)
+            return in_full_precision(self.geometry.kernel, self.native, a, b, bias)
         y = self._pass(self.geometry, C, [a, b, a], result_dtype(a), None)
         return y if bias is None else self.geometry.add_bias(y, bias)
 
@@ -89,39 +102,28 @@ class Product(NamedTuple):
         """`shared` is the gradient, if it has been rounded."""
         casts = [self.cast(A), self.cast(B), self.cast(C)]
         if self.policy.accumulator is not None:
-            y = summed(self.policy.accumulator, geometry, made, tensors, casts, dtype)
-            cast = casts[C]
-            return y if made == C or cast is None else flag_saturation(cast, tensors[C], y)
+            return summed(self.policy.accumulator, geometry, made, tensors, casts, dtype)
         rounded = list(tensors)
         for i in others(made):
             given = shared if i == C else None
             rounded[i] = self.rounded(i, made, tensors[i], geometry) if given is None else given
-        return geometry.gradient(made, [x.to(dtype) for x in rounded])
+        return in_full_precision(
+            geometry.kernel,
+            lambda *each: geometry.gradient(made, list(each)),
+            *[x.to(dtype) for x in rounded],
+        )
 
     def _rotated_pass(self, made: int, tensors: list[Tensor]) -> Tensor:
         left, right, first, finish = self.geometry.lower(made, tensors)
-        second, signs = sum(others(made)) - first, self.policy._rotation  # type: ignore[attr-defined]
+        second, policy = sum(others(made)) - first, self.policy
+        signs = policy._rotation  # type: ignore[attr-defined]
+        if not left.is_cpu:
+            signs = signed_hadamard(len(signs), policy.hadamard_seed, left.device)
         rotated = list(tensors)
-        rotated[first], rotated[second] = _rotate(left, signs), _rotate(right.mT, signs).mT
+        rotated[first], rotated[second] = rotate(left, signs), rotate(right.mT, signs).mT
         labels = matmul_labels(left, right)
         by_tensor = [labels[0 if i == first else 1 if i == second else 2] for i in (A, B, C)]
         return finish(self._pass(Contraction(by_tensor), made, rotated, tensors[C].dtype, None))
-
-
-def result_dtype(x: Tensor) -> torch.dtype:
-    """Of a product of `x`, which autocast may narrow."""
-    device = x.device.type
-    narrows = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if narrows else x.dtype
-
-
-def _rotate(x: Tensor, signs: Tensor) -> Tensor:
-    """Along the last dimension, padded with zeros to whole blocks. It keeps dot products."""
-    size = len(signs)
-    x = torch.nn.functional.pad(
-        x.to(torch.promote_types(x.dtype, torch.float32)), (0, -x.shape[-1] % size)
-    )
-    return (x.unflatten(-1, (-1, size)) @ (signs.to(x) * size**-0.5)).flatten(-2)
 
 
 class _Rounded(torch.autograd.Function):
@@ -166,7 +168,7 @@ def run_product(
     # A trace cannot hold a Python function. Its gradient is then straight-through.
     if not torch.is_grad_enabled() or is_tracing():
         y = product.forward(a, b, bias)
-    elif product.needs_no_passes() and (eager or product.cast(C) is None):
+    elif product.needs_no_passes(a) and (eager or product.cast(C) is None):
         y, grad_output = product.forward(a, b, bias), product.cast(C)
     else:  # the compiler refuses one tensor in two places
         y = _Rounded.apply(a, b.view_as(b) if a is b else b, bias, product)

@@ -1,207 +1,233 @@
-"""Runs a module's forward under the mode that intercepts its operators."""
+"""Puts wrappers on a module that make its forward run under the interceptor, and takes them off.
 
-from collections.abc import Callable
+Hooks would not do: an interrupt skips the one that must leave the mode, and so does a direct call
+of `forward`. Other tools replace `forward` too, and may drop the wrapper there, so a second one
+sits in the module's `__call__`. A wrapper that another tool keeps after removal only passes on.
+
+The wrappers are methods and partial functions, since the compiler would make a graph for each
+instance of any other class that it saw called. Pickled modules name the things in this file.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, update_wrapper, wraps
+from types import FunctionType, MethodType
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import Module, Parameter
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.nn import Module
 
-from .._eager import evaluated_while_tracing
+from .. import _torch
+from .._torch import CALL, REPLICATE
 from . import checkpointing
-from .coverage import Sighting
-from .listener import Listener
-from .operators import HANDLERS
-from .policy import Policy
-from .site import Site
+from .attachment import Attachment, attachment_of
+from .calls import enter, follow_hooks
+from .held import plain_attributes
+from .record import OPERATOR
+from .rules import Assignment, Rule, Rules
 
-# Only the first argument of these gives the result its values.
-_LIKE_ANOTHER = ("to", "type_as", "view_as", "expand_as", "reshape_as")
+Function = Callable[..., Any]
+
+_REDUCE = "__reduce_ex__"
+lock = threading.RLock()  # for changes to any module's attachment
 
 
-class Scope:
-    """Stands in for a module's `forward`. Copies and pickles of the module get their own.
+@contextmanager
+def attached(module: Module) -> Iterator[Attachment]:
+    """The module's attachment. Afterwards its wrappers come off, unless it is still in use."""
+    with lock:
+        attachment = attachment_of(module) or _attach(module)
+        attachment.users += 1
+    try:
+        yield attachment
+    finally:
+        with lock:
+            attachment.users -= 1
+            if not (attachment.users or attachment.is_in_use()):
+                _unwrap(module)
+                for name in (CALL, REPLICATE, _REDUCE):
+                    del vars(module)[name]
 
-    Hooks would not do: an interrupt skips the one that must leave the mode.
-    """
 
-    def __init__(self, module: Module, name: str) -> None:
-        self.module, self.name = module, name
-        self.shadowed = vars(module).get("forward")
-        self.simulated = self.matched = self.strict = False
-        self.policy: Policy | None = None
-        self.listener: Listener | None = None
-        self.sightings: dict[Sighting, None] = {}
+def _attach(module: Module) -> Attachment:
+    _unwrap(module)
+    attachment, attributes = Attachment(), vars(module)
+    attachment.attributes = plain_attributes(module)
+    attributes.setdefault("forward", _own_forward(module))
+    _install(module, attachment)
+    if not _is_method(attributes["forward"]):
+        attributes["forward"] = Scope(module, attachment, attributes["forward"])
+    return attachment
+
+
+def _install(module: Module, attachment: Attachment) -> None:
+    _follow_checkpoints()
+    attributes, own = vars(module), _own_forward(module)
+    # A tool that has wrapped the forward keeps the original in an attribute, and will put it back.
+    for name, value in list(attributes.items()):
+        if _is_method(value) or (isinstance(value, MethodType) and value == own):
+            attributes[name] = _method_for(module)
+    for name, function in ((CALL, _call), (REPLICATE, _replicate), (_REDUCE, _reduce)):
+        attributes[name] = partial(function, module, attachment)  # type: ignore[arg-type]
+
+
+def _unwrap(module: Module) -> None:
+    attributes = vars(module)
+    for name, value in list(attributes.items()):
+        if isinstance(value, Scope) and value.args[0] is module:
+            attributes[name] = value = value.args[2] or _method_for(module)
+        if _is_method(value) and value.__self__ is module:
+            attributes[name] = _own_forward(module)
+            if name == "forward":
+                del attributes[name]
+
+
+@cache
+def _follow_checkpoints() -> None:
+    _torch.check_module_calls()
+    _torch.wrap_checkpoints(partial(checkpointing.recomputing, attached))
+
+
+# The wrappers
+
+
+def _own_forward(module: Module) -> Function:
+    return type(module).forward.__get__(module)
+
+
+def _method(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the forward of the module's class."""
+    forward = partial(type(module).forward, module)
+    return enter(module, attachment_of(module), "method", forward, args, kwargs)
+
+
+def _method_for(module: Module) -> MethodType:
+    """With the signature of the module's own, which other libraries read."""
+    function = FunctionType(_method.__code__, globals())
+    update_wrapper(function, type(module).forward, ("__doc__",), ())
+    function.__name__ = "forward"
+    return MethodType(function, module)
+
+
+def _is_method(value: Any) -> bool:
+    is_function = isinstance(value, MethodType) and isinstance(value.__func__, FunctionType)
+    return is_function and value.__func__.__code__ is _method.__code__
+
+
+class Scope(partial):  # type: ignore[type-arg]
+    """Stands in for a forward that another tool had put on the module."""
+
+    def __new__(cls, *arguments: Any) -> "Scope":
+        """They are those of `_scoped`. A pickle gives none, and sets them afterwards."""
+        return super().__new__(cls, _scoped, *arguments)
+
+    def __reduce__(self) -> Any:
+        return Scope, (), (_scoped, self.args, {}, None)
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            state = _scoped, _from_version_1(state), {}, None
+        super().__setstate__(state)  # type: ignore[misc]
 
     @property
-    def label(self) -> str:
-        return f"{self.name or 'the model'} ({type(self.module).__name__})"
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The module's own forward. `inspect.signature` follows this."""
-        return self.shadowed or type(self.module).forward.__get__(self.module)
+    def __wrapped__(self) -> Function:
+        """`inspect.signature` follows this."""
+        return self.args[2] or _own_forward(self.args[0])
 
     @property
     def __code__(self) -> Any:
         """torch.export reads this."""
-        return type(self.module).forward.__code__
+        return type(self.args[0]).forward.__code__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.listener is not None:
-            return self.listener.run_module(self, args, kwargs)
-        return self.run(self.forward, *args, **kwargs)
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.shadowed is not None:
-            return self.shadowed(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
-
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        mode = active_mode()
-        if mode is None:
-            if not torch.compiler.is_compiling():
-                checkpointing.install(_resumer)
-            with Interceptor(self):
-                return function(*args, **kwargs)
-        outer = mode.frame
-        mode.frame = frame = Frame(self, mode)
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            mode.frame = outer
-        if isinstance(result, Tensor) and frame.is_weight(result):  # as from a parametrization
-            outer.derived.append(result)
-        return result
+    @property
+    def __func__(self) -> Function:
+        """accelerate wraps this, and can later unwrap only a forward that has it."""
+        named = wraps(type(self.args[0]).forward)
+        return named(lambda _, /, *args, **kwargs: self(*args, **kwargs))
 
     def replicate(self) -> Module:
-        """nn.DataParallel's shallow copy of the module needs a scope that calls that copy."""
-        replica = type(self.module)._replicate_for_data_parallel(self.module)
-        scope = object.__new__(Scope)
-        vars(scope).update(vars(self), module=replica)
-        vars(replica)["forward"] = scope
-        return replica
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"listener": None}
+        """Pickles of version 1 name this."""
+        return _replicate(*self.args[:2])
 
 
-def attach(model: Module) -> list[Scope]:
-    """A scope for each module that runs Python, which is the one that it has, if any."""
-    scopes = []
-    for name, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) or _is_compiled_wrapper(module):
-            continue
-        scope = scope_of(module) or Scope(module, name)
-        vars(module).update(forward=scope, _replicate_for_data_parallel=scope.replicate)
-        scopes.append(scope)
-    return scopes
+def _scoped(
+    module: Module, attachment: Attachment, shadowed: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    forward = partial(type(module).forward, module) if shadowed is None else shadowed
+    return enter(module, attachment, "scope", forward, args, kwargs)
 
 
-def release(scope: Scope) -> None:
-    """Takes a scope off its module, unless it is still simulating or being listened to."""
-    attributes = vars(scope.module)
-    if scope.simulated or scope.listener is not None or attributes.get("forward") is not scope:
-        return
-    del attributes["forward"], attributes["_replicate_for_data_parallel"]
-    if scope.shadowed is not None:
-        attributes["forward"] = scope.shadowed
+def _call(module: Module, attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the method that runs a module's hooks and its forward."""
+    forward, call = module.forward, _torch.with_hooks(module)
+    if isinstance(forward, partial):
+        is_wrapped = forward.func is _scoped and forward.args[1] is attachment
+    else:
+        is_wrapped = _is_method(forward)
+    if not is_wrapped:
+        return enter(module, attachment, "call", call, args, kwargs)
+    if _torch.has_pre_hooks(module):
+        return follow_hooks(module, call, args, kwargs)
+    return call(*args, **kwargs)
 
 
-def scope_of(module: Module) -> Scope | None:
-    forward = vars(module).get("forward")
-    return forward if isinstance(forward, Scope) else None
+# Copies
 
 
-def _is_compiled_wrapper(module: Module) -> bool:
-    return type(module).__name__ == "OptimizedModule"
+def _replicate(module: Module, attachment: Attachment) -> Module:
+    replica, parameters = _torch.replica_of(module), _torch.own_parameters(module)
+    if parameters:
+        attachment.replicated = tuple(parameters)
+    _rebind(replica, attachment)
+    return replica
 
 
-class Frame:
-    """One call of a module."""
-
-    def __init__(self, scope: Scope, mode: "Interceptor") -> None:
-        self.scope, self.mode = scope, mode
-        self.in_attention = False
-        self.derived: list[Tensor] = []  # made from weights alone, as by a cast or a mask
-
-    def resuming(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, which runs in this scope whenever it is called."""
-        scope, derived = self.scope, list(self.derived)
-
-        def inside(*args: Any, **kwargs: Any) -> Any:
-            active_mode().frame.derived += derived  # type: ignore[union-attr]
-            return function(*args, **kwargs)
-
-        return lambda *args, **kwargs: scope.run(inside, *args, **kwargs)
-
-    def is_weight(self, x: Tensor) -> bool:
-        if isinstance(x, Parameter):
-            return True
-        # Under torch.func, a module's parameters are plain tensors.
-        return any(x is known for known in [*self.derived, *self.scope.module._parameters.values()])
-
-    def follow(self, name: str, args: Any, result: Any) -> None:
-        made = [x for x in _flatten([result]) if isinstance(x, Tensor)]
-        if not made or name.startswith("new_") or name.endswith("_like"):
-            return
-        inputs = _flatten(args[:1] if name in _LIKE_ANOTHER else args)
-        buffers, from_weight = self.scope.module._buffers.values(), False
-        for x in inputs:
-            if isinstance(x, Tensor) and self.is_weight(x):
-                from_weight = True
-            elif isinstance(x, Tensor) and not any(x is buffer for buffer in buffers):
-                # An in-place operator may have mixed an activation in.
-                self.derived = [known for known in self.derived if known is not result]
-                return
-        if from_weight:
-            self.derived += made
+def _reduce(module: Module, attachment: Attachment, protocol: int) -> Any:
+    """A copy needs mending once it has its state, and `copy.copy` has no other hook."""
+    make, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    return (_awaiting_state, (make, arguments), *rest) if any(rest[:1]) else (make, arguments)
 
 
-def _flatten(values: Any) -> list[Any]:
-    return [x for value in values for x in (value if type(value) in (list, tuple) else (value,))]
+def _awaiting_state(make: Function, arguments: tuple[Any, ...]) -> Module:
+    module = make(*arguments)
+    vars(module)["__setstate__"] = partial(_set_state, module)
+    return module
 
 
-@evaluated_while_tracing
-def _name_of(function: Any) -> str:
-    # An operator of torch.ops, as an exported module calls, has its overload after a dot.
-    if getattr(function, "namespace", "aten") not in ("aten", "higher_order"):
-        return ""
-    return getattr(function, "__name__", "").partition(".")[0]
+def _set_state(module: Module, state: Any) -> None:
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    original, attachment = getattr(vars(module).get(CALL), "args", (None, None))
+    if original is module:  # a pickle has turned each method into the class's own
+        _install(module, attachment)
+    elif original is not None:  # a shallow copy, which shares its casts' generators and scales
+        attachment = copy.copy(attachment)
+        own = attachment.assignment
+        holders = [] if own is None else [own, *own.rules.rules]
+        shared = {id(each.policy): each.policy for each in holders if each.policy is not None}
+        attachment.assignment = copy.deepcopy(own, shared)
+        _rebind(module, attachment)
 
 
-class Interceptor(TorchFunctionMode):
-    def __init__(self, scope: Scope) -> None:
-        self.frame = Frame(scope, self)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, frame, result = kwargs or {}, self.frame, None
-        name = _name_of(func)
-        if name == "unflatten" and not kwargs and torch.compiler.is_dynamo_compiling():
-            func = torch.unflatten  # under a mode, the compiler cannot follow the method
-        if name == "tag_activation_checkpoint":  # the compiler's form of a checkpoint
-            args = (frame.resuming(args[0]), *args[1:])
-        handler = HANDLERS.get(name)
-        if handler is not None:
-            site = Site(frame, name, func, args, kwargs)
-            if kwargs.get("out") is not None or kwargs.get("out_dtype") is not None:
-                result = site.unsupported("it was given out= or out_dtype=")
-            else:
-                result = handler(site, *args, **{k: v for k, v in kwargs.items() if k != "out"})
-        if result is None:
-            result = func(*args, **kwargs)
-        frame.follow(name, args, result)
-        return result
+def _rebind(module: Module, attachment: Attachment) -> None:
+    """Gives a shallow copy wrappers of its own."""
+    for name, value in list(vars(module).items()):
+        if isinstance(value, Scope):
+            original, _, shadowed = value.args
+            if isinstance(shadowed, MethodType) and shadowed.__self__ is original:
+                shadowed = MethodType(shadowed.__func__, module)
+            vars(module)[name] = Scope(module, attachment, shadowed)
+    _install(module, attachment)
 
 
-def active_mode() -> Interceptor | None:
-    for mode in _get_current_function_mode_stack():
-        if isinstance(mode, Interceptor):
-            return mode
-    return None
-
-
-def _resumer(function: Callable[..., Any]) -> Callable[..., Any]:
-    mode = active_mode()
-    return function if mode is None else mode.frame.resuming(function)
+def _from_version_1(state: dict[str, Any]) -> tuple[Any, ...]:
+    """A scope's arguments. The module's state is set after this, with the scope as its forward."""
+    attachment = Attachment()
+    _install(state["module"], attachment)
+    if state["simulated"]:
+        rule = Rule("", state["policy"]) if state["matched"] else None
+        attachment.assignment = Assignment(Rules([], state["strict"]), rule, state["name"])
+        for sighting in state["sightings"]:
+            attachment.assignment.record.add(OPERATOR, *sighting)
+    return state["module"], attachment, state["shadowed"]

@@ -1,61 +1,153 @@
 """One operator as it runs: whether its policy covers it, and who is listening."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._dtypes import dtype_name
 from .._gradients import rounding_gradient
-from .coverage import Sighting, note
+from .._torch import in_autograd_function, with_side_effects
+from . import jagged
+from .coverage import Sighting
+from .frame import Frame
 from .geometry import A, B, C, Geometry
+from .origins import SELECTED, TERMS, WEIGHT, mark, tensors_in
 from .policy import PRODUCTS, Policy
-from .product import Product, run_product
+from .precision import result_dtype
+from .product import UNSIMULATED, Product, run_product
+from .record import OPERATOR, UNROUNDED
 
-if TYPE_CHECKING:
-    from .scope import Frame
-
-_NOTHING = Policy()
+Roles = tuple[str, str]
 
 
 class Site:
     def __init__(
-        self, frame: "Frame", name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self, frame: Frame, name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
-        self.frame, self.scope, self.function = frame, frame.scope, name
+        self.frame, self.function = frame, name
+        self.call, self.args, self.kwargs = call, args, kwargs
+        self.listener = frame.listener
         self.output = "output"  # a name for its result
-        self.call, self._args, self._kwargs = call, args, kwargs
+        self.accounted = False  # whether it has been recorded, as covered or as left out
 
     def original(self) -> Any:
         """Makes the call as the model wrote it."""
-        return self.call(*self._args, **self._kwargs)
+        return self.call(*self.args, **self.kwargs)
 
-    def policy_for(self, op: str) -> Policy | None:
-        """None, with the reason noted, if the operator is left out."""
-        scope = self.scope
-        if scope.policy is not None and op in scope.policy.ops:
-            return scope.policy
-        if scope.policy is not None:
-            self.leave_out(op, f"the policy's ops do not include {op!r}")
-        elif not scope.matched:
-            self.leave_out(op, "no pattern matches its module")
+    def no_product(self) -> Any:
+        """Runs a function that can multiply matrices, and that this time does not."""
+        self.accounted = True
+        return self.original()
+
+    def roles(self, a: Tensor, b: Tensor) -> Roles:
+        first, second = self.frame.origin(a).kind, self.frame.origin(b).kind
+        least = max(first, second, SELECTED)
+        return "weight" if first >= least else "input", "weight" if second >= least else "input"
+
+    def layer_roles(self, input: Tensor, weight: Tensor) -> Roles:
+        """For a function that names its operands, which is believed unless they are swapped."""
+        swapped = (
+            self.frame.origin(input).kind == WEIGHT and self.frame.origin(weight).kind <= TERMS
+        )
+        return ("weight", "input") if swapped else ("input", "weight")
+
+    def parts(self, x: Tensor, function: Callable[..., Any], *args: Any) -> Sequence[Tensor]:
+        """Splits an operand with `function`. The mode is off in here, and would not follow that."""
+        parts, origin = function(x, *args), self.frame.origin(x)
+        if origin.kind >= SELECTED:
+            for part in parts:
+                mark(part, origin, self.frame.held())
+            if self.listener is not None:
+                self.listener.derived(list(parts), function, (x, *args), {})
+        return parts
+
+    def op_for(self, roles: Roles) -> str:
+        if "weight" in roles:
+            return "linear"
+        return "matmul" if self.frame.projection is None else "attention"
+
+    def matrices(self) -> list[Tensor]:
+        """The call's operands that are made from parameters and have two dimensions or more."""
+        operands = tensors_in([*self.args, *self.kwargs.values()])
+        return [x for x in operands if x.ndim > 1 and self.frame.origin(x).sources]
+
+    def covers(self, op: str) -> bool:
+        return self.frame.policy is not None and op in self.frame.policy.ops
+
+    def policy_for(self, op: str, weights: Sequence[Tensor] = ()) -> Policy | None:
+        """None, with the reason recorded, if the operator is left out."""
+        policy, assignment = self.frame.policy, self.frame.assignment
+        if self.covers(op):
+            return policy
+        if assignment is None:
+            self.accounted = True
+        elif policy is None:
+            self._leave_out(op, "", weights)
+        elif op in policy.skip:
+            self._leave_out(op, "its policy skips it", weights)
         else:
-            self.leave_out(op, "its pattern gives None", deliberate=True)
+            reason = f"the policy's ops do not include {op!r}"
+            reason += ", without which qfast cannot see inside it" if op == "recurrent" else ""
+            advice = "" if op not in PRODUCTS else f"To round it, add {op!r} to ops. "
+            self._leave_out(op, reason, weights, advice and advice + _skipping(policy, op))
         return None
 
-    def leave_out(self, op: str, reason: str, deliberate: bool = False) -> None:
-        scope = self.scope
-        if scope.strict and op in PRODUCTS and not deliberate:
-            raise ValueError(
-                f"strict=True, but {self.function} in {scope.label} is not covered: {reason}. "
-                "To leave it out on purpose, give its module the policy None"
-            )
-        note(scope, Sighting(op, self.function, reason))
-
-    def unsupported(self, reason: str) -> Any:
-        excused = self.scope.matched and self.scope.policy is None
-        self.leave_out("matmul", reason, deliberate=excused)
+    def unsupported(self, reason: str, op: str | None = None) -> Any:
+        """Runs a product that qfast cannot round."""
+        self.cannot_round(reason, op)
         return self.original()
+
+    def cannot_round(self, reason: str, op: str | None = None) -> None:
+        weights, policy = self.matrices(), self.frame.policy
+        op = op or ("linear" if weights else "matmul")
+        advice = ""
+        if policy is not None and op not in policy.skip and self.function not in policy.skip:
+            advice = "To leave it out on purpose, give its module the policy None"
+            if self.function not in PRODUCTS:  # or skipping it would skip all of that kind
+                advice = _skipping(policy, self.function)
+        self._leave_out(op, reason, weights, advice)
+
+    def _leave_out(self, op: str, reason: str, weights: Sequence[Tensor], advice: str = "") -> None:
+        """It is deliberate if there is no `advice`."""
+        assignment, self.accounted = self.frame.assignment, True
+        if assignment is None:
+            return
+        if assignment.rule is None:
+            reason = reason or "no pattern matches its module"
+            advice = "Give its module a policy, or None to leave it out on purpose"
+        if advice and op in PRODUCTS and assignment.rules.strict:
+            with_side_effects(setattr, assignment.rules, "judged", True)
+            raise ValueError(
+                f"strict=True, but {self.function} in {self.frame.label()} is not covered: "
+                f"{reason}. {advice}"
+            )
+        assignment.record.add(OPERATOR, op, self.function, reason or "its pattern gives None")
+        self._note_unrounded(op, weights)
+
+    def _note_unrounded(self, op: str, weights: Sequence[Tensor]) -> None:
+        for parameter in [p for x in weights for p in self.frame.origin(x).sources]:
+            owner = self.frame.owner(parameter)
+            if owner is None:
+                continue
+            for policy in (self.frame.policy, owner[0].policy):
+                asks = policy is not None and policy.weight is not None
+                if asks and op not in policy.skip and self.function not in policy.skip:  # type: ignore[union-attr]
+                    owner[0].record.add(UNROUNDED, owner[1])
+
+    def _note_covered(self, sighting: Sighting, rounds: bool) -> None:
+        assignment, self.accounted = self.frame.assignment, True
+        assert assignment is not None
+        assignment.record.add(OPERATOR, *sighting)
+        if rounds:
+            with_side_effects(setattr, assignment.rule, "rounded", True)
+
+    def _has_own_backward(self) -> bool:
+        """Whether this is the forward pass of a custom Function, whose gradients are its own."""
+        if torch.is_grad_enabled() or not self.frame.had_gradients:
+            return False
+        return not torch.compiler.is_compiling() and in_autograd_function()
 
     def product(
         self,
@@ -65,32 +157,25 @@ class Site:
         a: Tensor,
         b: Tensor,
         bias: Tensor | None = None,
-        roles: tuple[str, str] = ("input", "weight"),
-        names: tuple[str, str] | None = None,
+        roles: Roles = ("input", "weight"),
+        names: Roles | None = None,
     ) -> Tensor | None:
         """None if the call should run as the model wrote it. `names` are the operands' own."""
+        operands, listener = [a, b], self.listener
         if not (is_dense_float(a) and is_dense_float(b)):
-            self.leave_out(op, "its operands are not dense and real", self.scope.policy is None)
-            policy, listener = None, None
-        else:
-            policy, listener = self.policy_for(op), self.scope.listener
+            self.cannot_round("its operands are not dense and real", op)
+            return None
+        weights = [operands[i] for i in (A, B) if roles[i] == "weight"]
+        policy = self.policy_for(op, weights)
         if policy is None and listener is None:
             return None
-        product = Product(geometry, native, roles, policy or _NOTHING)
+        product = Product(geometry, native, roles, policy or UNSIMULATED)
         if policy is not None:
-            axes = tuple(
-                geometry.dims(i, made).unsplit()
-                for made in (C, A, B)
-                for i in range(3)
-                if i != made
-            )
-            note(
-                self.scope,
-                Sighting(op, self.function, "", roles, names or roles, axes, bias is not None),
-            )
+            self._note_product(op, product, a, bias, names or roles)
+            if policy.weight is None:
+                self._note_unrounded(op, weights)
 
         # The second first, so that their gradients are delivered in the usual order.
-        operands = [a, b]
         for i in (B, A):
             x = rounding_gradient(operands[i], getattr(product.policy, f"grad_{roles[i]}"), False)
             if listener is not None:
@@ -108,18 +193,50 @@ class Site:
         y = listener.result(self, op, product.policy, y, geometry.dims(C, A))
         return y if output is None else output(y)
 
+    def _note_product(
+        self, op: str, product: Product, a: Tensor, bias: Tensor | None, names: Roles
+    ) -> None:
+        policy, roles, forward_only = product.policy, product.roles, self._has_own_backward()
+        if forward_only:
+            advice = "Write it without that Function, or give its module the policy None"
+            reason = "its backward pass is that of a custom autograd.Function"
+            self._leave_out(op, reason, (), advice)
+        axes = tuple(
+            [
+                product.geometry.dims(i, made).unsplit()
+                for made in ((C,) if forward_only else (C, A, B))
+                for i in range(3)
+                if i != made
+            ]
+        )
+        used = [*roles, "output", "grad_output", f"grad_{roles[A]}", f"grad_{roles[B]}"]
+        used += ["accumulator"] if bias is None else ["accumulator", "bias"]
+        rounds = any([getattr(policy, role) is not None for role in used])  # noqa: C419
+        facts = (roles, names, axes, bias is not None, dtype_name(result_dtype(a)))
+        self._note_covered(Sighting(op, self.function, "", *facts), rounds)
+
     def result(self, op: str, compute: Callable[[], Any]) -> Any:
         """An operator that is not a product. Of several results, the first is the one to round."""
         policy, results = self.policy_for(op), compute()
-        y = results[0] if isinstance(results, tuple) else results
-        if policy is None or not is_dense_float(y):
+        first = results[0] if isinstance(results, tuple) else results
+        if policy is None or not (isinstance(first, Tensor) and first.is_floating_point()):
             return results
-        note(self.scope, Sighting(op, self.function, ""))
+        y = first.values() if jagged.is_jagged(first) else first
+        if not is_dense_float(y):
+            self._leave_out(op, "its result is not dense and real", ())
+            return results
+        rounds = policy.output is not None or policy.grad_output is not None
+        self._note_covered(Sighting(op, self.function, ""), rounds)
         y = rounding_gradient(y, policy.grad_output, copies=policy.output is None)
-        if self.scope.listener is not None:
-            y = self.scope.listener.result(self, op, policy, y, None)
+        if self.listener is not None:
+            y = self.listener.result(self, op, policy, y, None)
         y = y if policy.output is None else policy.output(y)
+        y = jagged.from_values(y, first) if first.is_nested else y
         return (y, *results[1:]) if isinstance(results, tuple) else y
+
+
+def _skipping(policy: Policy, name: str) -> str:
+    return f"To leave it out on purpose, give the policy skip={(*policy.skip, name)}"
 
 
 def is_dense_float(x: object) -> bool:

@@ -9,9 +9,9 @@ from qref._formats import Accumulator, Summing, display_name
 
 from .._cast import Cast
 from .._dtypes import dtype_name, get_format
-from .._eager import evaluated_while_tracing
 from .._matmul.operator import describe, run_described
-from .geometry import Geometry, others
+from .._torch import evaluated_while_tracing
+from .geometry import C, Geometry, others
 from .operands import round_operand
 from .unscaled import Unscaled, element_format, split
 
@@ -28,11 +28,11 @@ def summed(
     pair, rounded = others(made), list(tensors)
     if isinstance(how, Accumulator):
         for i in pair:
-            rounded[i] = round_operand(casts[i], tensors[i], geometry.dims(i, made))
+            rounded[i] = round_operand(casts[i], tensors[i], geometry.dims(i, made), i == C)
         left, right, _, finish = geometry.lower(made, rounded)
         return finish(run_described(left, right, describe(how, "", ""), dtype))
 
-    parts = {i: split(casts[i], tensors[i], geometry.dims(i, made)) for i in pair}
+    parts = {i: split(casts[i], tensors[i], geometry.dims(i, made), i == C) for i in pair}
     for i in pair:
         rounded[i] = parts[i].elements
     left, right, first, finish = geometry.lower(made, rounded)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qref._formats import Format, Scaled
 
-from .._affine import as_tensor
+from .._affine import as_tensor, on_device
 from .._block_scales import BlockScales, factors
 from .._call import NO_EXTRAS
 from .._cast import Cast
@@ -16,7 +16,8 @@ from .._codes import decode
 from .._dtypes import FLOAT64, get_format
 from .._packed import pack
 from .._prepare import prepare
-from .operands import Dims, arrange
+from .._saturation import flag_saturation
+from .operands import Dims, arrange, round_operand
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 _library.define(
@@ -35,24 +36,26 @@ def element_format(cast: Cast) -> Format:
     return cast.fmt.element if isinstance(cast.fmt, Scaled) else cast.fmt
 
 
-def split(cast: Cast | None, x: Tensor, dims: Dims) -> Unscaled:
+def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool) -> Unscaled:
     if cast is None or not (isinstance(cast.fmt, Scaled) or cast.scale is not None):
-        return Unscaled(x if cast is None else cast(x), None, None)
+        return Unscaled(round_operand(cast, x, dims, is_gradient), None, None)
     wide = torch.promote_types(x.dtype, torch.float32)
     if not isinstance(cast.fmt, Scaled):
         given: Any = as_tensor("scale", cast.scale, x.device)
-        scale = given.to(wide).to(x.device)
+        scale = on_device(given.to(wide), x.device)
         sizes = [1] * (x.ndim - scale.ndim) + list(scale.shape)
         varies = any(
             sizes[d] > 1 for d in dims._replace(summed=dims.summed + dims.window).unsplit()
         )
         scales = scale.reshape(()) if scale.numel() == 1 else scale.expand(x.shape)
-        return Unscaled(cast(x.to(wide) / scale, scale=None), scales, 1 if varies else None)
+        elements = round_operand(cast._with("scale", None), x.to(wide) / scale, dims, is_gradient)
+        return Unscaled(elements, scales, 1 if varies else None)
 
     block, arranged = cast.fmt.block, arrange(cast, x.detach(), dims)
     noise = shared_draws(cast, arranged.tensor).get("noise")
     options = (str(arranged.cast.fmt), cast.rounding, cast.random_bits, noise, arranged.cast.axis)
     elements, scales = torch.ops.qfast.split_blocks(arranged.tensor, *options)
+    scales = flag_saturation(cast, x, scales) if is_gradient else scales
     scales = scales.flatten()[:1].sum() if block == "tensor" else arranged.restore(scales, x)
     period = block[1] if isinstance(block, tuple) else block if isinstance(block, int) else None
     return Unscaled(arranged.restore(elements, x), scales, period)

@@ -1,34 +1,86 @@
 """`round_weights`: rounds each weight once, along the axis that its product sums over."""
 
+import re
+import warnings
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._cast import Cast
 from .._memory import overlap, view_of
+from . import whole
 from .geometry import C
 from .listener import Listener
+from .membership import listen
 from .operands import Dims, round_operand
-from .policy import Policies
+from .policy import Policies, Policy
 from .product import Product
+from .rules import match
 from .simulation import simulate
 from .site import Site
+from .whole import Part
+
+# As in "experts.3.w1.weight" and "experts.expert_3.wi.weight".
+_NUMBER = re.compile(r"(?<![^._])\d+(?=\.|$)")
 
 
 class _Use(NamedTuple):
-    view: Tensor
+    part: Part
     cast: Cast | None
     dims: Dims | None
     where: str
 
 
+class _Step(NamedTuple):
+    """How a weight was made. Weights among the arguments are replaced by their own steps."""
+
+    call: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    result: int  # which of the call's results it is
+
+    def redone(self, parameter: Tensor, instead: Tensor) -> Tensor:
+        def change(x: Any) -> Any:
+            if isinstance(x, _Step):
+                return x.redone(parameter, instead)
+            return instead if x is parameter else x
+
+        y = self.call(*_mapped(change, self.args), **_mapped(change, self.kwargs))
+        return y if isinstance(y, Tensor) else y[self.result]
+
+
+def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    if type(x) is dict:
+        return {key: _mapped(function, value) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(_mapped(function, each) for each in x)
+    return function(x)
+
+
 class _Finder(Listener):
-    def __init__(self) -> None:
-        self.uses: dict[tuple[Any, ...], _Use] = {}
+    """Notes which part of which parameter each product uses, and how."""
+
+    def __init__(self, model: Module) -> None:
+        self.uses: dict[Tensor, dict[tuple[Any, ...], _Use]] = defaultdict(dict)
+        self._steps = WeakTensorKeyDictionary()
+        self._by_memory = defaultdict(list)
+        for parameter in model.parameters():
+            if not torch.nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided:
+                self._by_memory[parameter.untyped_storage().data_ptr()].append(parameter)
+
+    def derived(self, weights: list[Tensor], call: Callable[..., Any], *arguments: Any) -> None:
+        args, kwargs = _mapped(
+            lambda x: self._steps.get(x, x) if isinstance(x, Tensor) else x, arguments
+        )
+        for index, x in enumerate(weights):
+            if not isinstance(x, torch.nn.Parameter):
+                self._steps[x] = _Step(call, args, kwargs, index)
 
     def operand(
         self, site: Site, op: str, product: Product, index: int, name: str, x: Tensor
@@ -41,68 +93,147 @@ class _Finder(Listener):
         self._add(site, table, None, None)
 
     def _add(self, site: Site, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
-        self.uses.setdefault((view_of(x), id(cast), dims), _Use(x, cast, dims, site.scope.label))
+        if not x.numel():
+            return
+        sources, where = site.frame.origin(x).sources, site.frame.label()
+        sharing = self._by_memory.get(x.untyped_storage().data_ptr(), [])
+        parts = {p: whole.viewed(p, x) for p in sharing if overlap(view_of(p), view_of(x))}
+        if not parts and len(sources) == 1 and dims is not None and cast is not None:
+            parts = self._copied(sources[0], x, dims)
+        if not parts and cast is not None:
+            raise ValueError(
+                f"the weight in {where} is computed on each call, so it cannot be rounded once. "
+                "Give that module the policy None, or use simulate"
+            )
+        # What is computed from a parameter, and left alone, needs the parameter left alone.
+        for p, part in (parts or {p: whole.viewed(p, p) for p in sources}).items():
+            self.uses[p].setdefault((part, id(cast), dims), _Use(part, cast, dims, where))
+
+    def _copied(self, parameter: Tensor, x: Tensor, dims: Dims) -> dict[Tensor, Part]:
+        """If `x` only holds the parameter's elements, making it from their places shows which."""
+        try:
+            places = self._steps[x].redone(parameter, whole.positions(parameter))
+            memory = Part(0, (parameter.numel(),), (1,)).of(parameter)
+            found = memory[places.long().clamp(0, len(memory) - 1)]
+        except (KeyError, RuntimeError):  # not made by torch, or by what takes no other dtype
+            return {}
+        same = found.shape == x.shape and bool(((found == x) | (found.isnan() & x.isnan())).all())
+        return {parameter: whole.gathered(parameter, places, dims)} if same else {}
 
 
 def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: Any) -> list[str]:
     """Give each weight, in place, the value that `simulate` would use in the forward product.
 
     The model runs once on `args` and `kwargs`, in evaluation mode, to show how it uses each weight.
-    Only the policies' `weight` casts and `ops` count. Returns the names of the parameters written.
+    Experts, and other parts that these inputs do not reach, are rounded like those that they do.
+    Only the policies' `weight` casts and `ops` count. Returns the names of the parameters written,
+    and warns of those that a policy asks to round and that are left.
 
     Raises ValueError, and writes nothing, if a weight is tied to one that needs other values or is
     computed afresh on each call.
     """
-    finder, modes = _Finder(), {module: module.training for module in model.modules()}
+    matched = match(model, policies)[1]
+    uses, coverage = _run(model, policies, args, kwargs)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    unreached = {
+        parameter: rule.policy
+        for module, rule in matched.items()
+        if rule.policy is not None and rule.policy.weight is not None
+        for parameter in module.parameters(recurse=False)
+        if parameter not in uses and names[parameter] not in coverage.unrounded
+    }
+    uses |= _like_their_siblings(model, uses, unreached)
+    rounded = [p for p in uses if any(use.cast is not None for use in uses[p])]
+    if not rounded:
+        raise ValueError("no product that has a `weight` cast ran on these inputs")
+    for parameter in rounded:
+        _check_agreement(parameter, uses[parameter])
+    plans = [_plan(names.get(p, "a weight"), p, uses[p]) for p in rounded]
+    unused = {entry.module for entry in coverage.left_out if not entry.op}
+    left = [
+        names[p]
+        for p in unreached
+        if p not in uses and p.ndim > 1 and names[p].rpartition(".")[0] in unused
+    ]
+    if left := [*coverage.unrounded, *left]:
+        warnings.warn(
+            f"round_weights left these unrounded, since no product that it can round used them on "
+            f"these inputs: {', '.join(left)}. Give their modules the policy None to say so",
+            stacklevel=2,
+        )
+    with torch.no_grad():
+        for parameter, plan in zip(rounded, plans, strict=True):
+            original = parameter.detach().clone()
+            for use in plan:
+                assert use.dims is not None
+                values = round_operand(use.cast, use.part.of(original), use.dims)
+                use.part.of(parameter).copy_(values)
+    return [names[p] for p in rounded if p in names]
+
+
+def _run(
+    model: Module, policies: Policies, args: Any, kwargs: dict[str, Any]
+) -> tuple[dict[Tensor, list[_Use]], Any]:
+    finder, modes = _Finder(model), {module: module.training for module in model.modules()}
     with simulate(model, policies) as simulation, torch.no_grad():
-        for scope in simulation._scopes:
-            scope.listener = finder
+        for rule in simulation._rules.rules:
+            rule.has_casts = False  # the caller's own warning says what was left
+        stop = listen(model, finder)
         try:
             model.eval()(*args, **kwargs)
         finally:
             for module, training in modes.items():
                 module.training = training
-            for scope in simulation._scopes:
-                scope.listener = None
-
-        owners: dict[str, None] = {}
-        for use in finder.uses.values():
-            if use.cast is not None:
-                owners |= _owners(model, use)
-        if not owners:
-            raise ValueError("no product that has a `weight` cast ran on these inputs")
-        by_storage = defaultdict(list)
-        for use in finder.uses.values():
-            by_storage[use.view.untyped_storage().data_ptr()].append(use)
-        for uses in by_storage.values():
-            _check_agreement(uses)
-        for use in finder.uses.values():
-            if use.cast is not None and use.dims is not None:
-                use.view.copy_(round_operand(use.cast, use.view, use.dims))
-    return list(owners)
+            stop()
+    return {p: list(uses.values()) for p, uses in finder.uses.items()}, simulation.coverage()
 
 
-def _owners(model: Module, use: _Use) -> dict[str, None]:
-    storage = use.view.untyped_storage().data_ptr()
-    names = [
-        name
-        for name, parameter in model.named_parameters()
-        if parameter.untyped_storage().data_ptr() == storage
-        and overlap(view_of(parameter), view_of(use.view))
-    ]
-    if not names or 0 in use.view.stride():
+def _like_their_siblings(
+    model: Module, uses: dict[Tensor, list[_Use]], unreached: dict[Tensor, Policy]
+) -> dict[Tensor, list[_Use]]:
+    """Experts may be modules of their own. They differ from those that ran only in their number."""
+
+    def kinds() -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
+        for name, p in model.named_parameters():
+            owner = type(model.get_submodule(name.rpartition(".")[0]))
+            if not torch.nn.parameter.is_lazy(p) and p.layout == torch.strided:
+                yield (
+                    p,
+                    (re.sub(r"\d+(?=\.|$)(?<!\.[a-z]\d)", "", name), owner, p.shape, p.stride()),
+                )
+
+    seen = {kind: uses[p] for p, kind in kinds() if p in uses and all(u.cast for u in uses[p])}
+    return {
+        p: [use._replace(cast=unreached[p].weight) for use in seen[kind]]
+        for p, kind in kinds()
+        if p in unreached and kind in seen
+    }
+
+
+def _plan(name: str, parameter: Tensor, uses: list[_Use]) -> list[_Use]:
+    """What to write, in order. The parts that were used come last, and so keep their own values."""
+    if sum(torch.Size(use.part.sizes).numel() for use in uses) >= parameter.numel():
+        reached = torch.zeros_like(parameter, dtype=torch.bool)
+        for use in uses:
+            use.part.of(reached).fill_(True)
+        if reached.all():
+            return uses
+    first = next(use for use in uses if use.cast is not None)
+    parts = whole.like_parts(first.part, parameter.numel())
+    if parts is None or any((use.cast, use.dims) != (first.cast, first.dims) for use in uses):
         raise ValueError(
-            f"the weight in {use.where} is computed on each call, so it cannot be rounded once. "
-            "Give that module the policy None, or use simulate"
+            f"{first.where} used only part of {name}, which does not show how to round the rest. "
+            "Give inputs that reach all of it, give that module the policy None, or use simulate"
         )
-    return dict.fromkeys(names)
+    used = {use.part for use in uses}
+    return [first._replace(part=part) for part in parts if part not in used] + uses
 
 
-def _check_agreement(uses: list[_Use]) -> None:
+def _check_agreement(parameter: Tensor, uses: list[_Use]) -> None:
     for first, second in combinations(uses, 2):
-        views = view_of(first.view), view_of(second.view)
+        views = view_of(first.part.of(parameter)), view_of(second.part.of(parameter))
         same = first.cast == second.cast and (
-            first.cast is None or (views[0], first.dims) == (views[1], second.dims)
+            first.cast is None or (first.part, first.dims) == (second.part, second.dims)
         )
         if not same and overlap(*views):
             raise ValueError(

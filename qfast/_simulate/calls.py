@@ -1,0 +1,127 @@
+"""Opens a frame for each call of a module, and records that it ran."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from .._torch import never_compiled_alone, own_children, with_side_effects
+from .attachment import Attachment, assignment_of, attachment_of, can_attach
+from .frame import Frame
+from .held import held_by, hold, hold_all, plain_attributes
+from .interceptor import active_mode, run_in
+from .origins import tensors_in
+from .record import RAN
+from .rules import Assignment, Rules, warn
+
+Function = Callable[..., Any]
+
+
+@never_compiled_alone(calls=False)
+def enter(
+    module: Module,
+    attachment: Attachment | None,
+    opener: str,
+    function: Function,
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
+    """Calls `function` as the module's forward. `opener` names the kind of wrapper that asks."""
+    frame = None if attachment is None else _open(module, attachment, opener, args, kwargs)
+    if frame is None:
+        return function(*args, **kwargs)
+    listener = attachment.listener  # type: ignore[union-attr]
+    if listener is None:
+        result = run_in(frame, function, *args, **kwargs)
+    else:
+        result = listener.run_module(frame, function, args, kwargs)
+    if frame.assignment is not None:
+        _close(frame.assignment)
+    return result
+
+
+@never_compiled_alone(calls=False)
+def follow_hooks(module: Module, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A hook may make a weight, as pruning does. The outermost module's run with no policy."""
+    if active_mode() is not None:
+        return call(*args, **kwargs)
+    return run_in(_outermost(module, None, args, kwargs), call, *args, **kwargs)
+
+
+@never_compiled_alone(calls=True)
+def _open(
+    module: Module, attachment: Attachment, opener: str, args: Any, kwargs: dict[str, Any]
+) -> Frame | None:
+    if not attachment.is_in_use():
+        return None
+    mode, assignment = active_mode(), attachment.current()
+    outer = None if mode is None else mode.frame
+    if outer is None:
+        frame = _outermost(module, assignment, args, kwargs)
+    elif is_dynamo_compiling() and not outer.traced:
+        held = outer.traced_table()
+        with_side_effects(hold_all, held, list(module.modules()))
+        frame = Frame(module, assignment, None, held, run_in)
+    else:
+        with_side_effects(hold, outer.held(), module)  # a hook may have replaced its tensors
+        if outer.module is module and outer.opener not in ("", opener):
+            return None  # another of its wrappers has opened this call
+        frame = outer.inside(module, assignment)
+    frame.opener = opener
+    frame.listen()
+    if assignment is not None and assignment.is_root:
+        with_side_effects(setattr, assignment.rules, "judged", True)
+    return frame
+
+
+@never_compiled_alone(calls=True)
+def _close(assignment: Assignment) -> None:
+    assignment.record.add(RAN)
+    if assignment.rule is not None:
+        with_side_effects(setattr, assignment.rule, "ran", True)
+    if assignment.is_root:
+        assignment.rules.check()
+
+
+@never_compiled_alone(calls=True)
+def _outermost(
+    module: Module, assignment: Assignment | None, args: Any, kwargs: dict[str, Any]
+) -> Frame:
+    if is_dynamo_compiling():
+        modules = list(module.modules())
+        _warn_of_newcomers(modules)
+    else:
+        modules = survey(module)
+    held = held_by(modules, tensors_in([*args, *kwargs.values()]))
+    return Frame(module, assignment, None, held, run_in)
+
+
+def survey(model: Module) -> list[Module]:
+    """Lists the modules, and brings those that were added to a simulated one under its patterns."""
+    modules, seen = [model], {model}
+    for module in modules:
+        attachment = attachment_of(module)
+        if attachment is not None:
+            attachment.attributes = plain_attributes(module)
+        parent = None if attachment is None else attachment.assignment
+        for key, child in own_children(module).items():
+            if child is None or child in seen:
+                continue
+            seen.add(child)
+            modules.append(child)
+            own = assignment_of(child)
+            if parent is not None and (own is None or own.rules is not parent.rules):
+                Rules.adopt(child, parent, f"{parent.name}.{key}" if parent.name else key)
+    return modules
+
+
+def _warn_of_newcomers(modules: list[Module]) -> None:
+    first = assignment_of(modules[0])
+    for module in modules if first is not None and len(first.rules.rules) > 1 else ():
+        if attachment_of(module) is None and can_attach(module):
+            warn(
+                f"a {type(module).__name__} was added to the model after simulate, and compiled "
+                "code gives it its caller's policy. To have the patterns matched against it, call "
+                "coverage() before the compiled model runs"
+            )

@@ -1,0 +1,39 @@
+"""What has run in one module."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from .._torch import evaluated_while_tracing, with_side_effects
+
+# The kinds of fact. The last two are about the module's own parameters.
+RAN, OPERATOR, USED, UNROUNDED = "ran", "operator", "used", "unrounded"
+
+
+class Record:
+    """A set of facts, each kept as the name of an attribute.
+
+    Compiled code repeats the setting of an attribute on whichever object it is given, and does not
+    depend on what was there before. So like modules share a graph, and each keeps its own record.
+    """
+
+    def add(self, kind: str, *fields: Any) -> None:
+        """`fields` are strings, numbers, and tuples of them."""
+        with_side_effects(setattr, self, _name(kind, *fields), True)
+
+    def facts(self, kind: str) -> list[tuple[Any, ...]]:
+        """In the order of their first coming."""
+        every = [_tuples(json.loads(name)) for name in list(vars(self))]
+        return [fact[1:] for fact in every if fact[0] == kind]
+
+
+_text = lru_cache(maxsize=4096)(json.dumps)
+
+
+@evaluated_while_tracing
+def _name(*fact: Any) -> str:
+    return _text(fact)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

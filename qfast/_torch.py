@@ -1,0 +1,396 @@
+"""Every use of a private name of torch. tests/test_torch_names.py tests what each is relied on for.
+
+A name that has gone raises when it is used. A hook that torch no longer calls would fail silently,
+so each of those is tried before it is trusted.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce, wraps
+from operator import or_
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+Function = Callable[..., Any]
+SomeFunction = TypeVar("SomeFunction", bound=Function)
+
+TESTED_VERSIONS = ("2.10", "2.11", "2.13", "2.14")
+
+
+def changed(behaviour: str) -> RuntimeError:
+    return RuntimeError(
+        f"torch {torch.__version__} has changed {behaviour}, so qfast's results could be wrong. "
+        f"Upgrade qfast, or use one of torch {', '.join(TESTED_VERSIONS)}"
+    )
+
+
+# Tensors and the dispatcher
+
+
+def _key_bits(*names: str) -> int:
+    keys = filter(None, map(_C._parse_dispatch_key, names))
+    return reduce(or_, (_C.DispatchKeySet(key).raw_repr() for key in keys))
+
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Any other key means that memory alone does not tell the values, or that someone is watching.
+_OTHER_KEYS = ~_key_bits(
+    "ADInplaceOrView",
+    *(
+        kind + device
+        for kind in ("", "Autograd", "Autocast")
+        for device in ("CPU", "CUDA", "HIP", "MPS", "XPU", "MTIA", "PrivateUse1")
+    ),
+)
+
+
+def is_plain(x: object) -> bool:
+    """An ordinary strided tensor whose values are in memory."""
+    return type(x) in _PLAIN_TYPES and not _C._dispatch_keys(x).raw_repr() & _OTHER_KEYS  # type: ignore[arg-type]
+
+
+def transforms_active() -> bool:
+    """Inside torch.func, or forward-mode differentiation."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def unobserved() -> bool:
+    """No tracer, mode or transform needs to see an operator."""
+    return not (
+        _C._is_tracing()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or transforms_active()
+    )
+
+
+# Tells autograd that a tuple of tensors was written to. The public form costs twice as much.
+increment_versions = _C._increment_version
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or `x` itself."""
+    base = x._base
+    return x if base is None else base
+
+
+def stored_indices(coo: Tensor) -> Tensor:
+    """Those of a sparse tensor, which need not be coalesced."""
+    return coo._indices()
+
+
+def ragged_dim(jagged: Tensor) -> int:
+    return jagged._ragged_idx  # type: ignore[attr-defined]
+
+
+def dense_mask(mask: Any, device: torch.device) -> Any:
+    """The mask that a `CausalBias` stands for. Any other is returned as it is."""
+    return mask._materialize(device) if type(mask).__name__ == "CausalBias" else mask
+
+
+def library_path() -> str:
+    """The extension module that has torch's libraries behind it."""
+    return _C.__file__
+
+
+def raw_stream(device: torch.device) -> int:
+    return _C._cuda_getCurrentRawStream(device.index)
+
+
+def may_warm_up_a_graph() -> bool:
+    """Whether `mode="reduce-overhead"` may be running a graph for the first time.
+
+    That run is no capture, yet what it allocates comes from the graph's pool, and is overwritten
+    once the run is over.
+    """
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+# Autograd
+
+
+def in_backward_pass() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def in_autograd_function() -> bool:
+    """Inside the `forward` of an `autograd.Function`, which turns off both modes of autograd."""
+    tracks = torch.is_grad_enabled() or _C._is_fwd_grad_enabled()
+    return not tracks and not torch.is_inference_mode_enabled()
+
+
+# The compiler
+
+
+def evaluated_while_tracing(function: SomeFunction) -> SomeFunction:
+    """`torch.compiler.assume_constant_result`, without the cost of importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled_alone(calls: bool) -> Callable[[SomeFunction], SomeFunction]:
+    """Marks a function that the compiler may trace only as part of its caller, and if `calls`, what
+    it calls too. After a graph break, it would otherwise compile each function that runs."""
+
+    def decorate(function: SomeFunction) -> SomeFunction:
+        frames = _C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if calls else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return decorate
+
+
+@never_compiled_alone(calls=True)
+def with_side_effects(function: Function, *args: Any) -> Any:
+    """Makes a call that changes Python objects, which a compiled checkpoint would refuse.
+
+    The compiled code makes the change in the forward pass only.
+    """
+    if not is_dynamo_compiling():
+        return function(*args)
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(_call, function, *args)
+
+
+def _call(function: Function, *args: Any) -> Any:
+    return function(*args)
+
+
+# What `_look` last saw of the compiler's state. Only one thread compiles at a time.
+_seen: dict[str, Any] = {}
+
+
+def _look(context: Any) -> None:
+    _seen["graph"] = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    _seen["x"] = context.get_local("x")
+
+
+def _show(x: object) -> None:
+    """Gives the next function that is evaluated while tracing the graph, and the traced `x`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_look)
+
+
+def _take() -> tuple[Any, dict[Any, Any], Any]:
+    """The graph, notes that last as long as it, and the traced value."""
+    graph = _seen.pop("graph")
+    return graph, vars(graph).setdefault("qfast_notes", {}), _seen.pop("x")
+
+
+def traced_tensor(x: Tensor) -> tuple[int, bool]:
+    """While compiling: a number for its memory, and whether it can be given an attribute.
+
+    The compiler shows a mode neither `x.T` nor `x.data`, but those have the number of `x`.
+    """
+    _show(x)
+    return _traced_tensor()
+
+
+@evaluated_while_tracing
+def _traced_tensor() -> tuple[int, bool]:
+    graph, notes, x = _take()
+    variable, memory = _variable(x), _memory(_variable(x))
+    notes[id(memory)] = memory  # alive, so that nothing else takes its number
+    return id(memory), graph.side_effects.is_attribute_mutation(variable)
+
+
+def _variable(x: Any) -> Any:
+    return x._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+
+def _memory(variable: Any) -> object:
+    fake = variable.as_proxy().node.meta["example_value"]
+    has_storage = fake.layout == torch.strided and _C._has_storage(fake)
+    return fake.untyped_storage() if has_storage else fake
+
+
+def traced_input(x: Tensor) -> Tensor:
+    """While compiling: the input of the graph that `x` is a view of, or else `x`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_replace_by_input)
+    return x
+
+
+def _replace_by_input(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variable = _variable(context.get_local("x"))
+    if variable.as_proxy().node.op == "placeholder":
+        return
+    memory = _memory(variable)
+    for each in tracer.output.input_source_to_var.values():
+        if issubclass(each.python_type(), Tensor) and _memory(each) is memory:
+            tracer.symbolic_locals["x"] = each
+            return
+
+
+def first_in_this_graph(name: str) -> bool:
+    """While compiling: whether this is the first time that the graph asks with this name."""
+    _show(None)
+    return _is_new(name)
+
+
+@evaluated_while_tracing
+def _is_new(name: str) -> bool:
+    notes = _take()[1]
+    return name not in notes and notes.setdefault(name, True)
+
+
+class TracedMode(TorchFunctionMode):
+    """A mode whose work the compiler puts into the graph, and that must not see the graph run."""
+
+
+def hide_this_graph_from_traced_modes() -> None:
+    """While compiling under a mode that was entered outside. torch would run the graph under it."""
+    _show(None)
+    _wrap_backend()
+
+
+@evaluated_while_tracing
+def _wrap_backend() -> bool:
+    graph = _take()[0]
+    backend = graph.compiler_fn
+
+    @wraps(backend)
+    def hiding(*args: Any, **kwargs: Any) -> Function:
+        return partial(_without_traced_modes, backend(*args, **kwargs))
+
+    graph.compiler_fn = hiding
+    return True
+
+
+def _without_traced_modes(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    modes = function_modes()
+    try:
+        _set_modes([mode for mode in modes if not isinstance(mode, TracedMode)])
+        return function(*args, **kwargs)
+    finally:
+        _set_modes(modes)
+
+
+def _set_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+# Torch function modes
+
+function_modes = _get_current_function_mode_stack
+modes_disabled = _C.DisableTorchFunction
+
+
+@never_compiled_alone(calls=False)
+def run_under(mode: TorchFunctionMode, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """As in a `with` block, which the compiler refuses inside a checkpoint."""
+    with_side_effects(_C._push_on_torch_function_stack, mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        with_side_effects(_C._pop_torch_function_stack)
+
+
+# Modules
+
+# `Module.__call__` and DataParallel look these methods up on the instance.
+CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
+
+@cache
+def check_module_calls() -> None:
+    module = torch.nn.Identity()
+    vars(module)[CALL] = lambda _: "replaced"
+    if module("as it was") != "replaced" or not hasattr(Module, REPLICATE):
+        raise changed("how a module is called")
+
+
+def with_hooks(module: Module) -> Function:
+    """The module's own method, which runs its hooks and its forward."""
+    return partial(type(module)._call_impl, module)
+
+
+def replica_of(module: Module) -> Module:
+    """DataParallel's shallow copy, whose parameters it will set as plain attributes."""
+    return type(module)._replicate_for_data_parallel(module)
+
+
+def has_pre_hooks(module: Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def own_parameters(module: Module) -> dict[str, Any]:
+    """With those that are None, and the plain tensors that torch.func puts in their place."""
+    return module._parameters
+
+
+def own_buffers(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: Module) -> dict[str, Any]:
+    """With those that are None, and each name of one that has several."""
+    return module._modules
+
+
+# Activation checkpointing
+
+
+def wrap_checkpoints(recomputing: Callable[[Function, Sequence[Any]], Function]) -> None:
+    """Has each checkpoint recompute with `recomputing(function, arguments)`, for good.
+
+    torch has no hook for this, so the entry points of both kinds of checkpoint are wrapped.
+    """
+    from torch.utils import checkpoint
+
+    calls = 0
+
+    def wrap(entry: Function, name: str) -> Function:
+        signature = inspect.signature(entry)
+        if not {name, "args"} <= signature.parameters.keys():
+            raise changed("torch.utils.checkpoint")
+
+        @wraps(entry)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            bound = signature.bind(*args, **kwargs)
+            given = bound.arguments
+            given[name] = recomputing(given[name], given.get("args", ()))
+            return entry(*bound.args, **bound.kwargs)
+
+        return wrapper
+
+    # From torch 2.14 the first name is the one that is called, and the second only leads to it.
+    stem = "_checkpoint_without_reentrant_generator"
+    generator = next((name for name in (f"{stem}_impl", stem) if hasattr(checkpoint, name)), None)
+    if generator is None:
+        raise changed("torch.utils.checkpoint")
+    reentrant: Any = checkpoint.CheckpointFunction
+    originals = getattr(checkpoint, generator), reentrant.forward
+
+    def put(plain: Function, forward: Function) -> None:
+        setattr(checkpoint, generator, plain)
+        reentrant.forward = staticmethod(forward)
+
+    put(wrap(originals[0], "fn"), wrap(originals[1], "run_function"))
+    # A checkpoint takes a second to import the compiler, so the tested versions skip the trial.
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
+        with torch.inference_mode(False), torch.enable_grad():
+            for kind in (False, True):
+                x = torch.ones(1, device="cpu", requires_grad=True)
+                checkpoint.checkpoint(torch.sin, x, use_reentrant=kind, preserve_rng_state=False)
+        if calls < 2:
+            put(*originals)
+            raise changed("torch.utils.checkpoint")
