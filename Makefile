@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt csrc/CMakeLists.tx
 	$(filter csrc/%,$(NATIVE))
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: conformance test bench lint
+.PHONY: conformance test test-torch bench lint
 
 conformance: .venv/installed
 	$(BIN)/qfast conformance $(ARGS)
@@ -14,6 +14,9 @@ conformance: .venv/installed
 # Idle OpenMP threads spin by default, and would starve the other process.
 test: .venv/installed
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-torch: .venv/installed
+	scripts/test-torch $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/qfast bench $(ARGS)

@@ -15,7 +15,7 @@ from ._call import NO_EXTRAS
 from ._dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
 from ._geometry import broadcasts_to
 from ._prepare import prepare
-from ._torch import may_warm_up_a_graph
+from ._torch import is_faking, kept_on
 
 
 def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
@@ -29,7 +29,7 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
         array = np.array(value, dtype=np.float64)
         if device.type == "cpu" or not array.ndim:
             return torch.from_numpy(array)
-        if torch.compiler.is_compiling() or may_warm_up_a_graph():
+        if torch.compiler.is_compiling() or is_faking():
             return torch.from_numpy(array).to(device)
         return _copied_once(array.tobytes(), array.shape, device)
     raise TypeError(
@@ -40,8 +40,7 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
 @lru_cache(maxsize=1024)
 def _copied_once(data: bytes, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """A cast gives the same array on each step, and each copy to a device would wait for it."""
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.frombuffer(data).reshape(shape).copy()).to(device)
+    return kept_on(device, np.frombuffer(data).reshape(shape).copy())
 
 
 def on_device(x: Tensor, device: torch.device) -> Tensor:

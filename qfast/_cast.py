@@ -13,10 +13,10 @@ from ._affine import as_tensor, checked_values
 from ._backends import CPU
 from ._call import NO_EXTRAS, Extras
 from ._dtypes import FormatSpec, get_format
-from ._eager import is_plain, unobserved
 from ._prepare import checked_plan, prepare, task_for
 from ._quantize import quantize
 from ._randomness import draw_key
+from ._torch import is_plain, unobserved
 
 _DEFAULTS: dict[str, Any] = {
     "overflow": "standard",

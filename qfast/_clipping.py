@@ -18,7 +18,7 @@ from qref._formats import POWER_OF_TWO_RULES, Fixed, Float, Scaled
 
 from ._cast import Cast, is_stochastic
 from ._dtypes import get_format
-from ._eager import evaluated_while_tracing
+from ._torch import evaluated_while_tracing
 
 # A recipe's division and product may each be off by half a float32 step, which is no clipping.
 RECIPE_SLACK = 2.0**-21

@@ -11,13 +11,13 @@ from qref._formats import Format, check_unscaled, short_name
 from ._affine import as_tensor, checked_values
 from ._call import Call, Extras
 from ._dtypes import FormatSpec, dtype_name, get_format, torch_dtype
-from ._eager import is_plain
 from ._numpy import to_array, to_tensor
 from ._operator import check_tensors
 from ._plan import Task
 from ._prepare import prepare
 from ._quantize import Data
 from ._randomness import INTEGER_DTYPES, check_sources, draw_key
+from ._torch import is_plain
 
 MAX_CODE_BITS = 32
 

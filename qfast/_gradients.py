@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ._affine import as_tensor
 from ._cast import Cast
-from ._eager import exporting_to_onnx, is_tracing, transforms_active
 from ._saturation import round_and_flag
+from ._torch import transforms_active
+from ._tracing import exporting_to_onnx, is_tracing
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 # A traced or exported graph cannot hold a Python function, so it gets this operator.

@@ -15,13 +15,13 @@ from ._arrays import round_array
 from ._backends import CPU
 from ._call import NO_EXTRAS, Call, Extras
 from ._dtypes import FormatSpec, dtype_name
-from ._eager import exporting_to_onnx, is_plain, transforms_active, unobserved
 from ._memory import check_writable, view_of
 from ._operator import Arguments, StraightThrough, check_tensors, quantize_op
 from ._prepare import checked_plan, prepare, task_for
 from ._randomness import check_sources, draw_key, key_tensor
 from ._sharded import is_dtensor, round_dtensor
-from ._torch import base_of, increment_versions
+from ._torch import base_of, increment_versions, is_plain, transforms_active, unobserved
+from ._tracing import exporting_to_onnx
 
 Data = TypeVar("Data", Tensor, NDArray[Any])
 

@@ -16,13 +16,12 @@ from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES, Format, Scaled
 from ._affine import as_tensor
 from ._cast import Cast, is_stochastic, round_maybe_sparse
 from ._clipping import RECIPE_SLACK, call, out_of_range, past_the_last_value
-from ._eager import is_plain, transforms_active
 from ._operator import Arguments, StraightThrough, quantize_op
-from ._optim.torch_names import is_traced
 from ._optim.watch import is_watched, watchers
 from ._randomness import key_tensor
 from ._scaling import exponent_range
 from ._sharded import is_dtensor, local_part, on_any_rank, round_dtensor, summed
+from ._torch import is_plain, is_traced, transforms_active
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 # A compiled backward pass is traced long before it runs, so it asks through an operator. A CUDA

@@ -1,4 +1,4 @@
-"""Every use of a private name of torch. tests/test_torch_names.py tests what each is relied on for.
+"""Every use of a private name of torch. tests/test_torch_names*.py test what each is relied on for.
 
 A name that has gone raises when it is used. A hook that torch no longer calls would fail silently,
 so each of those is tried before it is trusted.
@@ -7,15 +7,18 @@ so each of those is tried before it is trusted.
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce, wraps
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import _C, Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 Function = Callable[..., Any]
@@ -61,6 +64,11 @@ def transforms_active() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_faking() -> bool:
+    """Whether a tensor that is made now has no values, and so must not be kept."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def unobserved() -> bool:
     """No tracer, mode or transform needs to see an operator."""
     return not (
@@ -73,6 +81,11 @@ def unobserved() -> bool:
 
 # Tells autograd that a tuple of tensors was written to. The public form costs twice as much.
 increment_versions = _C._increment_version
+
+
+def version_of(x: Tensor) -> int:
+    """It changes when `x` is written to. An inference tensor has no such counter."""
+    return 0 if x.is_inference() else x._version
 
 
 def base_of(x: Tensor) -> Tensor:
@@ -113,11 +126,40 @@ def may_warm_up_a_graph() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def kept_on(device: torch.device, array: Any) -> Tensor:
+    """A NumPy array on a device, in memory that may be kept for later calls."""
+    with torch.inference_mode(False):
+        copy = partial(torch.from_numpy(array).to, device)
+        if device.type != "cuda" or not may_warm_up_a_graph():
+            return copy()
+    with ThreadPoolExecutor(1) as other:  # a graph's pool serves only the thread that runs it
+        return other.submit(copy).result()
+
+
 # Autograd
 
 
-def in_backward_pass() -> bool:
-    return _C._current_graph_task_id() != -1
+_MARK = "qfast_watched"
+
+
+def backward_pass_id() -> int:
+    """Of the pass whose node is running, on whichever thread. It is -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """The running pass calls this as it ends. A pass that fails only lets go of it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def mark_nested_passes() -> None:
+    """Autograd hands this mark to each pass that the running node starts, on whichever thread that
+    pass runs, and clears it when the node returns."""
+    torch._C._stash_obj_in_tls(_MARK, True)
+
+
+def in_marked_pass() -> bool:
+    return torch._C._is_key_in_tls(_MARK)
 
 
 def in_autograd_function() -> bool:
@@ -133,6 +175,23 @@ def evaluated_while_tracing(function: SomeFunction) -> SomeFunction:
     """`torch.compiler.assume_constant_result`, without the cost of importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def not_compiled(function: SomeFunction) -> SomeFunction:
+    """`torch.compiler.disable`, which would import the compiler before it is needed."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` stands for the tensors of later runs. Before torch 2.13, `is_compiling` can be
+    false while the backward pass of an operator is traced."""
+    return torch.compiler.is_compiling() or (type(x) is not Tensor and is_fake(x))
+
+
+def force_eager() -> tuple[bool, Callable[[], None]]:
+    """Has compiled code run uncompiled. Gives whether it did already, and what undoes this."""
+    stance: Any = torch.compiler.set_stance("force_eager")
+    return stance.prev.stance == "force_eager", partial(stance.__exit__, None, None, None)
 
 
 def never_compiled_alone(calls: bool) -> Callable[[SomeFunction], SomeFunction]:
@@ -342,6 +401,63 @@ def own_buffers(module: Module) -> dict[str, Any]:
 def own_children(module: Module) -> dict[str, Any]:
     """With those that are None, and each name of one that has several."""
     return module._modules
+
+
+class ConvertingModule(Module):
+    """A module that has a say in what `to`, `half` and the like do to its tensors."""
+
+    def __init__(self) -> None:
+        if not hasattr(Module, "_apply"):
+            raise changed("how it converts modules")
+        super().__init__()
+
+    def _converted(self, convert: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return convert(x)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        return super()._apply(partial(self._converted, fn), *args, **kwargs)
+
+
+# Optimizers
+
+# The attributes in which an optimizer keeps its hooks: those before a call, and those after it.
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+SAVE_HOOKS = ("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks")
+LOAD_HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+
+# A scheduler warns unless its optimizer has this attribute by the scheduler's first step.
+HAS_STEPPED = "_opt_called"
+
+# If an optimizer has this attribute, GradScaler leaves unscaling and skipping to its step. For the
+# length of that step it sets the two others: the scale, or None once unscaled, and a count.
+UNSCALES_ITSELF = "_step_supports_amp_scaling"
+GRAD_SCALE, FOUND_INF = "grad_scale", "found_inf"
+
+_RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+# These wrap a step without changing it: to note the call, or to keep the compiler out.
+_ONLY_WRAP = ("torch.optim.lr_scheduler", "torch._dynamo.eval_frame")
+
+
+def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
+    """A step that somebody else has wrapped comes as it is, and so still runs the global hooks."""
+    function = getattr(optimizer.step, "__func__", optimizer.step)
+    while inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        if function.__code__ is _RUNS_HOOKS:
+            return partial(function.__wrapped__, optimizer)
+        if function.__globals__.get("__name__") not in _ONLY_WRAP:
+            break
+        function = function.__wrapped__
+    return optimizer.step
+
+
+def called_from(module: str) -> bool:
+    """Whether code of this module, or of one inside it, is among the callers."""
+    frame = inspect.currentframe() if module in sys.modules else None
+    while frame is not None:
+        if f"{frame.f_globals.get('__name__')}.".startswith(f"{module}."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 # Activation checkpointing

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ._cast import Cast, CastSpec, as_cast
 from ._clipping import call, round_clipping_gradient
-from ._eager import exporting_to_onnx
 from ._gradients import rounding_gradient
-from ._optim.torch_names import ConvertingModule, child_slots
+from ._torch import ConvertingModule, own_children
+from ._tracing import exporting_to_onnx
 
 __all__ = ["Quantizer", "strip_quantizers"]
 
@@ -95,7 +95,7 @@ def strip_quantizers(model: torch.nn.Module) -> torch.nn.Module:
     if isinstance(model, Quantizer):
         return torch.nn.Identity()
     for module in list(model.modules()):
-        for name, child in child_slots(module).items():
+        for name, child in own_children(module).items():
             if isinstance(child, Quantizer):
-                child_slots(module)[name] = torch.nn.Identity().train(child.training)
+                own_children(module)[name] = torch.nn.Identity().train(child.training)
     return model

@@ -15,11 +15,11 @@ from ._optim import stored
 from ._optim.gradients import Gradients
 from ._optim.loss_scale import DynamicScale, LossScale
 from ._optim.rounder import Rounder
-from ._optim.torch_names import FOUND_INF, GRAD_SCALE, not_compiled
 from ._optim.update import Update
 from ._optim.weights import Master, Weights
 from ._optim.working_copies import wide_dtype
 from ._optim.wrapper import SCALAR_STATE, Wrapper
+from ._torch import FOUND_INF, GRAD_SCALE, not_compiled
 
 __all__ = ["DynamicScale", "QuantizedOptimizer"]
 

@@ -96,7 +96,10 @@ class Auditor(TorchDispatchMode):
         if MULTIPLIES.search(kernel) and (node is not None or self.running):
             number = torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
             where = (self.running[-1] if node is None else None, kernel, number)
-            pairs, found = summed_last(kernel, args), self.forward if node is None else self.backward
+            pairs, found = (
+                summed_last(kernel, args),
+                self.forward if node is None else self.backward,
+            )
             if pairs is None:
                 found.append(Seen(*where, None, [self.is_weight(x) for x in floats]))
             for pair in pairs or ():
@@ -122,13 +125,17 @@ class Auditor(TorchDispatchMode):
                 if key[0] == seen.module and agrees(seen, passes["forward"], True)
             ]
             listed = any(
-                entry.module == seen.module and entry.op and (entry.op in WITH_WEIGHTS) == any(seen.weights)
+                entry.module == seen.module
+                and entry.op
+                and (entry.op in WITH_WEIGHTS) == any(seen.weights)
                 for entry in coverage.left_out
             )
             witnessed.update(matching)
             by_node[seen.node].append(matching)
             if not (matching or listed):
-                faults.append(f"{seen.kernel} in {seen.module!r} is neither as covered nor left out")
+                faults.append(
+                    f"{seen.kernel} in {seen.module!r} is neither as covered nor left out"
+                )
         for seen in self.backward:
             if seen.node not in by_node:
                 faults.append(f"{seen.kernel} in the backward pass belongs to no forward product")
@@ -144,7 +151,9 @@ def agrees(seen, entries, knows_weights):
 
     def fits(entry, i):
         is_weight = entry.operand == "weight"
-        return (not knows_weights or is_weight == seen.weights[i]) and holds(entry.cast, seen.operands[i])
+        return (not knows_weights or is_weight == seen.weights[i]) and holds(
+            entry.cast, seen.operands[i]
+        )
 
     if seen.operands is None:
         return False

@@ -33,7 +33,7 @@ def network():
         nn.Conv1d(4, 4, 1), nn.ReLU(), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)
     )
     for parameter in model.parameters():
-        parameter.data = ramp(*parameter.shape) / 2
+        parameter.data = ramp(*parameter.shape).double() / 2
     return model
 
 
@@ -51,8 +51,8 @@ def simulated():
 
 def passes(model):
     model.zero_grad()
-    y = model(ramp(2, 4, 8))
-    y.backward(ramp(*y.shape))
+    y = model(ramp(2, 4, 8).to(next(model.parameters()).dtype))
+    y.backward(ramp(*y.shape).to(y.dtype))
     return [y.detach(), *(p.grad.clone() for p in model.parameters())]
 
 

@@ -64,8 +64,12 @@ def by_hand(formats, adapted=False):
 
     h = product(X, eighths(4, 4, seed=2), formats[1])
     if adapted:
-        h = h + product(product(X, eighths(2, 4, seed=4), formats[1]), eighths(4, 2, seed=5), formats[1])
-    return product(product(h, eighths(4, 4, seed=1), formats[2]), eighths(4, 4, seed=3).T, formats[0])
+        h = h + product(
+            product(X, eighths(2, 4, seed=4), formats[1]), eighths(4, 2, seed=5), formats[1]
+        )
+    return product(
+        product(h, eighths(4, 4, seed=1), formats[2]), eighths(4, 4, seed=3).T, formats[0]
+    )
 
 
 def replicated(module):
@@ -102,7 +106,10 @@ class AmongTools(RuleBasedStateMachine):
     @rule(formats=FORMATS, by_handle=st.booleans())
     def simulate_or_remove(self, formats, by_handle):
         if self.handle is None:
-            self.handle, self.formats = simulate(self.model, policies_for(formats), strict=True), formats
+            self.handle, self.formats = (
+                simulate(self.model, policies_for(formats), strict=True),
+                formats,
+            )
             return
         self.handle.remove() if by_handle else qfast.remove_simulation(self.model)
         self.old_handles.append(self.handle)
@@ -179,7 +186,11 @@ class AmongTools(RuleBasedStateMachine):
     @rule(how=st.sampled_from(["deep", "pickle"]))
     def copy(self, how):
         if how == "deep" or not self.tools.keys() & {"parametrize", "accelerate"}:
-            twin = copy.deepcopy(self.model) if how == "deep" else pickle.loads(pickle.dumps(self.model))
+            twin = (
+                copy.deepcopy(self.model)
+                if how == "deep"
+                else pickle.loads(pickle.dumps(self.model))
+            )
             self.check(twin)
             qfast.remove_simulation(twin)
             assert_same_bits(twin(X), by_hand(UNSIMULATED, "lora" in self.tools))
@@ -232,9 +243,13 @@ def test_forward_may_be_called_directly_once_offloading_is_taken_off():
 
 
 def test_accelerates_mixed_precision_comes_off_again():
+    accelerate.state.AcceleratorState._reset_state(True)
     model = nn.Linear(4, 4)
     with simulate(model, Policy("e2m1", "e2m1")):
-        expected, accelerator = model(X.float()), accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        expected, accelerator = (
+            model(X.float()),
+            accelerate.Accelerator(mixed_precision="bf16", cpu=True),
+        )
         try:
             accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=False)
         finally:
@@ -297,7 +312,9 @@ class Nested(LanguageModel):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
-    ("first", "then"), [(POLICY, None), (POLICY, Policy("int2")), (None, POLICY)], ids=["removed", "replaced", "added"]
+    ("first", "then"),
+    [(POLICY, None), (POLICY, Policy("int2")), (None, POLICY)],
+    ids=["removed", "replaced", "added"],
 )
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_checkpoint_recomputes_as_it_first_ran(whole, first, then, reentrant):

@@ -50,7 +50,9 @@ def recast(operand, product):
         chosen = entry.operand == operand and entry.product == product
         return dataclasses.replace(entry, cast=Cast("mxfp4")) if chosen else entry
 
-    return lambda coverage: dataclasses.replace(coverage, covered=tuple(map(change, coverage.covered)))
+    return lambda coverage: dataclasses.replace(
+        coverage, covered=tuple(map(change, coverage.covered))
+    )
 
 
 def with_an_absent_module(coverage):
@@ -79,7 +81,9 @@ def test_the_auditor_catches_blocks_along_the_wrong_axis_and_a_weight_taken_for_
         layer(x)
     coverage, weight = simulation.coverage(), layer.weight.detach().clone()
     for axis, clean in ((1, True), (0, False)):
-        layer.weight.data = qfast.quantize(weight * 2.0 ** (torch.arange(64) % 9), "mxfp4", axis=axis)
+        layer.weight.data = qfast.quantize(
+            weight * 2.0 ** (torch.arange(64) % 9), "mxfp4", axis=axis
+        )
         with Auditor(layer) as auditor:
             layer(qfast.quantize(x, "mxfp4"))
         assert (auditor.faults(coverage) == []) == clean
@@ -113,9 +117,9 @@ def test_a_norm_that_is_written_out_is_not_passed_as_rounded():
 
 def test_following_the_advice_of_strict_keeps_the_projections():
     model, batch = tiny("llama")
-    with simulate(model, Policy("mxfp4", "mxfp4"), strict=True):
-        with pytest.raises(ValueError, match=r"skip=\('attention',\)"):
-            model(**batch)
+    advice = pytest.raises(ValueError, match=r"skip=\('attention',\)")
+    with simulate(model, Policy("mxfp4", "mxfp4"), strict=True), advice:
+        model(**batch)
     auditor, coverage = audited(model, batch, Policy("mxfp4", "mxfp4", skip=("attention",)))
     assert auditor.faults(coverage) == []
     assert "model.layers.0.self_attn.q_proj" in {entry.module for entry in coverage.covered}
@@ -144,7 +148,9 @@ def trainer_for(folder):
         report_to=[],
     )
     rows = [{"input_ids": row, "labels": row} for i in range(8) for row in TOKENS.roll(i, 1)]
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=rows, optimizers=(optimizer, None)
+    )
     return trainer, simulation
 
 

@@ -53,9 +53,9 @@ def test_a_product_that_cannot_be_rounded_is_refused_or_listed(function):
     assert coverage.unrounded == ("w",)
     assert "ran unrounded: w." in str(coverage)
     # Skipping products of activations is no excuse for one with a weight.
-    with simulate(model, Policy(weight="e2m1", skip="matmul"), strict=True):
-        with pytest.raises(ValueError, match="not covered") as error:
-            model(X)
+    policy = Policy(weight="e2m1", skip="matmul")
+    with simulate(model, policy, strict=True), pytest.raises(ValueError, match="covered") as error:
+        model(X)
     advised = eval(re.search("skip=(.*)", str(error.value))[1])
     with simulate(model, Policy(weight="e2m1", skip=advised), strict=True) as simulation:
         assert_same_bits(model(X), expected)
@@ -63,10 +63,16 @@ def test_a_product_that_cannot_be_rounded_is_refused_or_listed(function):
 
 
 def test_every_product_of_aten_is_known_as_one():
-    names = {name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
+    names = {
+        name.partition("::")[2].partition(".")[0]
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+    }
     suspects = {name for name in names if re.search("mm|linear|conv|attention|rnn|lstm|gru", name)}
     harmless = "gamma|upsample|convert|weight$|pack$|_use_|backend|cumm|dummy|hamming"
-    assert [name for name in suspects if not is_product(name) and not re.search(harmless, name)] == []
+    assert [
+        name for name in suspects if not is_product(name) and not re.search(harmless, name)
+    ] == []
     assert not any(map(is_product, ("upsample_linear1d", "lgamma", "cummax", "add", "sum")))
 
 
@@ -95,7 +101,9 @@ def test_a_weight_that_its_parent_multiplies_is_named():
 
 def test_a_weight_that_leaves_torch_is_named():
     hidden = Does(lambda m, x: torch.from_numpy(x.numpy() @ m.w.numpy()), w=nn.Parameter(X.clone()))
-    model = nn.Sequential(nn.Linear(4, 4), hidden, torch.jit.script(nn.Linear(4, 4))).requires_grad_(False)
+    model = nn.Sequential(
+        nn.Linear(4, 4), hidden, torch.jit.script(nn.Linear(4, 4))
+    ).requires_grad_(False)
     with simulate(model, WEIGHTS) as simulation:
         model(X)
     assert simulation.coverage().unrounded == ("1.w", "2.weight")

@@ -1,5 +1,6 @@
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -90,6 +91,8 @@ def test_no_result_changes_and_nothing_is_drawn(policy, reentrant):
         results = output_and_gradients(model)
         with torch.no_grad():
             results.append(model.eval()(TOKENS))
+        if observed:
+            stats.remove()
         return [*results, torch.get_rng_state()], stats
 
     (got, stats), (expected, _) = run(True), run(False)
@@ -112,6 +115,45 @@ def test_memory_does_not_grow_and_removal_restores_the_model():
             observe(model.block)
     assert sizes[1] < 1.001 * sizes[0]
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_it_can_be_read_and_reset_while_it_runs():
+    layer = nn.Linear(2, 1)
+    with observe(layer, "e2m1") as stats:
+        layer(torch.tensor([7.0, 0.0]))
+        first = find(stats, role="input")
+        layer(torch.tensor([1.0, 0.25]))
+        both = find(stats, role="input")
+        stats.reset()
+        assert stats.records() == []
+        layer(torch.tensor([3.0, 2.0]))
+    figures = [
+        [record[name] for name in ("calls", "smallest", "largest", "saturated", "histogram")]
+        for record in (first, both, find(stats, role="input"))
+    ]
+    assert figures == [
+        [1, 7, 7, 0.5, {2: 1}],
+        [2, 0.25, 7, 0.25, {-2: 1, 0: 1, 2: 1}],
+        [1, 2, 3, 0, {1: 2}],
+    ]
+
+
+def test_the_cast_in_use_is_judged_on_the_calls_that_used_it():
+    layer = nn.Linear(1, 1)
+    with observe(layer) as stats:
+        layer(torch.tensor([100.0]))
+        with simulate(layer, Policy("e2m1")):
+            layer(torch.tensor([8.0]))
+    used = find(stats, role="input", in_use=True)
+    assert (used["calls"], used["saturated"], used["relative_error"]) == (2, 1, 0.25)
+
+
+def test_threads_lose_no_call():
+    layer = nn.Linear(4, 4)
+    with observe(layer, "e4m3") as stats, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: (layer(normal(4)), stats.records()), range(40)))
+    record = find(stats, role="input")
+    assert (record["calls"], sum(record["histogram"].values())) == (40, 160)
 
 
 def test_a_simulation_may_end_first():

@@ -58,7 +58,9 @@ def test_like_blocks_share_a_graph_and_each_has_its_own_coverage(order, checkpoi
     for _ in range(2):
         assert_all_same(passes(model, x), expected)
     assert len(graphs) == 1
-    assert sum(len(each.coverage().covered) for each in simulations) == len(eager.coverage().covered)
+    assert sum(len(each.coverage().covered) for each in simulations) == len(
+        eager.coverage().covered
+    )
     assert order == "each alone" or simulations[0].coverage() == eager.coverage()
 
 
@@ -68,7 +70,10 @@ def test_a_block_that_did_not_run_is_not_covered(graphs):
         for block in model.blocks:
             block.compile(fullgraph=True, backend=graphs.backend)
         model(normal(4, 8))
-    assert {entry.module for entry in simulation.coverage().covered} == {"blocks.0", "blocks.0.layer"}
+    assert {entry.module for entry in simulation.coverage().covered} == {
+        "blocks.0",
+        "blocks.0.layer",
+    }
 
 
 def test_a_whole_model_is_compiled_once(graphs):

@@ -19,7 +19,9 @@ FORMATS = ["scaled(e2m1,4)", "scaled(e2m1,tensor)", "scaled(e2m1,(3,4))"]
 
 def uneven(*shape, seed=0):
     """Each index of the first dimension has another size, so that a shared scale would show."""
-    return normal(*shape, seed=seed) * 2.0 ** (torch.arange(shape[0]) % 5).view(-1, *[1] * (len(shape) - 1))
+    return normal(*shape, seed=seed) * 2.0 ** (torch.arange(shape[0]) % 5).view(
+        -1, *[1] * (len(shape) - 1)
+    )
 
 
 def simulated_passes(function, fmt, x, w):
@@ -83,8 +85,13 @@ def test_rows_past_the_last_group_are_zero_and_a_sum_may_be_grouped():
 
 def test_grouped_experts_compile():
     torch.compiler.reset()
-    model = Apply(lambda x, ends, w: functional.grouped_mm(x, w, offs=ends), uneven(4, 16, 8).bfloat16())
-    compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), normal(15, 16).bfloat16()
+    model = Apply(
+        lambda x, ends, w: functional.grouped_mm(x, w, offs=ends), uneven(4, 16, 8).bfloat16()
+    )
+    compiled, x = (
+        torch.compile(model, fullgraph=True, backend="aot_eager"),
+        normal(15, 16).bfloat16(),
+    )
     with simulate(model, Policy(FORMATS[0], FORMATS[0], grad_output=FORMATS[0]), strict=True):
         for ends in (ENDS, ENDS.clamp(min=11)):
             results = [run(x, ends) for run in (model, compiled)]
@@ -95,10 +102,22 @@ def test_grouped_experts_compile():
 @pytest.mark.parametrize(
     ("use", "shape", "by_hand"),
     [
-        (lambda x, w: x @ w[:, 1], (8, 3, 4), lambda w, r: torch.stack([r(m, 0) for m in w.unbind(1)], 1)),
-        (lambda x, w: x @ w.view(3, 4, 8)[1].T, (12, 8), lambda w, r: torch.cat([r(m, 1) for m in w.split(4)])),
+        (
+            lambda x, w: x @ w[:, 1],
+            (8, 3, 4),
+            lambda w, r: torch.stack([r(m, 0) for m in w.unbind(1)], 1),
+        ),
+        (
+            lambda x, w: x @ w.view(3, 4, 8)[1].T,
+            (12, 8),
+            lambda w, r: torch.cat([r(m, 1) for m in w.split(4)]),
+        ),
         (lambda x, w: x @ w[torch.tensor([4, 0, 2])].T, (5, 8), lambda w, r: r(w, 1)),
-        (lambda x, w: x @ w[torch.tensor([2])][0].mT.contiguous(), (3, 4, 8), lambda w, r: torch.stack([r(m, 1) for m in w])),
+        (
+            lambda x, w: x @ w[torch.tensor([2])][0].mT.contiguous(),
+            (3, 4, 8),
+            lambda w, r: torch.stack([r(m, 1) for m in w]),
+        ),
     ],
 )
 def test_round_weights_rounds_the_parts_that_were_not_reached(use, shape, by_hand):
@@ -149,7 +168,9 @@ def test_with_room_for_every_bit_a_recurrent_layer_is_torchs(name, packed):
 
     def run():
         torch.manual_seed(1)
-        y, state = layer(pack_padded_sequence(x, [2, 4, 1, 3], enforce_sorted=False) if packed else x)
+        y, state = layer(
+            pack_padded_sequence(x, [2, 4, 1, 3], enforce_sorted=False) if packed else x
+        )
         results = [pad_packed_sequence(y)[0] if packed else y, *state]
         total = sum(each.square().sum() for each in results)
         return [t.half() for t in (*results, *torch.autograd.grad(total, [x, *layer.parameters()]))]
@@ -163,7 +184,9 @@ def test_with_room_for_every_bit_a_recurrent_layer_is_torchs(name, packed):
 def lstm_by_hand(x, w_ih, w_hh, b_ih, b_hh):
     h = c = x.new_zeros(3, 6)
     for row in x:
-        i, f, g, o = (functional.linear(row, w_ih, b_ih) + functional.linear(h, w_hh, b_hh)).chunk(4, 1)
+        i, f, g, o = (functional.linear(row, w_ih, b_ih) + functional.linear(h, w_hh, b_hh)).chunk(
+            4, 1
+        )
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         h = o.sigmoid() * c.tanh()
     return h
@@ -187,7 +210,9 @@ def test_a_recurrent_product_has_every_role(kind):
     casts |= dict.fromkeys(("output", "grad_input", "grad_weight", "bias"), "e4m3")
     model, results = Recurrent(), []
     for by_hand in (False, True):
-        with simulate(model, Policy(**casts, ops="linear" if by_hand else "recurrent"), strict=True):
+        with simulate(
+            model, Policy(**casts, ops="linear" if by_hand else "recurrent"), strict=True
+        ):
             results.append(passes(model, wide(4, 3, 5)))
     assert_equal(*results)
 

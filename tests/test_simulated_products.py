@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import qfast
 from qfast import Cast, Policy, quantize, simulate
+from qfast._simulate.hadamard import signed_hadamard
 
 from .helpers import assert_same_bits, normal
 
@@ -208,7 +209,7 @@ def test_the_rotation_comes_before_the_rounding_and_follows_its_seed():
         policy = Policy(input=BLOCKS, grad_output=BLOCKS, hadamard=16, hadamard_seed=seed)
         with simulate(model, policy):
             _, g, _, dw = passes(model, x)
-        rotation = policy._rotation.double() / 4
+        rotation = signed_hadamard(16, seed, "cpu").double() / 4
         assert torch.equal(rotation @ rotation.T, torch.eye(16, dtype=torch.float64))
         assert_equal([dw], [along(g.T @ rotation, 1) @ along(x.T @ rotation, 1).T])
         results.append(dw)

@@ -91,7 +91,9 @@ def test_a_tensor_made_from_parameters_is_a_weight(how, mode):
 def test_the_compiler_finds_the_same_weights():
     torch.compiler.reset()
     # The first two have sizes that depend on the data.
-    forms = [f for how, f in MADE.items() if how not in ("by a number in a tensor", "by a boolean mask")]
+    forms = [
+        f for how, f in MADE.items() if how not in ("by a number in a tensor", "by a boolean mask")
+    ]
     model = model_of(lambda *inputs: [form(*inputs) for form in forms])
     with simulate(model, POLICY, strict=True):
         for y in torch.compile(model, fullgraph=True, backend="eager")(X, ONE, ORDER):
@@ -225,6 +227,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_is_rounded(spelling):
     model = model_of(lambda m, x: SPELLINGS[spelling](x, m.w)).requires_grad_(False)
-    assert_same_bits(model(quantize(X, INPUT)).round(decimals=6), (quantize(X, INPUT) @ W).round(decimals=6))
+    assert_same_bits(
+        model(quantize(X, INPUT)).round(decimals=6), (quantize(X, INPUT) @ W).round(decimals=6)
+    )
     with simulate(model, POLICY, strict=True):
         assert_same_bits(model(X), EXPECTED)

@@ -36,7 +36,12 @@ MODELS = {
     "whisper": (
         "WhisperForConditionalGeneration",
         WHISPER
-        | {"d_model": 48, "num_mel_bins": 8, "max_source_positions": 6, "decoder_start_token_id": 1},
+        | {
+            "d_model": 48,
+            "num_mel_bins": 8,
+            "max_source_positions": 6,
+            "decoder_start_token_id": 1,
+        },
         {"input_features": normal(2, 8, 12), "labels": TOKENS},
     ),
     "vit": (

@@ -1,18 +1,20 @@
 """`matmul`, and torch.ops.qfast.matmul, which is how autograd and the compiler see it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from qref._formats import STOCHASTIC_MODES, Accumulator, Summing, TensorCore, with_inputs
+from qref._formats import STOCHASTIC_MODES, Accumulator, Format, Summing, TensorCore, with_inputs
 
 from .._dtypes import dtype_name, kernel_dtype
-from .._eager import evaluated_while_tracing, exporting_to_onnx, transforms_active
 from .._randomness import check_sources, key_tensor
+from .._torch import evaluated_while_tracing, transforms_active
+from .._tracing import exporting_to_onnx
 from .run import run
 from .shapes import as_matrices, checked_shapes
 
@@ -23,6 +25,7 @@ _library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _matmul_op = torch.ops.qfast.matmul.default
+_KINDS = get_args(Summing)
 
 
 def matmul(
@@ -79,9 +82,31 @@ def run_described(
     return (_Product.apply if transformed else _matmul_op)(a, b, c, text, key, dtype, check)
 
 
-@evaluated_while_tracing
 def describe(accumulator: Summing, *input_names: str) -> tuple[str, bool]:
     """Its text for the operator, and whether it is stochastic."""
+    return evaluated_on(_describe, accumulator, *input_names)
+
+
+def evaluated_on(function: Callable[..., Any], how: Summing, *names: str) -> Any:
+    """Calls `function` now, even while compiling. torch 2.10 then takes only plain arguments."""
+    if not (torch.compiler.is_dynamo_compiling() and isinstance(how, _KINDS)):
+        return function(how, *names)
+    options = [(name, _plain(getattr(how, name))) for name in type(how).__match_args__]
+    return _evaluated(function, type(how), tuple(options), *names)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([str(each) for each in value])
+    return str(value) if isinstance(value, Format) else value
+
+
+@evaluated_while_tracing
+def _evaluated(function: Callable[..., Any], kind: type, options: Any, *names: str) -> Any:
+    return function(kind(**dict(options)), *names)
+
+
+def _describe(accumulator: Summing, *input_names: str) -> tuple[str, bool]:
     how = with_inputs(accumulator, (input_names[0], input_names[1]))
     return _text(how), how.rounding in STOCHASTIC_MODES
 

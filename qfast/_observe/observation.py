@@ -1,20 +1,19 @@
 """`observe`, and the statistics that it returns."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from os import PathLike
 from typing import Any, Self
 
-import torch
 from torch.nn import Module
 
 from qref._formats import display_name
 
 from .._cast import Cast, CastSpec, as_cast
 from .._simulate.membership import listen
-from .._simulate.scope import lock
 from .._text_table import text_table
+from .eager import run_eagerly
 from .recorder import Key, Recorder
 from .tally import LOWEST_EXPONENT, Effect, Tally
 
@@ -31,25 +30,6 @@ _HEADINGS = (
     ">Saturated",
 )
 
-_stance, _observers = ExitStack(), set[object]()
-
-
-def _run_eagerly() -> Callable[[], None]:
-    """Until the result is called, here and for every other observation. A graph hides tensors."""
-    observer = object()
-    with lock:
-        if not _observers:
-            _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _observers.add(observer)
-
-    def stop() -> None:
-        with lock:
-            _observers.remove(observer)
-            if not _observers:
-                _stance.close()
-
-    return stop
-
 
 class Observation:
     """What `observe` returns. It prints as a table. As a context manager, it stops on exit."""
@@ -59,7 +39,7 @@ class Observation:
         self._order = [name for name, _ in model.named_modules()]
         with ExitStack() as undo:
             undo.callback(listen(model, self._recorder))
-            undo.callback(_run_eagerly())
+            undo.callback(run_eagerly(self._recorder))
             self._undo = undo.pop_all()
 
     def remove(self) -> None:

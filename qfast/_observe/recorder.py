@@ -20,7 +20,7 @@ from .._simulate.operands import Dims, has_tensor_scale
 from .._simulate.policy import Policy
 from .._simulate.product import UNSIMULATED, Product
 from .._simulate.site import Site, is_dense_float
-from .._torch import in_backward_pass, modes_disabled
+from .._torch import backward_pass_id, modes_disabled
 from ..nn import Quantizer
 from .tally import Tally
 
@@ -122,7 +122,7 @@ class Recorder(Listener):
         self, frame: Frame, op: str, role: str, cast: Cast | None, dims: Dims | None, x: Tensor
     ) -> None:
         # A forward pass that runs inside a backward pass is a checkpoint's recomputation.
-        if not in_backward_pass():
+        if backward_pass_id() == -1:
             self._add(Key(frame.listener_name, op, role), cast, dims, x)
 
     def _add(self, key: Key, cast: Cast | None, dims: Dims | None, x: Tensor) -> Tensor:

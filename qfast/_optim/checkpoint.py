@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .torch_names import called_from
+from .._torch import called_from
 
 
 def in_get_or_set_state_dict() -> bool:

@@ -23,9 +23,9 @@ from .._cast import Cast, is_stochastic
 from .._randomness import key_tensor
 from .._saturation import overflows
 from .._sharded import on_any_rank
+from .._torch import version_of
 from .loss_scale import LossScale
 from .rounder import Rounder
-from .torch_names import version_of
 from .working_copies import wide_dtype
 
 _NOTE = "_qfast_scale_and_version"

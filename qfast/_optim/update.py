@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .torch_names import STEP_HOOKS, step_without_hooks, version_of
+from .._torch import STEP_HOOKS, step_without_hooks, version_of
 from .working_copies import Substitution
 
 

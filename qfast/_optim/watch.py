@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from .._eager import transforms_active
-from .torch_names import (
+from .._torch import (
     after_backward_pass,
     backward_pass_id,
     in_marked_pass,
     mark_nested_passes,
     not_compiled,
+    transforms_active,
 )
 
 

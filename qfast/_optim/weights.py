@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._cast import Cast
 from .._dtypes import signed_dtype
-from .._eager import is_plain
+from .._torch import is_plain
 from .rounder import Rounder
 from .working_copies import wide_dtype
 

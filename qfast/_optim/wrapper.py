@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import checkpoint
-from .torch_names import (
+from .._torch import (
     FOUND_INF,
     GRAD_SCALE,
     HAS_STEPPED,
@@ -22,6 +21,7 @@ from .torch_names import (
     not_compiled,
     step_without_hooks,
 )
+from . import checkpoint
 from .working_copies import Substitution
 
 # torch keeps these counters and coefficients as tensors, but they are not per-element state.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
 import numpy as np
@@ -16,7 +15,7 @@ from .._geometry import block_lengths, grid_shape, row_major_strides
 from .._matmul.summing import Matrices, Summing
 from .._numpy import to_array, to_tensor
 from .._scaling import Rule
-from .._torch import may_warm_up_a_graph
+from .._torch import kept_on
 from . import boxes, philox
 from .arithmetic import add, sub
 from .boxes import Box, chunk_for
@@ -33,12 +32,7 @@ class PortableCall(Call):
 
     def load(self) -> None:
         search = self.plan.table
-        arrays = (torch.from_numpy(a).to(self.device) for a in (search or ())[1:])
-        if search is not None and self.device.type == "cuda" and may_warm_up_a_graph():
-            with ThreadPoolExecutor(1) as other:  # the graph's pool serves only this thread
-                self.table = other.submit(lambda: Arrays(*arrays)).result()
-        else:
-            self.table = search and Arrays(*arrays)
+        self.table = search and Arrays(*(kept_on(self.device, array) for array in search[1:]))
 
     def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
         if 0 in x.shape:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, fields
 from qref._formats import Summing, check_choice, check_int, check_summing
 
 from .._cast import Cast, CastSpec, as_cast, warn_if_unsigned
-from .hadamard import signed_hadamard
 from .names import SUMS, is_product
 from .operands import has_tensor_scale
 
@@ -81,8 +80,6 @@ class Policy:
             hadamard=hadamard,
             hadamard_seed=check_int("hadamard_seed", hadamard_seed, 0, 2**64 - 1),
         )
-        # Made now, since the compiler could not follow the making.
-        vars(self)["_rotation"] = hadamard and signed_hadamard(hadamard, hadamard_seed, "cpu")
         warn_if_unsigned("weight", self.weight)
         self._warn_of_ignored_axes()
 

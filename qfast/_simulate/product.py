@@ -9,9 +9,9 @@ from torch import Tensor
 from qref._formats import Scaled
 
 from .._cast import Cast, is_stochastic
-from .._eager import is_tracing
 from .._gradients import round_gradient
 from .._torch import is_plain, unobserved
+from .._tracing import is_tracing
 from .contraction import Contraction, matmul_labels
 from .geometry import A, B, C, Geometry, others
 from .hadamard import rotate, signed_hadamard
@@ -116,9 +116,7 @@ class Product(NamedTuple):
     def _rotated_pass(self, made: int, tensors: list[Tensor]) -> Tensor:
         left, right, first, finish = self.geometry.lower(made, tensors)
         second, policy = sum(others(made)) - first, self.policy
-        signs = policy._rotation  # type: ignore[attr-defined]
-        if not left.is_cpu:
-            signs = signed_hadamard(len(signs), policy.hadamard_seed, left.device)
+        signs = signed_hadamard(policy.hadamard or 1, policy.hadamard_seed, left.device)
         rotated = list(tensors)
         rotated[first], rotated[second] = rotate(left, signs), rotate(right.mT, signs).mT
         labels = matmul_labels(left, right)

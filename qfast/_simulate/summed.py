@@ -9,8 +9,7 @@ from qref._formats import Accumulator, Summing, display_name
 
 from .._cast import Cast
 from .._dtypes import dtype_name, get_format
-from .._matmul.operator import describe, run_described
-from .._torch import evaluated_while_tracing
+from .._matmul.operator import describe, evaluated_on, run_described
 from .geometry import C, Geometry, others
 from .operands import round_operand
 from .unscaled import Unscaled, element_format, split
@@ -52,7 +51,7 @@ def summed(
         factors = [scale for scale in (of_left, of_right) if scale is not None]
         return y * (factors[0] * factors[1] if len(factors) == 2 else factors[0]) if factors else y
 
-    core, length = _core(how, *names), left.shape[-1]
+    core, length = evaluated_on(_core, how, *names), left.shape[-1]
     step = how.promote if how.promote and any(parts[i].period for i in pair) else max(length, 1)
     total = None
     for k in range(0, max(length, 1), step):
@@ -67,7 +66,6 @@ def _input_name(cast: Cast | None, x: Tensor) -> str:
     return dtype_name(x.dtype) if cast is None else str(element_format(cast))
 
 
-@evaluated_while_tracing
 def _core(how: Any, *names: str) -> tuple[str, bool]:
     formats = tuple(map(get_format, names))
     if getattr(how, "inputs", None) not in (None, formats):

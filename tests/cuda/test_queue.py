@@ -1,5 +1,7 @@
 """What the CUDA backend queues, and where, as the emulator sees it."""
 
+import sys
+
 import pytest
 import torch
 
@@ -60,6 +62,20 @@ def test_a_replay_reads_the_new_key_and_input(fmt, monkeypatch):
             buffer.fill_(0x55)
         emulation.controls.replay()
         assert_same_bits(out, qfast.quantize(x, fmt, "stochastic", seed=seed))
+
+
+def test_a_table_is_not_kept_from_a_graphs_first_run(monkeypatch):
+    """That run is no capture, but its memory is the graph's, and is used again afterwards."""
+    x, fmt, pool = normal(40), qfast.Table([-1, 0.25, 0.75]), []
+    with qfast.use_backend("cuda"):
+        call = prepare(fmt, "nearest_even", "standard", 32, x.dtype, x.dtype)
+    with monkeypatch.context() as patch:
+        allocate = call._bytes
+        patch.setitem(sys.modules, "torch._inductor.cudagraph_trees", None)
+        patch.setattr(call, "_bytes", lambda count: pool.append(allocate(count)) or pool[-1])
+        call.round(x, x.dtype, Extras())
+    pool[0].fill_(0x55)
+    assert_same_bits(call.round(x, x.dtype, Extras()), qfast.quantize(x, fmt))
 
 
 def test_offsets_past_32_bits():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qref._formats import check_choice
 
-from ...._optim.torch_names import child_slots
+from ...._torch import own_children
 from ..number import Number
 from ..quant import Quantizer
 
@@ -110,11 +110,11 @@ def sequential_lower(
     classes = _chosen(model, layer_types)
 
     def visit(module: nn.Module) -> nn.Module:
-        if not child_slots(module):
+        if not own_children(module):
             return nn.Sequential(module, quantizer) if type(module) in classes else module
         for name in _reached(module):
-            if (child := child_slots(module)[name]) is not None:
-                child_slots(module)[name] = visit(child)
+            if (child := own_children(module)[name]) is not None:
+                own_children(module)[name] = visit(child)
         return module
 
     return visit(copy.deepcopy(model))
@@ -122,7 +122,7 @@ def sequential_lower(
 
 def _reached(module: nn.Module) -> list[str]:
     """QPyTorch passes some children over, and the keys of its checkpoints show which."""
-    names = list(child_slots(module))
+    names = list(own_children(module))
     if type(module) in SEQUENTIAL_LAYERS:  # as many of the first as there are distinct children
         return names[: len(list(module.children()))]
     return (

@@ -1,19 +1,10 @@
-"""Whether a call may go straight to a kernel, past torch's dispatcher, which costs microseconds."""
+"""Whether a call is being recorded by `torch.jit.trace` or the ONNX exporter."""
 
 import sys
 
 import torch
 
-from ._torch import evaluated_while_tracing, is_plain, transforms_active, unobserved
-
-__all__ = [
-    "evaluated_while_tracing",
-    "exporting_to_onnx",
-    "is_plain",
-    "is_tracing",
-    "transforms_active",
-    "unobserved",
-]
+from ._torch import evaluated_while_tracing
 
 
 def is_tracing() -> bool:

@@ -1,4 +1,4 @@
-"""What qfast/_optim/torch_names.py relies on torch to do."""
+"""What the optimizers and Quantizer rely on torch to do, through qfast/_torch.py."""
 
 import functools
 import threading
@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
+from qfast import _torch as names
 from qfast._optim import checkpoint as distributed_checkpoint
-from qfast._optim import torch_names as names
 from qfast._optim import watch
 from qfast.nn import Quantizer
 from qfast.optim import QuantizedOptimizer
@@ -183,7 +183,7 @@ def test_a_dynamic_scale_is_refused_if_autograd_has_changed(name, monkeypatch):
 
 def test_a_child_has_a_slot_under_each_name():
     model = nn.Sequential(child := nn.ReLU(), child)
-    names.child_slots(model)["1"] = other = nn.Tanh()
+    names.own_children(model)["1"] = other = nn.Tanh()
     assert list(model) == [child, other]
 
 
