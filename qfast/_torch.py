@@ -13,7 +13,7 @@ from operator import or_
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import _C, Tensor
+from torch import _C, Tensor, _grouped_mm
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -164,6 +164,9 @@ def in_marked_pass() -> bool:
 
 def in_autograd_function() -> bool:
     """Inside the `forward` of an `autograd.Function`, which turns off both modes of autograd."""
+    if is_dynamo_compiling():
+        _show(None)
+        return _traces_autograd_function()
     tracks = torch.is_grad_enabled() or _C._is_fwd_grad_enabled()
     return not tracks and not torch.is_inference_mode_enabled()
 
@@ -230,7 +233,7 @@ _seen: dict[str, Any] = {}
 
 
 def _look(context: Any) -> None:
-    _seen["graph"] = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    _seen["tracer"] = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     _seen["x"] = context.get_local("x")
 
 
@@ -243,7 +246,7 @@ def _show(x: object) -> None:
 
 def _take() -> tuple[Any, dict[Any, Any], Any]:
     """The graph, notes that last as long as it, and the traced value."""
-    graph = _seen.pop("graph")
+    graph = _seen.pop("tracer").output
     return graph, vars(graph).setdefault("qfast_notes", {}), _seen.pop("x")
 
 
@@ -294,6 +297,31 @@ def _replace_by_input(context: Any) -> None:
             return
 
 
+@evaluated_while_tracing
+def _traces_autograd_function() -> bool:
+    return _take()[0].current_tracer.source_target == "autograd.Function"
+
+
+def in_traced_backward() -> bool:
+    """While compiling: whether this is a custom Function's `backward`.
+
+    The compiler traces that along with the forward pass, under modes that it would never run under.
+    """
+    if torch.is_grad_enabled():
+        return False
+    _show(None)
+    return _traces_backward()
+
+
+@evaluated_while_tracing
+def _traces_backward() -> bool:
+    tracer = _seen["tracer"]
+    in_function = _traces_autograd_function()
+    while in_function and tracer is not None and tracer.f_code.co_name not in ("backward", "vjp"):
+        tracer = tracer.parent
+    return in_function and tracer is not None
+
+
 def first_in_this_graph(name: str) -> bool:
     """While compiling: whether this is the first time that the graph asks with this name."""
     _show(None)
@@ -304,6 +332,21 @@ def first_in_this_graph(name: str) -> bool:
 def _is_new(name: str) -> bool:
     notes = _take()[1]
     return name not in notes and notes.setdefault(name, True)
+
+
+@evaluated_while_tracing
+def show_modes_in_graphs(wanted: Callable[[str], bool]) -> bool:
+    """Has the compiler show modes each function with a wanted name, as eager code does.
+
+    It shows them only those that are documented as overridable, which `_grouped_mm` is not.
+    """
+    compiler = sys.modules.get("torch._dynamo.variables.torch")
+    if compiler is not None and _grouped_mm not in (shown := compiler.get_overridable_functions()):
+        for holder in (_C._VariableFunctions, _C._nn, _C._linalg, _C._sparse):  # type: ignore[attr-defined]
+            shown.update(getattr(holder, name) for name in dir(holder) if wanted(name))
+        if _grouped_mm not in compiler.get_overridable_functions():
+            raise changed("which functions its compiler shows to a mode")
+    return True
 
 
 class TracedMode(TorchFunctionMode):

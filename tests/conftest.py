@@ -1,6 +1,7 @@
 import pytest
 
 import qfast
+from qfast._observe import eager
 
 from .cuda import emulation
 from .helpers import COMPILED
@@ -33,3 +34,10 @@ def backend(request):
     """Each backend for CPU tensors."""
     with qfast.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def no_observation_is_left_on():
+    """It would have the later tests of compiled code run eagerly, and pass for that reason."""
+    yield
+    assert not eager._pause.observers

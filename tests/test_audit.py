@@ -169,3 +169,16 @@ def test_a_mixture_of_experts_trains_under_trainer_and_resumes(tmp_path):
     resumed.train(resume_from_checkpoint=str(tmp_path / "whole/checkpoint-3"))
     for pair in zip(resumed.model.parameters(), whole.model.parameters(), strict=True):
         assert_same_bits(*pair)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_mixture_of_experts_has_the_same_logits_and_coverage():
+    torch.compiler.reset()
+    (model, _), results = tiny("mixtral", "grouped_mm"), []
+    for run in (model, torch.compile(model, fullgraph=True, backend="eager")):
+        with simulate(model, EVERYTHING, strict=True) as simulation, torch.no_grad():
+            results.append((run(TOKENS, use_cache=False).logits, simulation.coverage()))
+    assert_same_bits(results[0][0], results[1][0])
+    eager, compiled = ({(e.module, e.op, e.operand, e.axis) for e in c.covered} for _, c in results)
+    assert eager == compiled

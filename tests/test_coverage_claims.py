@@ -62,6 +62,15 @@ def test_a_product_that_cannot_be_rounded_is_refused_or_listed(function):
     assert simulation.coverage().unrounded == ()
 
 
+def test_the_compiler_passes_over_none_of_them():
+    torch.compiler.reset()
+    functions = {name: f for name, f in UNROUNDABLE.items() if "::" not in name}
+    model = with_a_layer(lambda x, w: [function(x, w) for function in functions.values()])
+    with simulate(model, WEIGHTS) as simulation, torch.no_grad():
+        torch.compile(model, fullgraph=True, backend="eager")(X)
+    assert [entry.function for entry in simulation.coverage().left_out] == list(functions)
+
+
 def test_every_product_of_aten_is_known_as_one():
     names = {
         name.partition("::")[2].partition(".")[0]
@@ -97,6 +106,9 @@ def test_a_weight_that_its_parent_multiplies_is_named():
     with simulate(model, {"*": None, "layer": WEIGHTS}) as simulation:
         model(X)
     assert simulation.coverage().unrounded == ("layer.weight",)
+    warns = pytest.warns(UserWarning, match=r"no product rounded layer\.weight")
+    with simulate(model, {"*": None, "layer": WEIGHTS}, strict=True), warns:
+        model(X)
 
 
 def test_a_weight_that_leaves_torch_is_named():
@@ -121,13 +133,22 @@ class Multiplies(torch.autograd.Function):
         return gradient @ w.T, x.T @ gradient
 
 
-def test_the_backward_pass_of_a_custom_function_is_not_claimed():
-    model = with_a_layer(Multiplies.apply)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_backward_pass_of_a_custom_function_is_not_claimed(compiled):
+    torch.compiler.reset()
+    model = with_a_layer(lambda x, w: Multiplies.apply(x, w))
     with simulate(model, WEIGHTS) as simulation:
-        model(X)
+        y = (torch.compile(model, fullgraph=True, backend="eager") if compiled else model)(X)
+        assert_same_bits(y, model.layer(X) @ qfast.quantize(model.w, "e2m1"))
+    y.backward(torch.eye(4))
+    assert_same_bits(model.layer.bias.grad, model.w.T.contiguous().sum(0))
     coverage = simulation.coverage()
-    assert {entry.product for entry in coverage.covered if not entry.module} == {"forward"}
-    assert "custom autograd.Function" in coverage.left_out[0].reason
+    claimed = {entry.product for entry in coverage.covered if not entry.module}
+    if compiled and torch.__version__ < "2.11":  # it forgets what happened in there
+        assert claimed == set()
+    else:
+        assert claimed == {"forward"}
+        assert "custom autograd.Function" in coverage.left_out[0].reason
     with simulate(model, WEIGHTS, strict=True):
         with torch.no_grad():
             model(X)

@@ -148,6 +148,21 @@ def test_round_weights_rounds_experts_that_are_modules_and_names_what_it_leaves(
     assert_same_bits(model.spare.weight, before.spare.weight)
 
 
+def test_round_weights_of_a_lazy_layer_that_is_observed():
+    layer = nn.LazyLinear(4)
+    with qfast.observe(layer) as stats:
+        assert qfast.round_weights(layer, Policy(weight="e2m1"), normal(8)) == ["weight"]
+        layer(normal(8))
+    assert_same_bits(layer.weight, quantize(layer.weight, "e2m1"))
+    assert {record["calls"] for record in stats.records()} == {1}
+
+
+def test_round_weights_refuses_an_offloaded_model():
+    model = pytest.importorskip("accelerate").cpu_offload(nn.Linear(4, 4), execution_device="cpu")
+    with pytest.raises(ValueError, match="offloaded"):
+        qfast.round_weights(model, Policy(weight="e2m1"), normal(4))
+
+
 RECURRENT = {
     "lstm": lambda: nn.LSTM(5, 6, 2, bidirectional=True, batch_first=True, dropout=0.25),
     "projected": lambda: nn.LSTM(5, 6, 2, bias=False, proj_size=3),

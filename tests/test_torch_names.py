@@ -61,12 +61,13 @@ def test_whoever_watches_operators_is_noticed():
         with watcher:
             assert not _torch.unobserved()
     assert torch.func.grad(lambda x: x * _torch.transforms_active())(torch.ones(())) == 1
-    assert (
-        torch.jit.trace(lambda x: x * int(_torch.unobserved()), torch.ones(()), check_trace=False)(torch.ones(())) == 0
+    traced = torch.jit.trace(
+        lambda x: x * int(_torch.unobserved()), torch.ones(()), check_trace=False
+    )
+    assert traced(torch.ones(())) == 0
     with FakeTensorMode():
         assert _torch.is_faking()
     assert not _torch.is_faking()
-    )
 
 
 def test_tensors():

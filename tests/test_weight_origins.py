@@ -159,6 +159,9 @@ ACTIVATIONS = {
     "noise times a gain": lambda m, x, i: torch.tensor(X.tolist(), dtype=x.dtype) * m.gain,
     "a weight with an activation added": lambda m, x, i: (m.table * 0).add_(x),
     "the same, through a view": lambda m, x, i: (t := m.table * 0, t[:].add_(x))[0],
+    "a layer's output for learned queries": lambda m, x, i: functional.linear(
+        m.table[None], m.gain.diag().double()
+    )[0],
     "a parameter given as the input": lambda m, x, i: x * m.gain,
 }
 
@@ -232,3 +235,15 @@ def test_every_spelling_is_rounded(spelling):
     )
     with simulate(model, POLICY, strict=True):
         assert_same_bits(model(X), EXPECTED)
+
+
+@pytest.mark.slow
+def test_every_spelling_is_rounded_by_the_compiler():
+    torch.compiler.reset()
+    # The compiler refuses these without qfast too.
+    refused = ("out", "tensordot", "addmm, the older order", "its method")
+    spellings = {name: spelling for name, spelling in SPELLINGS.items() if name not in refused}
+    model = model_of(lambda m, x: {name: spell(x, m.w) for name, spell in spellings.items()})
+    with simulate(model, POLICY, strict=True), torch.no_grad():
+        results = torch.compile(model, fullgraph=True, backend="eager")(X)
+    assert [name for name, y in results.items() if not torch.equal(y, EXPECTED)] == []

@@ -59,7 +59,7 @@ def scaled_dot_product(
         )
     if jagged.is_jagged(query) and jagged.is_jagged(key) and jagged.is_jagged(value):
         each = zip(*map(jagged.sequences, (query, key, value)), strict=True)
-        results = [scaled_dot_product(site, *qkv, *options, **keywords) for qkv in each]
+        results = [scaled_dot_product(site, q, k, v, *options, **keywords) for q, k, v in each]
         return jagged.from_sequences(results, query)
     if not dense:
         return site.unsupported("its operands are not dense and real", "attention")

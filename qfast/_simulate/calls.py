@@ -6,11 +6,12 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from .._torch import never_compiled_alone, own_children, with_side_effects
+from .._torch import never_compiled_alone, own_children, show_modes_in_graphs, with_side_effects
 from .attachment import Attachment, assignment_of, attachment_of, can_attach
+from .coverage import coverage_of
 from .frame import Frame
 from .held import held_by, hold, hold_all, plain_attributes
-from .interceptor import active_mode, run_in
+from .interceptor import active_mode, is_needed, run_in
 from .origins import tensors_in
 from .record import RAN
 from .rules import Assignment, Rules, warn
@@ -37,7 +38,7 @@ def enter(
     else:
         result = listener.run_module(frame, function, args, kwargs)
     if frame.assignment is not None:
-        _close(frame.assignment)
+        _close(module, frame.assignment)
     return result
 
 
@@ -60,6 +61,7 @@ def _open(
     if outer is None:
         frame = _outermost(module, assignment, args, kwargs)
     elif is_dynamo_compiling() and not outer.traced:
+        show_modes_in_graphs(is_needed)
         held = outer.traced_table()
         with_side_effects(hold_all, held, list(module.modules()))
         frame = Frame(module, assignment, None, held, run_in)
@@ -76,18 +78,35 @@ def _open(
 
 
 @never_compiled_alone(calls=True)
-def _close(assignment: Assignment) -> None:
+def _close(module: Module, assignment: Assignment) -> None:
     assignment.record.add(RAN)
     if assignment.rule is not None:
         with_side_effects(setattr, assignment.rule, "ran", True)
     if assignment.is_root:
         assignment.rules.check()
+        if assignment.rules.strict and not is_dynamo_compiling():
+            _warn_of_unrounded(module, assignment.rules)
+
+
+def _warn_of_unrounded(model: Module, rules: Rules) -> None:
+    """Once. No product was refused, so these were used out of sight or under another policy."""
+    if rules.warned:
+        return
+    rules.warned = True
+    members = ((name, module, assignment_of(module)) for name, module in model.named_modules())
+    coverage = coverage_of([(name, m, own) for name, m, own in members if own is not None], ())
+    if coverage.unrounded:
+        warn(
+            f"strict=True, but no product rounded {', '.join(coverage.unrounded)}. Give the module "
+            "that multiplies such a weight a `weight` cast, or its holder the policy None"
+        )
 
 
 @never_compiled_alone(calls=True)
 def _outermost(
     module: Module, assignment: Assignment | None, args: Any, kwargs: dict[str, Any]
 ) -> Frame:
+    show_modes_in_graphs(is_needed)
     if is_dynamo_compiling():
         modules = list(module.modules())
         _warn_of_newcomers(modules)

@@ -102,8 +102,9 @@ def coverage_of(
             if sighting.reason or policy is None:
                 left_out.append(LeftOut(*where, sighting.reason))
                 continue
-            for entry in _tensors(sighting, policy):
-                covered[*where, *entry[:2], entry[3]] = Covered(*where, *entry)
+            for product, operand, cast, axis in _tensors(sighting, policy):
+                entry = Covered(*where, product, operand, cast, axis)
+                covered[*where, product, operand, axis] = entry
             remarks += caveats(policy, sighting.op, sighting.roles, sighting.dtype)
         weights = [own for (own,) in record.facts(UNROUNDED)]
         if module is not None:
@@ -111,7 +112,7 @@ def coverage_of(
                 left_out.append(LeftOut(name, "", "", "qfast cannot see inside TorchScript"))
             elif _matrices(module) and not sightings and not record.facts(USED):
                 left_out.append(LeftOut(name, "", "", "no known operator has run in it yet"))
-            weights += unseen_weights(module, assignment)
+            weights += _unseen_weights(module, assignment)
         unrounded += [f"{name}.{own}" if name else own for own in weights]
     distinct = (tuple(dict.fromkeys(each)) for each in (left_out, unrounded, remarks))
     return Coverage(tuple(covered.values()), *distinct)  # type: ignore[arg-type]
@@ -125,7 +126,7 @@ def _matrices(module: Module) -> list[str]:
     ]
 
 
-def unseen_weights(module: Module, assignment: Assignment) -> list[str]:
+def _unseen_weights(module: Module, assignment: Assignment) -> list[str]:
     """Those of a module that ran, yet was seen to use none: as by TorchScript or its own kernel."""
     policy, record = assignment.policy, assignment.record
     ran = record.facts(RAN) or isinstance(module, torch.jit.ScriptModule)

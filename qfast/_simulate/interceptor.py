@@ -11,6 +11,7 @@ from .._torch import (
     TracedMode,
     evaluated_while_tracing,
     function_modes,
+    in_traced_backward,
     never_compiled_alone,
     run_under,
     with_side_effects,
@@ -23,6 +24,7 @@ from .site import Site
 
 # Their operators move or round tensors, and multiply none.
 _HARMLESS = ("c10d", "_c10d_functional", "fsdp", "profiler", "prims", "_dtensor", "qfast")
+_FACTORIES = ("arange", "eye", "rand", "randn", "ones_like", "empty_like", "full_like")
 _CHECKPOINT = "tag_activation_checkpoint"  # the compiler's form of one
 
 
@@ -48,6 +50,11 @@ def _describe(function: Any) -> tuple[str, str, bool]:
     return _by_name(namespace, name)
 
 
+def is_needed(name: str) -> bool:
+    """Whether the mode must see the function with this name: to round it, or to follow it."""
+    return name in HANDLERS or names.is_product(name) or name in _FACTORIES
+
+
 class Interceptor(TracedMode):
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
@@ -59,6 +66,8 @@ class Interceptor(TracedMode):
         if is_dynamo_compiling():
             if name == "unflatten" and not kwargs:
                 func = torch.unflatten  # under a mode, the compiler cannot follow the method
+            if in_traced_backward():
+                return func(*args, **kwargs)
             if name == _CHECKPOINT:
                 return func(partial(run_in, frame, args[0]), *args[1:], **kwargs)
         if key:

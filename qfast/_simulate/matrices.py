@@ -1,5 +1,6 @@
 """The handlers of matrix products, under each of their names. None leaves a call as it is."""
 
+import string
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,6 +27,8 @@ Native = Callable[..., Tensor]
 
 # torch names the operands differently in each function, but the first two in an order that sorts.
 _FIRST_NAMES = ("input", "mat_a", "mat", "mat1", "batch1", "vec1", "mat2", "mat_b", "weight")
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
 def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -168,7 +171,11 @@ def tensordot(site: Site, *args: Any, **kwargs: Any) -> Tensor | None:
     return _pair(site, native, a, b, tensordot_labels(a, b, list(of_a), list(of_b)), stacks=False)
 
 
-def einsum(site: Site, equation: str, *operands: Any, **kwargs: Any) -> Any:
+def einsum(site: Site, equation: Any, *operands: Any, **kwargs: Any) -> Any:
+    if isinstance(equation, Tensor):  # the compiler hands on the form with a list after each tensor
+        text = ",".join([_term(each) for each in operands[::2]])
+        text += "" if len(operands) % 2 else f"->{_term(operands[-1])}"
+        return einsum(site, text, equation, *operands[1:-1:2])
     given = operands or [kwargs["tensors"]]
     tensors = given[0] if isinstance(given[0], (list, tuple)) else given
     if len(tensors) == 1:
@@ -177,6 +184,10 @@ def einsum(site: Site, equation: str, *operands: Any, **kwargs: Any) -> Any:
     if labels is None:
         return site.unsupported("it is not a plain product of two tensors")
     return _pair(site, _plain(partial(torch.einsum, equation)), tensors[0], tensors[1], labels)
+
+
+def _term(labels: Sequence[Any]) -> str:
+    return "".join(["..." if label is ... else _LETTERS[label] for label in labels])
 
 
 def chain(site: Site, *args: Any, **kwargs: Any) -> Any:

@@ -66,22 +66,27 @@ def _assign(module: Module, assignment: Assignment | None) -> None:
             _removed.discard(module)
 
 
-def listen(model: Module, listener: Listener) -> Callable[[], None]:
-    """Shows `listener` the operators of `model`, until the result is called."""
+def listen(model: Module, listener: Listener, borrows: bool = False) -> Callable[[], None]:
+    """Shows `listener` the operators of `model`, until the result is called.
+
+    If it `borrows`, it takes the place of any other for that long.
+    """
+    before: dict[Module, tuple[Listener | None, str]] = {}
     modules = {module: name for name, module in model.named_modules() if can_attach(module)}
     with lock:
         for module, name in modules.items():
-            if getattr(attachment_of(module), "listener", None) is not None:
+            if not borrows and getattr(attachment_of(module), "listener", None) is not None:
                 raise ValueError(
                     f"{label(name, module)} is already observed. Remove that observation first"
                 )
         for module, name in modules.items():
             with attached(module) as attachment:
+                before[module] = attachment.listener, attachment.listener_name
                 attachment.listener, attachment.listener_name = listener, name
 
     def stop() -> None:
         for module in modules:
             with attached(module) as attachment:
-                attachment.listener = None
+                attachment.listener, attachment.listener_name = before[module]
 
     return stop

@@ -112,7 +112,11 @@ def combined(name: str, is_product: bool, inputs: list[Tensor], origins: list[Or
     if not weights:
         lowest = min([origin.kind for origin in origins]) if origins else CONSTANT
         return OF_BUFFER if lowest == BUFFER else OF_CONSTANT if lowest > TERMS else OF_ACTIVATION
-    if name.startswith("embedding"):
+    # A layer's output is an activation even if its input was learned, as a decoder's queries are.
+    is_layer = name.startswith("conv") or (
+        name == "linear" and (inputs[0].ndim, len(inputs)) != (2, 2)
+    )
+    if is_layer or name.startswith("embedding"):
         return OF_ACTIVATION
     ndim = max([inputs[i].ndim for i in weights])
     kind, indices = min([origins[i].kind for i in weights]), 0

@@ -14,7 +14,7 @@ from torch import Tensor, backends
 from .._torch import evaluated_while_tracing
 
 _SETTINGS: dict[tuple[str, str], Any] = {
-    ("cuda", "conv"): backends.cudnn.conv,
+    ("cuda", "conv"): backends.cudnn.conv,  # type: ignore[attr-defined]
     ("cuda", "rnn"): backends.cudnn.rnn,
     ("cuda", "matmul"): backends.cuda.matmul,
     ("cpu", "conv"): backends.mkldnn.conv,  # type: ignore[attr-defined]

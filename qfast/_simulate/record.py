@@ -23,16 +23,19 @@ class Record:
 
     def facts(self, kind: str) -> list[tuple[Any, ...]]:
         """In the order of their first coming."""
-        every = [_tuples(json.loads(name)) for name in list(vars(self))]
+        every = [_tuples(json.loads(bytes.fromhex(name[1:]))) for name in list(vars(self))]
         return [fact[1:] for fact in every if fact[0] == kind]
 
 
-_text = lru_cache(maxsize=4096)(json.dumps)
+@lru_cache(maxsize=4096)
+def _identifier(fact: tuple[Any, ...]) -> str:
+    """The compiler takes no other kind of name."""
+    return f"x{json.dumps(fact).encode().hex()}"
 
 
 @evaluated_while_tracing
 def _name(*fact: Any) -> str:
-    return _text(fact)
+    return _identifier(fact)
 
 
 def _tuples(value: Any) -> Any:

@@ -64,7 +64,7 @@ def cell(
 def layers(site: Site, *args: Any, **kwargs: Any) -> Any:
     second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
     is_packed = isinstance(second, Tensor) and second.dtype == torch.int64
-    return (_packed if is_packed else _padded)(site, *args, **kwargs)  # type: ignore[operator]
+    return (_packed if is_packed else _padded)(site, *args, **kwargs)
 
 
 def _padded(site: Site, input: Tensor, *args: Any, **kwargs: Any) -> Any:

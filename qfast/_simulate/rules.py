@@ -55,6 +55,7 @@ class Rules:
     def __init__(self, rules: list[Rule], strict: bool) -> None:
         self.rules, self.strict = rules, strict
         self.judged = False  # whether the whole model has been called, or a product refused
+        self.warned = False  # whether a strict run has looked for unrounded weights
         self.token = uuid.uuid4().hex  # the same in a copy
         self.members: list[tuple[weakref.ref[Module], Assignment]] = []
 

@@ -69,7 +69,7 @@ def _install(module: Module, attachment: Attachment) -> None:
         if _is_method(value) or (isinstance(value, MethodType) and value == own):
             attributes[name] = _method_for(module)
     for name, function in ((CALL, _call), (REPLICATE, _replicate), (_REDUCE, _reduce)):
-        attributes[name] = partial(function, module, attachment)  # type: ignore[arg-type]
+        attributes[name] = partial(function, module, attachment)
 
 
 def _unwrap(module: Module) -> None:
@@ -185,12 +185,13 @@ def _replicate(module: Module, attachment: Attachment) -> Module:
 
 def _reduce(module: Module, attachment: Attachment, protocol: int) -> Any:
     """A copy needs mending once it has its state, and `copy.copy` has no other hook."""
-    make, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, arguments, *rest = reduced
     return (_awaiting_state, (make, arguments), *rest) if any(rest[:1]) else (make, arguments)
 
 
 def _awaiting_state(make: Function, arguments: tuple[Any, ...]) -> Module:
-    module = make(*arguments)
+    module: Module = make(*arguments)
     vars(module)["__setstate__"] = partial(_set_state, module)
     return module
 
@@ -198,7 +199,7 @@ def _awaiting_state(make: Function, arguments: tuple[Any, ...]) -> Module:
 def _set_state(module: Module, state: Any) -> None:
     del vars(module)["__setstate__"]
     module.__setstate__(state)
-    original, attachment = getattr(vars(module).get(CALL), "args", (None, None))
+    original, attachment = getattr(vars(module).get(CALL), "args", ()) or (None, Attachment())
     if original is module:  # a pickle has turned each method into the class's own
         _install(module, attachment)
     elif original is not None:  # a shallow copy, which shares its casts' generators and scales

@@ -28,7 +28,7 @@ class Simulation:
         survey(self._model)
         # Another tool may have moved a module since, as PEFT does.
         names = {module: name for name, module in self._model.named_modules()}
-        members = [(names.get(m, own.name), m, own) for m, own in self._members()]  # type: ignore[arg-type]
+        members = [(names.get(m, own.name), m, own) for m, own in self._members()]
         idle = [rule.complaint() for rule in self._rules.rules if rule.is_idle()]
         return coverage_of(members, idle)
 

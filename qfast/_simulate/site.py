@@ -145,9 +145,8 @@ class Site:
 
     def _has_own_backward(self) -> bool:
         """Whether this is the forward pass of a custom Function, whose gradients are its own."""
-        if torch.is_grad_enabled() or not self.frame.had_gradients:
-            return False
-        return not torch.compiler.is_compiling() and in_autograd_function()
+        turned_off = self.frame.had_gradients and not torch.is_grad_enabled()
+        return turned_off and in_autograd_function()
 
     def product(
         self,

@@ -69,7 +69,7 @@ class _Finder(Listener):
     def __init__(self, model: Module) -> None:
         self.uses: dict[Tensor, dict[tuple[Any, ...], _Use]] = defaultdict(dict)
         self._steps = WeakTensorKeyDictionary()
-        self._by_memory = defaultdict(list)
+        self._by_memory: dict[int, list[Tensor]] = defaultdict(list)
         for parameter in model.parameters():
             if not torch.nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided:
                 self._by_memory[parameter.untyped_storage().data_ptr()].append(parameter)
@@ -96,7 +96,11 @@ class _Finder(Listener):
         if not x.numel():
             return
         sources, where = site.frame.origin(x).sources, site.frame.label()
-        sharing = self._by_memory.get(x.untyped_storage().data_ptr(), [])
+        memory = x.untyped_storage().data_ptr()
+        # A lazy module's parameter has got its memory only now.
+        sharing = self._by_memory.get(memory) or [
+            p for p in sources if p.untyped_storage().data_ptr() == memory
+        ]
         parts = {p: whole.viewed(p, x) for p in sharing if overlap(view_of(p), view_of(x))}
         if not parts and len(sources) == 1 and dims is not None and cast is not None:
             parts = self._copied(sources[0], x, dims)
@@ -134,8 +138,8 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     """
     matched = match(model, policies)[1]
     uses, coverage = _run(model, policies, args, kwargs)
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    unreached = {
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    unreached: dict[Tensor, Policy] = {
         parameter: rule.policy
         for module, rule in matched.items()
         if rule.policy is not None and rule.policy.weight is not None
@@ -147,8 +151,13 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     if not rounded:
         raise ValueError("no product that has a `weight` cast ran on these inputs")
     for parameter in rounded:
+        if parameter not in names:
+            raise ValueError(
+                f"the weight in {uses[parameter][0].where} is not a parameter of the model between "
+                "calls, as when it is offloaded or sharded. Round it first, or use simulate"
+            )
         _check_agreement(parameter, uses[parameter])
-    plans = [_plan(names.get(p, "a weight"), p, uses[p]) for p in rounded]
+    plans = [_plan(names[p], p, uses[p]) for p in rounded]
     unused = {entry.module for entry in coverage.left_out if not entry.op}
     left = [
         names[p]
@@ -168,7 +177,7 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
                 assert use.dims is not None
                 values = round_operand(use.cast, use.part.of(original), use.dims)
                 use.part.of(parameter).copy_(values)
-    return [names[p] for p in rounded if p in names]
+    return [names[p] for p in rounded]
 
 
 def _run(
@@ -178,7 +187,7 @@ def _run(
     with simulate(model, policies) as simulation, torch.no_grad():
         for rule in simulation._rules.rules:
             rule.has_casts = False  # the caller's own warning says what was left
-        stop = listen(model, finder)
+        stop = listen(model, finder, borrows=True)
         try:
             model.eval()(*args, **kwargs)
         finally:
