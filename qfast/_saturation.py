@@ -147,6 +147,7 @@ def _reach(fmt: Scaled) -> tuple[float, float]:
 
 def _outside(x: Tensor, low: float, high: float) -> Tensor:
     """What is not finite is outside any bounds."""
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     if x.numel() == 0:
         return x.new_zeros((), dtype=torch.bool)
     wide = torch.promote_types(x.dtype, torch.float32)

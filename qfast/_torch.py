@@ -16,6 +16,7 @@ import torch
 from torch import _C, Tensor, _grouped_mm
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -145,6 +146,18 @@ _MARK = "qfast_watched"
 def backward_pass_id() -> int:
     """Of the pass whose node is running, on whichever thread. It is -1 outside any."""
     return torch._C._current_graph_task_id()
+
+
+def adds_to_gradients(parameters: Sequence[Tensor]) -> bool:
+    """Whether the running pass may add to their `grad`, as `torch.autograd.grad` does not."""
+    if torch.autograd._is_checkpoint_valid():  # a `backward` that was given no `inputs`
+        return True
+    leaves = [p for p in parameters if p.requires_grad and p.is_leaf]
+    try:
+        with torch.enable_grad():
+            return any(_C._will_engine_execute_node(get_gradient_edge(p).node) for p in leaves)
+    except RuntimeError:  # its answer for a leaf whose gradient is returned
+        return False
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
@@ -491,6 +504,11 @@ def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
             break
         function = function.__wrapped__
     return optimizer.step
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    everywhere = sys.modules[Optimizer.__module__]._global_optimizer_pre_hooks
+    return bool(everywhere or getattr(optimizer, STEP_HOOKS[0]))
 
 
 def called_from(module: str) -> bool:

@@ -1,5 +1,6 @@
 """Wraps any `torch.optim` optimizer in low precision."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from qref._formats import check_seed
 from ._cast import Cast, CastSpec, as_cast, is_stochastic, warn_if_unsigned
 from ._optim import stored
 from ._optim.gradients import Gradients
-from ._optim.loss_scale import DynamicScale, LossScale
+from ._optim.loss_scale import DynamicScale, Factor, LossScale
 from ._optim.rounder import Rounder
 from ._optim.update import Update
 from ._optim.weights import Master, Weights
@@ -112,10 +113,11 @@ class QuantizedOptimizer(Wrapper):
         return master.values.detach() if master else None
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss to call `backward` on."""
+        """The loss to call `backward` on. One that another of these has scaled is scaled once."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"the loss must be a tensor, got {type(loss).__name__}")
-        scaled = self._scale.apply(loss)
+        self._gradients.awaits_scaled_loss = False
+        scaled, factor = self._scale.apply(loss)
         if not (self._scale.is_used and scaled.requires_grad):
             return scaled
         if torch.compiler.is_compiling() or (
@@ -123,24 +125,29 @@ class QuantizedOptimizer(Wrapper):
         ):
             self._gradients.sees_every_pass = False
         else:
-            scaled.register_hook(partial(self._before_backward, self.loss_scale))
+            scaled.register_hook(partial(self._before_backward, factor))
         return scaled
 
     @not_compiled
     @torch.no_grad()
     def unscale_(self) -> None:
         """Round and unscale the gradients now, as for clipping. `step` will not do so again."""
-        self._gradients.unscale(self._parameters(with_gradients=True), self._steps)
+        self._gradients.unscale(list(self._parameters()), self._steps)
+
+    @torch.no_grad()
+    def _prepare_for_hooks(self) -> None:
+        if vars(self).get(GRAD_SCALE) is None and not vars(self).get(FOUND_INF):
+            self._gradients.unscale(list(self._parameters()), self._steps, keeps_wide=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._gradients.forget()
 
-    def _before_backward(self, scale: float, _: Tensor) -> None:
+    def _before_backward(self, factor: Factor, _: Tensor) -> None:
         if torch.compiler.is_compiling():  # by compiled autograd
             self._gradients.sees_every_pass = False
         else:
-            self._gradients.reopen((p for _, p in self._parameters()), scale)
+            self._gradients.reopen((p for _, p in self._parameters()), factor.value)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         try:
@@ -176,6 +183,8 @@ class QuantizedOptimizer(Wrapper):
             for index, p in self._parameters()
             if p.grad is not None or (closure and p.requires_grad)
         }
+        if (self._weights.weight or self._weights.master) and any(p.is_complex() for p in indices):
+            raise TypeError("a complex parameter cannot be rounded. Give it another optimizer")
         working = {p: self._weights.working_copy(p, index) for p, index in indices.items()}
         for p, copy in working.items():
             if copy.dtype != p.dtype:
@@ -261,6 +270,13 @@ class QuantizedOptimizer(Wrapper):
 
     def _own_state(self, complete: bool) -> dict[str, Any]:
         masters = {}
+        frozen = [p for p in self._weights.masters if not p.requires_grad]
+        if frozen and self._spreads_state():
+            warnings.warn(
+                f"torch.distributed.checkpoint keeps nothing of a frozen parameter, so the masters "
+                f"of {len(frozen)} are lost. To keep them, save the optimizer's own state_dict()",
+                stacklevel=2,
+            )
         for index, p in self._parameters():
             if p in self._weights.masters:
                 masters[index] = self._weights.masters[p]

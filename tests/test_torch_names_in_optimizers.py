@@ -199,3 +199,25 @@ def test_every_conversion_goes_through_the_module(monkeypatch):
     monkeypatch.delattr(nn.Module, "_apply")
     with pytest.raises(RuntimeError, match="converts modules"):
         Quantizer()
+
+
+def test_a_pass_that_adds_to_gradients_is_told_from_one_that_returns_them():
+    (p, _), (other, _), seen = sgd(), sgd(), []
+    runs = (
+        lambda y: y.backward(),
+        lambda y: y.backward(inputs=[p]),
+        lambda y: y.backward(inputs=[other]),
+        lambda y: torch.autograd.grad(y, p),
+    )
+    for run in runs:
+        (y := (p * other).sum()).register_hook(lambda _: seen.append(names.adds_to_gradients([p])))
+        run(y)
+    assert seen == [True, True, False, False]
+
+
+def test_step_pre_hooks_are_found():
+    _, optimizer = sgd()
+    assert not names.has_step_pre_hooks(optimizer)
+    for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
+        with register(lambda *_: None):
+            assert names.has_step_pre_hooks(optimizer)

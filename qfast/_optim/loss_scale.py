@@ -1,6 +1,7 @@
 """Static and dynamic loss scales."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -44,6 +45,16 @@ class DynamicScale:
 DynamicScale.__module__ = "qfast.optim"
 
 
+_FACTOR = "_qfast_factor"
+
+
+class Factor:
+    """What a loss has been multiplied by, and for which optimizers."""
+
+    def __init__(self, value: float, scales: list["LossScale"]) -> None:
+        self.value, self.scales = value, scales
+
+
 class LossScale:
     def __init__(self, setting: Any) -> None:
         if isinstance(setting, str) and setting != "dynamic":
@@ -61,18 +72,49 @@ class LossScale:
     def is_used(self) -> bool:
         return self.dynamic is not None or self.value != 1
 
-    def apply(self, loss: Tensor) -> Tensor:
-        self.applied = True
+    def apply(self, loss: Tensor) -> tuple[Tensor, "Factor"]:
+        """The scaled loss, and what it has been multiplied by."""
+        factor: Factor | None = getattr(loss, _FACTOR, None)
+        if factor is not None and self not in factor.scales:
+            return self._share(loss, factor), factor
+        self.applied, factor = True, Factor(self.value, [self])
         if not self.is_used:
-            return loss
+            return loss, factor
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.value
         if self.dynamic and scaled.requires_grad:
             watch(scaled)
+        if scaled.requires_grad:
+            setattr(scaled, _FACTOR, factor)
+        return scaled, factor
+
+    def _share(self, loss: Tensor, factor: "Factor") -> Tensor:
+        """Optimizers that share a loss must agree on its scale. Dynamic ones take the lowest."""
+        both_dynamic = self.dynamic and factor.scales[0].dynamic
+        if not both_dynamic and (
+            self.dynamic or factor.scales[0].dynamic or self.value != factor.value
+        ):
+            raise ValueError(
+                "another optimizer has scaled this loss by a different loss_scale. Give both the "
+                "same number, or both a dynamic scale"
+            )
+        self.applied, value = True, min(self.value, factor.value)
+        scaled = loss * (value / factor.value)
+        factor.value, factor.scales = value, [*factor.scales, self]
+        good_steps = min(scale.good_steps for scale in factor.scales)
+        for scale in factor.scales:
+            scale.value, scale.good_steps = value, good_steps
+        setattr(scaled, _FACTOR, factor)
         return scaled
 
     def resume(self, value: float, good_steps: int, skipped_steps: int) -> None:
         """A static scale stays what it was set to."""
         self.good_steps, self.skipped_steps = good_steps, skipped_steps
+        if self.dynamic and value == 1 != self.dynamic.initial:
+            warnings.warn(
+                "the dynamic loss scale resumes at 1, as it does from a state that had no loss "
+                "scale. To start higher, first set the state's ['qfast']['loss_scale']",
+                stacklevel=4,
+            )
         if self.dynamic:
             self.value = value
 

@@ -18,6 +18,7 @@ from .._torch import (
     SAVE_HOOKS,
     STEP_HOOKS,
     UNSCALES_ITSELF,
+    has_step_pre_hooks,
     not_compiled,
     step_without_hooks,
 )
@@ -81,9 +82,19 @@ class Wrapper(Optimizer):
         self.optimizer.add_param_group(param_group)
 
     @not_compiled
-    @Optimizer.profile_hook_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Under dynamic scaling, a step whose gradients overflowed changes only the scale."""
+        if closure is not None:
+            return self._step_with_hooks(closure)
+        if has_step_pre_hooks(self) and not checkpoint.in_get_or_set_state_dict():
+            self._prepare_for_hooks()
+        return self._step_with_hooks()
+
+    def _prepare_for_hooks(self) -> None:
+        """Gives the gradients the values that a hook would see on a plain optimizer."""
+
+    @Optimizer.profile_hook_step
+    def _step_with_hooks(self, closure: Callable[[], Any] | None = None) -> Any:
         setattr(self.optimizer, HAS_STEPPED, True)  # for a scheduler of the wrapped optimizer
         recording = torch.is_grad_enabled()
         try:
