@@ -441,8 +441,8 @@ def replica_of(module: Module) -> Module:
     return type(module)._replicate_for_data_parallel(module)
 
 
-def has_pre_hooks(module: Module) -> bool:
-    return bool(module._forward_pre_hooks)
+def has_forward_hooks(module: Module) -> bool:
+    return bool(module._forward_pre_hooks) or bool(module._forward_hooks)
 
 
 def own_parameters(module: Module) -> dict[str, Any]:

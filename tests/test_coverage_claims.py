@@ -39,6 +39,8 @@ UNROUNDABLE = {
     "cdist": torch.cdist,
     "_addmm_activation": lambda x, w: torch._addmm_activation(x, x, w),
     "sum": lambda x, w: (x[..., None] * w).sum(1),
+    "mean": lambda x, w: (x[..., None] * w).double().transpose(1, 2).clone().mean(2),
+    "cosine_similarity": lambda x, w: functional.cosine_similarity(x[:, None], w[None], -1),
     "qfast_tests::kernel": kernel,
 }
 
@@ -111,6 +113,16 @@ def test_a_weight_that_its_parent_multiplies_is_named():
         model(X)
 
 
+def test_a_call_from_outside_the_forward_is_noted():
+    model = with_a_layer(torch.matmul)
+    with simulate(model, WEIGHTS, strict=True) as simulation:
+        model(X)
+        assert simulation.coverage().notes == ()
+        with pytest.warns(UserWarning, match="any product with w there is not seen"):
+            model.layer(X) @ model.w
+    assert "outside the model's forward, first layer" in str(simulation.coverage())
+
+
 def test_a_weight_that_leaves_torch_is_named():
     hidden = Does(lambda m, x: torch.from_numpy(x.numpy() @ m.w.numpy()), w=nn.Parameter(X.clone()))
     model = nn.Sequential(
@@ -179,6 +191,7 @@ def test_a_pattern_that_rounds_nothing(policies, compiled):
         run(TOKENS)
 
 
+@pytest.mark.filterwarnings("ignore:.*called from outside")
 def test_a_pattern_is_judged_once_the_whole_model_has_run_or_at_the_end():
     model = LanguageModel()
     with simulate(model, Policy(weight="e2m1", skip="attention"), strict=True):

@@ -64,6 +64,13 @@ def test_like_blocks_share_a_graph_and_each_has_its_own_coverage(order, checkpoi
     assert order == "each alone" or simulations[0].coverage() == eager.coverage()
 
 
+def test_a_compiled_hook_has_its_modules_policy(graphs):
+    model, x = nn.Sequential(Block()), normal(4, 8)
+    model[0].register_forward_hook(lambda block, _, y: y @ block.w)
+    with simulate(model, {"0": POLICY}, strict=True), torch.no_grad():
+        assert_same_bits(torch.compile(model, fullgraph=True, backend=graphs.backend)(x), model(x))
+
+
 def test_a_block_that_did_not_run_is_not_covered(graphs):
     model = Does(lambda m, x: m.blocks[0](x), blocks=nn.ModuleList([Block(), Block()]))
     with simulate(model, POLICY) as simulation:
@@ -93,6 +100,7 @@ class Broken(LanguageModel):
         return self.mlp(self.block(x @ second.T))
 
 
+@pytest.mark.slow
 def test_a_graph_break_changes_nothing(graphs):
     model = Broken()
     with simulate(model, POLICY) as eager:

@@ -157,6 +157,16 @@ def test_round_weights_of_a_lazy_layer_that_is_observed():
     assert {record["calls"] for record in stats.records()} == {1}
 
 
+@pytest.mark.parametrize(
+    "use", [lambda i, w: w[i] @ w.T, lambda i, w: (w[i] + i[:, None].float()) @ w.T]
+)
+def test_round_weights_refuses_a_table_that_is_indexed_by_hand(use):
+    model = Apply(use, normal(4, 8))
+    with pytest.raises(ValueError, match="share a weight"):
+        qfast.round_weights(model, Policy(weight="e2m1"), torch.tensor([1, 2]))
+    assert_same_bits(model.weight, normal(4, 8))
+
+
 def test_round_weights_refuses_an_offloaded_model():
     model = pytest.importorskip("accelerate").cpu_offload(nn.Linear(4, 4), execution_device="cpu")
     with pytest.raises(ValueError, match="offloaded"):

@@ -133,6 +133,13 @@ def test_matmul_broadcasts(shapes):
     assert_equal((y, da, db), (a @ b, *torch.autograd.grad(a @ b, (a, b), quantize(g, "e2m1"))))
 
 
+def test_a_dot_products_gradient_is_a_block_of_its_own():
+    x, model = wide(8), Apply(torch.dot, wide(8, seed=1))
+    with simulate(model, BLOCKED):
+        _, g, _, dw = passes(model, x)
+    assert_equal([dw], [along(g[None], 0) * along(x[:, None], 1)[:, 0]])
+
+
 def by_group(x, dim, groups, axis):
     return along(x.unflatten(dim, (groups, -1)), axis).view(x.shape)
 

@@ -184,9 +184,11 @@ def test_modules():
     module = nn.Sequential(nn.BatchNorm1d(1, affine=False))
     assert _torch.own_parameters(module[0]) == {"weight": None, "bias": None}
     assert "running_mean" in _torch.own_buffers(module[0])
-    assert not _torch.has_pre_hooks(module)
+    assert not _torch.has_forward_hooks(module)
+    with module.register_forward_hook(lambda *_: None):
+        assert _torch.has_forward_hooks(module)
     module.register_forward_pre_hook(lambda _, x: x[0] * torch.nan)
-    assert _torch.has_pre_hooks(module)
+    assert _torch.has_forward_hooks(module)
     vars(module)[_torch.CALL] = lambda x: "replaced"
     assert module(None) == "replaced"
     assert _torch.with_hooks(module)(torch.ones(2, 1)).isnan().all()

@@ -134,6 +134,28 @@ def test_a_weight_made_by_a_hook():
         assert_same_bits(model(X), EXPECTED)
 
 
+@pytest.mark.parametrize("form", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_hook_or_a_parametrization_makes_its_weight_exactly(form):
+    results = []
+    for policy in (POLICY, None):
+        torch.manual_seed(0)
+        model = nn.Sequential(form(nn.Linear(6, 6, bias=False, dtype=torch.float64)))
+        with simulate(model, {"*": policy}, strict=True) as simulation:
+            results += [model(X), model.eval()[0].weight]
+        assert simulation.coverage().unrounded == ()
+    assert_same_bits(results[1], results[3])
+    assert_same_bits(results[0], quantize(X, INPUT) @ quantize(results[3], WEIGHT).T)
+
+
+@pytest.mark.parametrize("name", ["", "takes"])
+def test_a_hook_has_its_modules_policy(name):
+    model = model_of(lambda m, x: m.takes(x))
+    model.takes.function = lambda _, x: x
+    model.get_submodule(name).register_forward_hook(lambda _, inputs, y: y @ model.w)
+    with simulate(model, {"*": None, name: POLICY, "gives": None}, strict=True):
+        assert_same_bits(model(X), EXPECTED)
+
+
 def test_a_childs_weight_under_torch_func():
     model = model_of(lambda m, x: x @ m.gives.w.T.T)
     with simulate(model, POLICY, strict=True):
@@ -159,6 +181,7 @@ ACTIVATIONS = {
     "noise times a gain": lambda m, x, i: torch.tensor(X.tolist(), dtype=x.dtype) * m.gain,
     "a weight with an activation added": lambda m, x, i: (m.table * 0).add_(x),
     "the same, through a view": lambda m, x, i: (t := m.table * 0, t[:].add_(x))[0],
+    "a view of what was overwritten": lambda m, x, i: ((t := m.table * 0)[:], t.copy_(x))[0],
     "a layer's output for learned queries": lambda m, x, i: functional.linear(
         m.table[None], m.gain.diag().double()
     )[0],

@@ -5,16 +5,23 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.nn.utils.parametrize import ParametrizationList
 
-from .._torch import never_compiled_alone, own_children, show_modes_in_graphs, with_side_effects
+from .._torch import (
+    backward_pass_id,
+    never_compiled_alone,
+    own_children,
+    show_modes_in_graphs,
+    with_side_effects,
+)
 from .attachment import Attachment, assignment_of, attachment_of, can_attach
-from .coverage import coverage_of
+from .coverage import coverage_of, matrices_of
 from .frame import Frame
 from .held import held_by, hold, hold_all, plain_attributes
 from .interceptor import active_mode, is_needed, run_in
 from .origins import tensors_in
-from .record import RAN
-from .rules import Assignment, Rules, warn
+from .record import ALONE, RAN
+from .rules import Assignment, Rules, label, warn
 
 Function = Callable[..., Any]
 
@@ -37,17 +44,21 @@ def enter(
         result = run_in(frame, function, *args, **kwargs)
     else:
         result = listener.run_module(frame, function, args, kwargs)
-    if frame.assignment is not None:
-        _close(module, frame.assignment)
+    _close(frame)
     return result
 
 
 @never_compiled_alone(calls=False)
-def follow_hooks(module: Module, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A hook may make a weight, as pruning does. The outermost module's run with no policy."""
-    if active_mode() is not None:
+def run_hooks(
+    module: Module, attachment: Attachment, call: Function, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """A module's hooks are its own too. `call` runs them, and between them opens the forward."""
+    frame = _open(module, attachment, "", args, kwargs)
+    if frame is None:
         return call(*args, **kwargs)
-    return run_in(_outermost(module, None, args, kwargs), call, *args, **kwargs)
+    result = run_in(frame, call, *args, **kwargs)
+    _close(frame)
+    return result
 
 
 @never_compiled_alone(calls=True)
@@ -67,10 +78,10 @@ def _open(
         frame = Frame(module, assignment, None, held, run_in)
     else:
         with_side_effects(hold, outer.held(), module)  # a hook may have replaced its tensors
-        if outer.module is module and outer.opener not in ("", opener):
+        if opener and outer.module is module and outer.opener not in ("", opener):
             return None  # another of its wrappers has opened this call
         frame = outer.inside(module, assignment)
-    frame.opener = opener
+    frame.opener, frame.in_hooks = opener, not opener
     frame.listen()
     if assignment is not None and assignment.is_root:
         with_side_effects(setattr, assignment.rules, "judged", True)
@@ -78,7 +89,11 @@ def _open(
 
 
 @never_compiled_alone(calls=True)
-def _close(module: Module, assignment: Assignment) -> None:
+def _close(frame: Frame) -> None:
+    module, assignment, outer = frame.module, frame.assignment, frame.outer
+    hooks_follow = outer is not None and outer.in_hooks and outer.module is module
+    if assignment is None or hooks_follow:
+        return
     assignment.record.add(RAN)
     if assignment.rule is not None:
         with_side_effects(setattr, assignment.rule, "ran", True)
@@ -112,8 +127,26 @@ def _outermost(
         _warn_of_newcomers(modules)
     else:
         modules = survey(module)
+        is_called = backward_pass_id() == -1 and not isinstance(module, ParametrizationList)
+        if is_called and assignment is not None and not assignment.is_root:
+            _note_called_alone(assignment)
     held = held_by(modules, tensors_in([*args, *kwargs.values()]))
     return Frame(module, assignment, None, held, run_in)
+
+
+def _note_called_alone(assignment: Assignment) -> None:
+    """As from a method such as `encode`, whose own operators no wrapper sees."""
+    if assignment.record.facts(ALONE):
+        return
+    assignment.record.add(ALONE)
+    for member, own in assignment.rules.members if assignment.rules.strict else ():
+        module, is_above = member(), not own.name or assignment.name.startswith(f"{own.name}.")
+        if is_above and module is not None and own.policy is not None and matrices_of(module):
+            warn(
+                f"strict=True, but {assignment.name} was called from outside the forward of "
+                f"{label(own.name, module)}, so any product with {matrices_of(module)[0]} there is "
+                "not seen. Make such calls from the forward of a simulated module"
+            )
 
 
 def survey(model: Module) -> list[Module]:

@@ -14,7 +14,7 @@ from .._text_table import text_table
 from .caveats import caveats
 from .geometry import A, B, C, others
 from .policy import Policy
-from .record import OPERATOR, RAN, UNROUNDED, USED
+from .record import ALONE, OPERATOR, RAN, UNROUNDED, USED
 from .rules import Assignment
 
 
@@ -93,7 +93,7 @@ def coverage_of(
     covered: dict[tuple[Any, ...], Covered] = {}
     left_out: list[LeftOut] = []
     unrounded: list[str] = []
-    remarks = list(notes)
+    remarks, alone = list(notes), []
     for name, module, assignment in members:
         policy, record = assignment.policy, assignment.record
         sightings = [Sighting(*fields) for fields in record.facts(OPERATOR)]
@@ -106,19 +106,25 @@ def coverage_of(
                 entry = Covered(*where, product, operand, cast, axis)
                 covered[*where, product, operand, axis] = entry
             remarks += caveats(policy, sighting.op, sighting.roles, sighting.dtype)
+        alone += [name] * len(record.facts(ALONE))
         weights = [own for (own,) in record.facts(UNROUNDED)]
         if module is not None:
             if isinstance(module, torch.jit.ScriptModule):
                 left_out.append(LeftOut(name, "", "", "qfast cannot see inside TorchScript"))
-            elif _matrices(module) and not sightings and not record.facts(USED):
+            elif matrices_of(module) and not sightings and not record.facts(USED):
                 left_out.append(LeftOut(name, "", "", "no known operator has run in it yet"))
             weights += _unseen_weights(module, assignment)
         unrounded += [f"{name}.{own}" if name else own for own in weights]
+    if alone:
+        remarks.append(
+            f"modules were called from outside the model's forward, first {alone[0]}. Operators "
+            "that ran between such calls were not seen"
+        )
     distinct = (tuple(dict.fromkeys(each)) for each in (left_out, unrounded, remarks))
     return Coverage(tuple(covered.values()), *distinct)  # type: ignore[arg-type]
 
 
-def _matrices(module: Module) -> list[str]:
+def matrices_of(module: Module) -> list[str]:
     return [
         name
         for name, parameter in module.named_parameters(recurse=False)
@@ -131,7 +137,7 @@ def _unseen_weights(module: Module, assignment: Assignment) -> list[str]:
     policy, record = assignment.policy, assignment.record
     ran = record.facts(RAN) or isinstance(module, torch.jit.ScriptModule)
     asks = policy is not None and policy.weight is not None
-    return _matrices(module) if asks and ran and not record.facts(USED) else []
+    return matrices_of(module) if asks and ran and not record.facts(USED) else []
 
 
 def _tensors(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .._torch import (
     first_in_this_graph,
@@ -43,6 +44,10 @@ class Frame:
         if outer is not None and outer.listener is not None:
             self.listener_name = outer.listener_name
         self.opener = ""  # the kind of wrapper that made this frame
+        self.in_hooks = False
+        self.in_parametrization: bool = isinstance(module, ParametrizationList) or (
+            outer is not None and outer.in_parametrization
+        )
         self.projection: Tensor | None = None  # its last weight, inside multi-head attention
         self.traced, self.had_gradients = is_dynamo_compiling(), is_grad_enabled()
 

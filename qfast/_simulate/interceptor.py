@@ -89,9 +89,11 @@ def _follow(
     known = [origins.origin_of(x, held) for x in inputs]
     origin = origins.combined(name, is_product, inputs, known)
     if origin.kind < origins.SELECTED:
-        for each in known:
+        for i, each in enumerate(known):
             if each.kind >= origins.SELECTED:
                 _note_use(frame, each.sources)
+                if frame.listener is not None and not is_product:
+                    frame.listener.mixed(frame, inputs[i])
     elif frame.listener is not None:
         frame.listener.derived(made, func, args, kwargs)
     if origins.is_in_place(name) or kwargs.get("out") is not None:

@@ -40,8 +40,8 @@ class Listener:
         """`dims` are those of its gradient, if that is a product's operand."""
         return y
 
-    def lookup(self, site: "Site", table: Tensor) -> None:
-        """An embedding is reading this."""
+    def mixed(self, frame: "Frame", weight: Tensor) -> None:
+        """An operator that is not a product has made an activation from this weight."""
 
     def fused_attention(
         self, site: "Site", call: Callable[..., Tensor], qkv: list[Tensor]

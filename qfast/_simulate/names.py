@@ -9,6 +9,8 @@ def spatial(*stems: str) -> str:
 
 # Sums of a weight's elements times an activation's, as in (x * w).sum(-1).
 SUMS = ("sum", "mean", "nansum", "nanmean")
+# They count as products only where they take a weight.
+WITH_A_WEIGHT = (*SUMS, "cosine_similarity")
 
 # Each has products inside, or runs functions that the mode is not shown.
 _OPAQUE = """bilinear _trilinear linalg_multi_dot chain_matmul cdist kron matrix_power

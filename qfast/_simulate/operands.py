@@ -36,7 +36,9 @@ class Arranged(NamedTuple):
 
     def restore(self, y: Tensor, like: Tensor) -> Tensor:
         if not self.order:
-            return y
+            return (
+                y if y.ndim == like.ndim else y.reshape(like.shape)
+            )  # a 0-d one was given an axis
         inverse = [self.order.index(d) for d in range(len(self.order))]
         return y.reshape(self.permuted_shape).permute(inverse).reshape(like.shape)
 

@@ -12,7 +12,7 @@ from . import attention, matrices, recurrent
 from .convolution import Convolution
 from .names import SUMS, spatial
 from .origins import ACTIVATION, TERMS, tensors_in
-from .site import Site, is_dense_float
+from .site import Site
 
 Handler = Callable[..., Any]
 
@@ -124,13 +124,6 @@ def _result(op: str, site: Site, *args: Any, **kwargs: Any) -> Any:
     return x.copy_(site.result(op, lambda: site.call(x.clone(), *args[1:], **kwargs)))
 
 
-def _embedding(site: Site, *args: Any, **kwargs: Any) -> Any:
-    if site.listener is not None:
-        for table in filter(is_dense_float, [*args, *kwargs.values()]):
-            site.listener.lookup(site, table)
-    return site.result("embedding", site.original)
-
-
 def _opaque(site: Site, *args: Any, **kwargs: Any) -> Any:
     attends = ("attention" in site.function or "attn" in site.function) and not site.matrices()
     reason = "qfast cannot see the products inside this operator"
@@ -138,7 +131,7 @@ def _opaque(site: Site, *args: Any, **kwargs: Any) -> Any:
 
 
 def _foreign(site: Site, *args: Any, **kwargs: Any) -> Any:
-    """Another library's operator may be a product if it takes a weight matrix and an activation."""
+    """An operator that counts as a product only if it takes a weight matrix and an activation."""
     operands = [x for x in tensors_in([*args, *kwargs.values()]) if x.is_floating_point()]
     mixes = ACTIVATION in [site.frame.origin(x).kind for x in operands] and site.matrices()
     return _opaque(site) if mixes else None
@@ -187,10 +180,10 @@ _BY_NAMES: dict[str, Handler] = {
     _NORMS: partial(_result, "norm"),
     " ".join(f"{name} {name}_" for name in _ACTIVATIONS.split()): partial(_result, "activation"),
     _POOLS: partial(_result, "pooling"),
-    "embedding embedding_bag": _embedding,
+    "embedding embedding_bag": partial(_result, "embedding"),
     _LOSSES: partial(_result, "loss"),
     " ".join(SUMS): _sum,
     OPAQUE: _opaque,
-    FOREIGN: _foreign,
+    f"{FOREIGN} cosine_similarity": _foreign,
 }
 HANDLERS = {name: handler for names, handler in _BY_NAMES.items() for name in names.split()}

@@ -28,6 +28,9 @@ _MARK = "_qfast_origin"
 # Only the first argument of these gives the result its values.
 _LIKE_ANOTHER = ("to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_")
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
+_MOVES = """__get__ __getitem__ bfloat16 clone contiguous double flatten float half movedim permute
+    reshape squeeze t transpose type unflatten unsqueeze view"""
+_REARRANGING = (*_LIKE_ANOTHER, *_MOVES.split())
 _MULTIPLY = ("mul", "mul_", "multiply", "__mul__", "__rmul__")
 
 
@@ -58,7 +61,9 @@ def origin_of(x: Tensor, held: Held) -> Origin:
         x = traced_input(x)
     mark = getattr(x, _MARK, None)
     if isinstance(mark, Origin):
-        return mark
+        # An activation may have been written to the tensor that this is a view of.
+        written = not is_dynamo_compiling() and getattr(base_of(x), _MARK, None) is OF_ACTIVATION
+        return OF_ACTIVATION if written else mark
     if not is_dynamo_compiling() and x in held:
         return held[x]
     return Origin(WEIGHT, (x,)) if isinstance(x, Parameter) else OF_ACTIVATION
@@ -72,10 +77,8 @@ def mark(x: Tensor, origin: Origin, held: Held) -> None:
         with_side_effects(_put, held, key, origin)
         if not takes_attributes:
             return
-    if origin.kind != ACTIVATION:
+    if origin.kind != ACTIVATION or getattr(x, _MARK, None) is not None:
         with_side_effects(setattr, x, _MARK, origin)
-    elif getattr(x, _MARK, None) is not None:
-        with_side_effects(setattr, x, _MARK, None)
 
 
 def _put(held: Held, key: int, origin: Origin) -> None:
@@ -110,6 +113,8 @@ def combined(name: str, is_product: bool, inputs: list[Tensor], origins: list[Or
     """The origin of a call's result."""
     weights = [i for i in range(len(inputs)) if origins[i].kind >= SELECTED]
     if not weights:
+        if origins and origins[0].kind == TERMS and name in _REARRANGING:
+            return origins[0]
         lowest = min([origin.kind for origin in origins]) if origins else CONSTANT
         return OF_BUFFER if lowest == BUFFER else OF_CONSTANT if lowest > TERMS else OF_ACTIVATION
     # A layer's output is an activation even if its input was learned, as a decoder's queries are.

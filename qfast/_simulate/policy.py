@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from qref._formats import Summing, check_choice, check_int, check_summing
 
 from .._cast import Cast, CastSpec, as_cast, warn_if_unsigned
-from .names import SUMS, is_product
+from .names import WITH_A_WEIGHT, is_product
 from .operands import has_tensor_scale
 
 PRODUCTS = ("linear", "conv", "attention", "matmul", "recurrent")
@@ -114,7 +114,9 @@ def _each(names: Iterable[str] | str) -> Iterable[str]:
 
 
 def _check_skipped(name: str) -> str:
-    if isinstance(name, str) and (name in PRODUCTS + SUMS or "::" in name or is_product(name)):
+    if isinstance(name, str) and (
+        name in PRODUCTS + WITH_A_WEIGHT or "::" in name or is_product(name)
+    ):
         return name
     raise ValueError(
         f"skip takes kinds of product ({', '.join(PRODUCTS)}), and the functions that coverage() "

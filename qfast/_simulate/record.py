@@ -6,8 +6,9 @@ from typing import Any
 
 from .._torch import evaluated_while_tracing, with_side_effects
 
-# The kinds of fact. The last two are about the module's own parameters.
-RAN, OPERATOR, USED, UNROUNDED = "ran", "operator", "used", "unrounded"
+# The kinds of fact. ALONE is a call from outside the model's forward. The last two are about the
+# module's own parameters.
+RAN, ALONE, OPERATOR, USED, UNROUNDED = "ran", "alone", "operator", "used", "unrounded"
 
 
 class Record:
@@ -23,7 +24,7 @@ class Record:
 
     def facts(self, kind: str) -> list[tuple[Any, ...]]:
         """In the order of their first coming."""
-        every = [_tuples(json.loads(bytes.fromhex(name[1:]))) for name in list(vars(self))]
+        every = map(_fact, list(vars(self)))
         return [fact[1:] for fact in every if fact[0] == kind]
 
 
@@ -36,6 +37,11 @@ def _identifier(fact: tuple[Any, ...]) -> str:
 @evaluated_while_tracing
 def _name(*fact: Any) -> str:
     return _identifier(fact)
+
+
+@lru_cache(maxsize=4096)
+def _fact(name: str) -> tuple[Any, ...]:
+    return _tuples(json.loads(bytes.fromhex(name[1:])))
 
 
 def _tuples(value: Any) -> Any:

@@ -22,7 +22,7 @@ from .. import _torch
 from .._torch import CALL, REPLICATE
 from . import checkpointing
 from .attachment import Attachment, attachment_of
-from .calls import enter, follow_hooks
+from .calls import enter, run_hooks
 from .held import plain_attributes
 from .record import OPERATOR
 from .rules import Assignment, Rule, Rules
@@ -167,8 +167,8 @@ def _call(module: Module, attachment: Attachment, /, *args: Any, **kwargs: Any) 
         is_wrapped = _is_method(forward)
     if not is_wrapped:
         return enter(module, attachment, "call", call, args, kwargs)
-    if _torch.has_pre_hooks(module):
-        return follow_hooks(module, call, args, kwargs)
+    if _torch.has_forward_hooks(module):
+        return run_hooks(module, attachment, call, args, kwargs)
     return call(*args, **kwargs)
 
 

@@ -74,7 +74,16 @@ class Site:
         return [x for x in operands if x.ndim > 1 and self.frame.origin(x).sources]
 
     def covers(self, op: str) -> bool:
-        return self.frame.policy is not None and op in self.frame.policy.ops
+        policy = self.frame.policy
+        return policy is not None and op in policy.ops and not self._makes_a_weight()
+
+    def _makes_a_weight(self) -> bool:
+        """As spectral norm does. The layer's weight is then exact until its product rounds it."""
+        frame = self.frame
+        if not frame.in_hooks:
+            return frame.in_parametrization
+        kinds = [frame.origin(x).kind for x in tensors_in([*self.args, *self.kwargs.values()])]
+        return min([*kinds, WEIGHT]) > TERMS
 
     def policy_for(self, op: str, weights: Sequence[Tensor] = ()) -> Policy | None:
         """None, with the reason recorded, if the operator is left out."""
@@ -83,7 +92,7 @@ class Site:
             return policy
         if assignment is None:
             self.accounted = True
-        elif policy is None:
+        elif policy is None or self._makes_a_weight():
             self._leave_out(op, "", weights)
         elif op in policy.skip:
             self._leave_out(op, "its policy skips it", weights)
@@ -114,7 +123,9 @@ class Site:
         assignment, self.accounted = self.frame.assignment, True
         if assignment is None:
             return
-        if assignment.rule is None:
+        if self._makes_a_weight():
+            reason, advice, weights = "it makes a weight, in a hook or a parametrization", "", ()
+        elif assignment.rule is None:
             reason = reason or "no pattern matches its module"
             advice = "Give its module a policy, or None to leave it out on purpose"
         if advice and op in PRODUCTS and assignment.rules.strict:

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._cast import Cast
 from .._memory import overlap, view_of
 from . import whole
+from .frame import Frame
 from .geometry import C
 from .listener import Listener
 from .membership import listen
@@ -23,7 +24,7 @@ from .policy import Policies, Policy
 from .product import Product
 from .rules import match
 from .simulation import simulate
-from .site import Site
+from .site import Site, is_dense_float
 from .whole import Part
 
 # As in "experts.3.w1.weight" and "experts.expert_3.wi.weight".
@@ -86,16 +87,19 @@ class _Finder(Listener):
         self, site: Site, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
         if product.roles[index] == "weight":
-            self._add(site, x, product.cast(index), product.geometry.dims(index, C))
+            self._add(site.frame, x, product.cast(index), product.geometry.dims(index, C))
+        elif site.frame.origin(x).sources:
+            self.mixed(site.frame, x)
         return x
 
-    def lookup(self, site: Site, table: Tensor) -> None:
-        self._add(site, table, None, None)
+    def mixed(self, frame: Frame, weight: Tensor) -> None:
+        if is_dense_float(weight):
+            self._add(frame, weight, None, None)
 
-    def _add(self, site: Site, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
+    def _add(self, frame: Frame, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
         if not x.numel():
             return
-        sources, where = site.frame.origin(x).sources, site.frame.label()
+        sources, where = frame.origin(x).sources, frame.label()
         memory = x.untyped_storage().data_ptr()
         # A lazy module's parameter has got its memory only now.
         sharing = self._by_memory.get(memory) or [
