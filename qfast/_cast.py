@@ -16,7 +16,7 @@ from ._dtypes import FormatSpec, get_format
 from ._prepare import checked_plan, prepare, task_for
 from ._quantize import quantize
 from ._randomness import draw_key
-from ._torch import is_plain, unobserved
+from ._torch import increment_versions, is_plain, unobserved
 
 _DEFAULTS: dict[str, Any] = {
     "overflow": "standard",
@@ -81,18 +81,25 @@ class Cast:
         """Round `x`. Any keyword argument of `quantize` takes the place of the cast's own."""
         return quantize(x, **self._arguments() | overrides)
 
-    def _into(self, x: Tensor, out: Tensor, seed: int | None = None) -> Tensor:
-        """With no gradient, into memory that is `x` itself or apart from it. Callers that make many
-        small calls use this, since the checks of `quantize` would cost more than the rounding."""
+    def _into(self, x: Tensor, out: Tensor | None, seed: int | None = None) -> Tensor:
+        """With no gradient, into `x` itself, memory apart from it, or with None a new tensor.
+
+        It is for many small calls, where the checks of `quantize` cost more than the rounding.
+        """
         simple = self.scale is None and self.zero_point is None and not isinstance(self.fmt, Scaled)
-        if not (simple and is_plain(x) and is_plain(out) and out.is_contiguous() and unobserved()):
-            return self(x, out=out, dtype=out.dtype, seed=seed)
-        options = (self.fmt, self.rounding, self.overflow, self.random_bits)
-        call, extras = prepare(*options, x.dtype, out.dtype, None, x.device), NO_EXTRAS
+        like = x if out is None else out
+        plain = simple and is_plain(x) and (like is x or is_plain(like))
+        if not (plain and like.is_contiguous() and unobserved()):
+            return self(x, out=out, dtype=like.dtype, seed=seed)
+        dtype, device, extras = like.dtype, x.device, NO_EXTRAS
+        call = prepare(
+            self.fmt, self.rounding, self.overflow, self.random_bits, x.dtype, dtype, None, device
+        )
         if call.stochastic:
-            extras = Extras(draw_key(self.generator, seed, x.device))
-        torch.autograd.graph.increment_version(out)
-        return call.round(x, out.dtype, extras, out)
+            extras = Extras(draw_key(self.generator, seed, device))
+        if out is not None:
+            increment_versions((out,))
+        return call.round(x, dtype, extras, out)
 
     def _arguments(self) -> dict[str, Any]:
         return {

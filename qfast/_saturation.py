@@ -37,7 +37,9 @@ def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
     """The rounded gradient, or NaN if a loss scale is watching and the rounding overflowed."""
     traced = is_traced(gradient)
     if not (traced or (watchers and is_watched())):
-        return round_maybe_sparse(cast, gradient)
+        if torch.is_grad_enabled() or not is_plain(gradient):
+            return round_maybe_sparse(cast, gradient)
+        return cast._into(gradient, None)
     # This is the one draw that the cast would make.
     key = key_tensor(cast.generator, None, gradient.device) if is_stochastic(cast) else None
     scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None

@@ -95,6 +95,11 @@ def base_of(x: Tensor) -> Tensor:
     return x if base is None else base
 
 
+def sharing_memory(x: Tensor, others: Sequence[Tensor]) -> list[Tensor]:
+    """Those whose storage is that of `x`. Some may have no storage at all."""
+    return [other for other in others if _C._is_alias_of(x, other)]  # type: ignore[attr-defined]
+
+
 def stored_indices(coo: Tensor) -> Tensor:
     """Those of a sparse tensor, which need not be coalesced."""
     return coo._indices()

@@ -76,6 +76,8 @@ def test_tensors():
     assert _torch.version_of(x) == 1
     assert _torch.base_of(x.T[0]) is _torch.base_of(x) is x
     repeated = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], check_invariants=True)
+    others = [x.clone(), repeated, x.to("meta"), x[1].data]
+    assert list(map(id, _torch.sharing_memory(x, others))) == [id(others[3])]
     assert _torch.stored_indices(repeated).tolist() == [[1, 1]]
     jagged = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
     assert [_torch.ragged_dim(jagged), _torch.ragged_dim(jagged.transpose(1, 2))] == [1, 2]

@@ -1,9 +1,7 @@
 """The wide tensors that updates are made to, and the rounded parameters that come from them."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +10,8 @@ from .._dtypes import signed_dtype
 from .._torch import is_plain
 from .rounder import Rounder
 from .working_copies import wide_dtype
+
+_LARGE = 8192
 
 
 @dataclass
@@ -39,9 +39,11 @@ class Weights:
         if master is None or master.values.shape != p.shape:
             return p.detach().to(wide_dtype(p), copy=True)
         # Where the parameter is not what its master gave, someone has loaded or changed it.
-        values = master.values.to(p.device, wide_dtype(p))
+        values = master.values
+        if values.dtype != p.dtype or values.device != p.device or p.itemsize < 4:
+            values = values.to(p.device, wide_dtype(p))
         given = self._rounded(values, master.index_or(index), master.step, torch.empty_like(p))
-        if p.is_cpu and is_plain(p) and np.array_equal(_bits(given), _bits(p)):
+        if p.is_cpu and is_plain(p) and _are_equal(given, p):
             return values
         return torch.where(given == p, values, p.detach())
 
@@ -58,6 +60,9 @@ class Weights:
         return self.rounder(self.weight, x, (step, index, "weight"), out)
 
 
-def _bits(x: Tensor) -> Any:
-    """NumPy compares these several times faster than torch does."""
-    return x.detach().view(signed_dtype(x.itemsize)).numpy()
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    """NumPy compares large ones several times faster than torch does."""
+    if a.numel() < _LARGE:
+        return torch.equal(a, b)
+    bits = signed_dtype(a.itemsize)
+    return bool((a.view(bits).numpy() == b.view(bits).numpy()).all())

@@ -11,7 +11,8 @@ Result = TypeVar("Result")
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+    dtype = x.dtype
+    return dtype if dtype is torch.float32 else torch.promote_types(dtype, torch.float32)
 
 
 class Substitution:

@@ -82,7 +82,7 @@ def _open(
             return None  # another of its wrappers has opened this call
         frame = outer.inside(module, assignment)
     frame.opener, frame.in_hooks = opener, not opener
-    frame.listen()
+    frame.listen(attachment)
     if assignment is not None and assignment.is_root:
         with_side_effects(setattr, assignment.rules, "judged", True)
     return frame

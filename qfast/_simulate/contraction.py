@@ -3,6 +3,7 @@
 from __future__ import annotations  # the compiler cannot evaluate those of inner functions
 
 import math
+from typing import Any
 
 from torch import Tensor
 
@@ -16,6 +17,9 @@ class Contraction(Geometry):
     def __init__(self, labels: list[Labels]) -> None:
         """Those of a, b and c."""
         self.labels = labels
+
+    def description(self) -> tuple[Any, ...]:
+        return (tuple([tuple(each) for each in self.labels]),)
 
     def dims(self, operand: int, made: int) -> Dims:
         own, other, result = (

@@ -1,6 +1,7 @@
 """Convolutions as products. a is a batch of inputs, and b the weight."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ class Convolution(Geometry):
     ) -> None:
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.transposed, self.output_padding, self.groups = transposed, output_padding, groups
+
+    def description(self) -> tuple[Any, ...]:
+        ones = (1,) * len(self.stride)
+        return ones, ones, ones, self.transposed, ones, 1
 
     def native(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Through the functions that autocast knows."""

@@ -15,7 +15,7 @@ from .._torch import (
     own_parameters,
     with_side_effects,
 )
-from .attachment import assignment_of, attachment_of
+from .attachment import Attachment, attachment_of
 from .held import hold_all
 from .origins import Held, Origin, origin_of
 from .rules import Assignment, label
@@ -45,7 +45,7 @@ class Frame:
             self.listener_name = outer.listener_name
         self.opener = ""  # the kind of wrapper that made this frame
         self.in_hooks = False
-        self.in_parametrization: bool = isinstance(module, ParametrizationList) or (
+        self.in_parametrization: bool = type(module) is ParametrizationList or (
             outer is not None and outer.in_parametrization
         )
         self.projection: Tensor | None = None  # its last weight, inside multi-head attention
@@ -56,9 +56,8 @@ class Frame:
         """Calls `function`, with its operators intercepted as this module's."""
         return self._runner(self, function, *args, **kwargs)
 
-    def listen(self) -> None:
+    def listen(self, attachment: Attachment | None) -> None:
         """Takes the module's own listener. Without one it is heard as part of its caller."""
-        attachment = attachment_of(self.module)
         if attachment is not None and attachment.listener is not None:
             self.listener, self.listener_name = attachment.listener, attachment.listener_name
 
@@ -105,7 +104,8 @@ class Frame:
 
 
 def _own(module: Module, parameter: Tensor) -> tuple[Assignment, str] | None:
-    attachment, assignment = attachment_of(module), assignment_of(module)
+    attachment = attachment_of(module)
+    assignment = None if attachment is None else attachment.current()
     if attachment is None or assignment is None:
         return None
     for name, each in own_parameters(module).items():

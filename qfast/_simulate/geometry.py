@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._torch import evaluated_while_tracing
 from .operands import Dims
 
 # The three tensors of c = a b. Each product makes one of them, or its gradient, from the other two.
@@ -42,6 +44,14 @@ class Geometry(ABC):
     @abstractmethod
     def add_bias(self, y: Tensor, bias: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def description(self) -> tuple[Any, ...]:
+        """Arguments for its class, in plain values, that give the same `dims` once unsplit."""
+
+    def summed_axes(self) -> tuple[tuple[int, ...], ...]:
+        """Of both operands, in the forward pass and then in each gradient's."""
+        return _summed_axes(type(self), self.description())
+
     def keeps_blocks(self, operand: int, made: int) -> bool:
         """Whether an operand's summed dimensions are all that `lower` lays along the sum."""
         return True
@@ -49,3 +59,14 @@ class Geometry(ABC):
     def gradient(self, made: int, tensors: list[Tensor]) -> Tensor:
         lowered = self.lower(made, tensors)
         return lowered.finish(lowered.left @ lowered.right)
+
+
+@evaluated_while_tracing
+def _summed_axes(kind: Any, description: tuple[Any, ...]) -> tuple[tuple[int, ...], ...]:
+    return _derived_once(kind, description)
+
+
+@lru_cache(maxsize=256)
+def _derived_once(kind: Any, description: tuple[Any, ...]) -> tuple[tuple[int, ...], ...]:
+    geometry = kind(*description)
+    return tuple(geometry.dims(i, made).unsplit() for made in (C, A, B) for i in others(made))

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
-from .._torch import is_plain, own_buffers, own_parameters, transforms_active
+from .._torch import is_plain, own_buffers, own_parameters, sharing_memory, transforms_active
 from .attachment import attachment_of
 from .origins import (
     ACTIVATION,
@@ -26,6 +26,8 @@ _LONGEST_HISTORY = 64
 
 
 def plain_attributes(module: Module) -> tuple[str, ...]:
+    if Tensor not in map(type, vars(module).values()):  # the usual case, and quicker to see
+        return ()
     return tuple([name for name, value in vars(module).items() if type(value) is Tensor])
 
 
@@ -72,11 +74,9 @@ def _add_derived(held: Held, modules: list[Module], unknown: list[Tensor]) -> No
     unknown = [x for x in unknown if is_plain(x)]
     if not unknown:
         return
-    parameters = [p for module in modules for p in own_parameters(module).values()]
-    by_memory = {p.untyped_storage().data_ptr(): p for p in parameters if is_plain(p)}
+    parameters = [p for m in modules for p in own_parameters(m).values() if type(p) is Parameter]
     for x in unknown:
-        address = x.untyped_storage().data_ptr()
-        sources = [by_memory[address]] if address and address in by_memory else _leaves(x)
+        sources = sharing_memory(x, parameters)[:1] or _leaves(x)
         if sources:
             held[x] = Origin(SELECTED, tuple(sources))
 

@@ -70,6 +70,8 @@ class Interceptor(TracedMode):
                 return func(*args, **kwargs)
             if name == _CHECKPOINT:
                 return func(partial(run_in, frame, args[0]), *args[1:], **kwargs)
+        elif frame.assignment is not None and name in frame.assignment.passed_over:
+            key = ""
         if key:
             result = handle(key, Site(frame, name, func, args, kwargs), is_product)
         else:
@@ -82,11 +84,14 @@ def _follow(
     frame: Frame, name: str, is_product: bool, func: Any, args: Any, kwargs: Any, result: Any
 ) -> None:
     """Gives the tensors that a call has made or written to their origin."""
-    made = origins.tensors_in([result])
+    made = [result] if type(result) is torch.Tensor else origins.tensors_in([result])
     if not made and name != "__setitem__":
         return
     held, inputs = frame.held(), origins.inputs_of(name, args, kwargs)
     known = [origins.origin_of(x, held) for x in inputs]
+    writes = origins.is_in_place(name) or kwargs.get("out") is not None
+    if len(known) == 1 and known[0] is origins.OF_ACTIVATION and not writes:
+        return  # the commonest case
     origin = origins.combined(name, is_product, inputs, known)
     if origin.kind < origins.SELECTED:
         for i, each in enumerate(known):
@@ -96,7 +101,7 @@ def _follow(
                     frame.listener.mixed(frame, inputs[i])
     elif frame.listener is not None:
         frame.listener.derived(made, func, args, kwargs)
-    if origins.is_in_place(name) or kwargs.get("out") is not None:
+    if writes:
         for x in origins.tensors_in([kwargs.get("out")]) or origins.tensors_in(args[:1]):
             origins.mark_written(x, origin, held)
     if origin.kind != origins.ACTIVATION:

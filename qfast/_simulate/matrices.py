@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from .._torch import ragged_dim
 from . import experts, jagged
-from .attachment import assignment_of
+from .attachment import assignment_of, attachment_of
 from .contraction import (
+    Contraction,
     Labels,
     contraction,
     einsum_labels,
@@ -70,10 +71,10 @@ def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None
     )
     if layer is not None:
         site.frame = site.frame.inside(layer, assignment_of(layer) or site.frame.assignment)
-        site.frame.listen()
-    x = input.values() if jagged.has_dense_rows(input) else input
-    roles = site.layer_roles(input, weight)
-    y = _pair(site, functional.linear, x, weight, linear_labels(x, weight), bias, roles, False)
+        site.frame.listen(attachment_of(layer))
+    x = input.values() if input.is_nested and jagged.has_dense_rows(input) else input
+    geometry, roles = Contraction(linear_labels(x, weight)), site.layer_roles(input, weight)
+    y = site.product("linear", geometry, functional.linear, x, weight, bias, roles)
     return y if y is None or x is input else jagged.from_values(y, input)
 
 

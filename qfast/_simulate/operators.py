@@ -31,12 +31,14 @@ _ALIASES = {
 
 def handle(key: str, site: Site, is_product: bool) -> Any:
     """Makes the call. A product is always accounted for, as covered or as left out."""
-    args, kwargs = list(site.args), {_ALIASES.get(k, k): v for k, v in site.kwargs.items()}
+    args, kwargs = site.args, site.kwargs
+    kwargs = {_ALIASES.get(k, k): v for k, v in kwargs.items()} if kwargs else {}
     out = kwargs.pop("out", None)
     if is_product and key != OPAQUE:
-        dtypes = [x for x in [*args, kwargs.pop("out_dtype", None)] if isinstance(x, torch.dtype)]
-        args = [x for x in args if not isinstance(x, torch.dtype)]
-        if dtypes and any([x.dtype != dtypes[0] for x in tensors_in(args[:1])]):  # noqa: C419
+        dtype = kwargs.pop("out_dtype", None)
+        if args and isinstance(args[-1], torch.dtype):
+            args, dtype = args[:-1], args[-1]
+        if dtype is not None and tensors_in([*args, *kwargs.values()])[0].dtype != dtype:
             return site.unsupported("its result has a dtype of its own, from out_dtype=")
     y = HANDLERS[key](site, *args, **kwargs)
     if y is None:

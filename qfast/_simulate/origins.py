@@ -49,12 +49,18 @@ OF_ACTIVATION, OF_CONSTANT, OF_BUFFER = Origin(ACTIVATION), Origin(CONSTANT), Or
 Held = dict[Tensor | int, Origin]
 
 
+def is_parameter(x: Tensor) -> bool:
+    """`isinstance` alone would run Python for each tensor that is none."""
+    return type(x) is Parameter or (type(x) is not Tensor and isinstance(x, Parameter))
+
+
 def key_of(x: Tensor) -> Tensor | int:
     return traced_tensor(x)[0] if is_dynamo_compiling() else x
 
 
 def origin_of(x: Tensor, held: Held) -> Origin:
-    if is_dynamo_compiling():
+    traced = is_dynamo_compiling()
+    if traced:
         key = key_of(x)
         if key in held:
             return held[key]
@@ -62,11 +68,11 @@ def origin_of(x: Tensor, held: Held) -> Origin:
     mark = getattr(x, _MARK, None)
     if isinstance(mark, Origin):
         # An activation may have been written to the tensor that this is a view of.
-        written = not is_dynamo_compiling() and getattr(base_of(x), _MARK, None) is OF_ACTIVATION
+        written = not traced and getattr(base_of(x), _MARK, None) is OF_ACTIVATION
         return OF_ACTIVATION if written else mark
-    if not is_dynamo_compiling() and x in held:
+    if not traced and held and x in held:
         return held[x]
-    return Origin(WEIGHT, (x,)) if isinstance(x, Parameter) else OF_ACTIVATION
+    return Origin(WEIGHT, (x,)) if is_parameter(x) else OF_ACTIVATION
 
 
 def mark(x: Tensor, origin: Origin, held: Held) -> None:
@@ -111,6 +117,8 @@ def inputs_of(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 def combined(name: str, is_product: bool, inputs: list[Tensor], origins: list[Origin]) -> Origin:
     """The origin of a call's result."""
+    if is_product and origins and origins[0] is OF_ACTIVATION and inputs[0].is_floating_point():
+        return OF_ACTIVATION
     weights = [i for i in range(len(inputs)) if origins[i].kind >= SELECTED]
     if not weights:
         if origins and origins[0].kind == TERMS and name in _REARRANGING:

@@ -96,6 +96,13 @@ class Policy:
     def _casts(self) -> list[Cast]:
         return [getattr(self, role) for role in ROLES if getattr(self, role) is not None]
 
+    def _rounds_product(self, roles: tuple[str, str], has_bias: bool) -> bool:
+        """Whether it changes anything in a product whose operands have these roles."""
+        used = [self.output, self.grad_output, self.accumulator, self.bias if has_bias else None]
+        used += [self.input, self.grad_input] if "input" in roles else []
+        used += [self.weight, self.grad_weight] if "weight" in roles else []
+        return any([each is not None for each in used])  # noqa: C419
+
     def _has_tensor_scale(self) -> bool:
         return any([has_tensor_scale(cast) for cast in self._casts()])  # noqa: C419
 

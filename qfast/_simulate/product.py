@@ -44,10 +44,9 @@ class Product(NamedTuple):
         """Whether torch's own backward pass will do, once the gradient is rounded."""
         if self.policy is UNSIMULATED:
             return True
-        if is_reduced(self.geometry.kernel, a):
-            return False
         untouched = self.cast(A) is None and self.cast(B) is None and not self.policy.hadamard
-        return untouched and self.policy.accumulator is None and self._shares_gradient()
+        plain = untouched and self.policy.accumulator is None and self._shares_gradient()
+        return plain and not is_reduced(self.geometry.kernel, a)
 
     def rotates(self, made: int) -> bool:
         return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"

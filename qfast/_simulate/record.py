@@ -4,6 +4,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from .._torch import evaluated_while_tracing, with_side_effects
 
 # The kinds of fact. ALONE is a call from outside the model's forward. The last two are about the
@@ -20,7 +22,10 @@ class Record:
 
     def add(self, kind: str, *fields: Any) -> None:
         """`fields` are strings, numbers, and tuples of them."""
-        with_side_effects(setattr, self, _name(kind, *fields), True)
+        if is_dynamo_compiling():
+            with_side_effects(setattr, self, _name(kind, *fields), True)
+        else:
+            setattr(self, _identifier((kind, *fields)), True)
 
     def facts(self, kind: str) -> list[tuple[Any, ...]]:
         """In the order of their first coming."""

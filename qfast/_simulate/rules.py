@@ -90,6 +90,8 @@ class Assignment:
         self.is_root = False  # of the model that was given to `simulate`
         self.is_removed = False  # taken out alone, from a model that is still simulated
         self.record = Record()
+        # Functions that are no products and are recorded as left out, so need not be looked at.
+        self.passed_over: set[str] = set()
 
 
 def is_opaque(module: Module, rule: Rule | None) -> bool:

@@ -211,23 +211,19 @@ class Site:
             advice = "Write it without that Function, or give its module the policy None"
             reason = "its backward pass is that of a custom autograd.Function"
             self._leave_out(op, reason, (), advice)
-        axes = tuple(
-            [
-                product.geometry.dims(i, made).unsplit()
-                for made in ((C,) if forward_only else (C, A, B))
-                for i in range(3)
-                if i != made
-            ]
-        )
-        used = [*roles, "output", "grad_output", f"grad_{roles[A]}", f"grad_{roles[B]}"]
-        used += ["accumulator"] if bias is None else ["accumulator", "bias"]
-        rounds = any([getattr(policy, role) is not None for role in used])  # noqa: C419
+        axes = product.geometry.summed_axes()[: 2 if forward_only else None]
+        rounds = policy._rounds_product(roles, bias is not None)
         facts = (roles, names, axes, bias is not None, dtype_name(result_dtype(a)))
         self._note_covered(Sighting(op, self.function, "", *facts), rounds)
 
     def result(self, op: str, compute: Callable[[], Any]) -> Any:
         """An operator that is not a product. Of several results, the first is the one to round."""
         policy, results = self.policy_for(op), compute()
+        assignment = self.frame.assignment
+        if policy is None and assignment is not None and not torch.compiler.is_compiling():
+            if not self._makes_a_weight():
+                assignment.passed_over.add(self.function)
+            return results
         first = results[0] if isinstance(results, tuple) else results
         if policy is None or not (isinstance(first, Tensor) and first.is_floating_point()):
             return results
