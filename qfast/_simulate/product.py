@@ -129,8 +129,12 @@ class _Rounded(torch.autograd.Function):
     @staticmethod
     def forward(a: Tensor, b: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         y = product.forward(a, b, bias)
+        if torch.compiler.is_compiling():
+            # torch 2.11 gives zero gradients if the last step was one that changed nothing, as
+            # `contiguous` may be.
+            return y.clone()
         # Autograd lets nobody write to a view made in here, and an in-place ReLU may follow.
-        return y if torch.compiler.is_compiling() else y.detach()
+        return y.detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
