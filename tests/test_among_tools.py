@@ -285,6 +285,23 @@ def test_a_part_may_be_taken_out_of_a_simulation_and_given_its_own():
             assert_same_bits(model(X), by_hand((*SOME[:2], "e2m1")))
 
 
+def test_a_restored_copy_that_is_put_in_gets_its_pattern():
+    model = Network()
+    with simulate(model, policies_for(SOME), strict=True):
+        twin = copy.deepcopy(model.mixer)
+        qfast.remove_simulation(twin)
+        model.mixer = twin
+        assert_same_bits(model(X), by_hand(SOME))
+
+
+def test_a_pickle_from_a_later_version_is_refused(monkeypatch):
+    with simulate(model := Network(), POLICY), monkeypatch.context() as patch:
+        patch.setattr("qfast._simulate.attachment._VERSION", 3)
+        later = pickle.dumps(model)
+    with pytest.raises(ValueError, match=r"version 3.* Upgrade qfast"):
+        pickle.loads(later)
+
+
 def test_a_pickled_part_does_not_hold_the_whole():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(300, 300))
     with simulate(model, POLICY):

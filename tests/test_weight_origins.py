@@ -3,6 +3,7 @@
 import gc
 import io
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -135,12 +136,15 @@ def test_a_weight_made_by_a_hook():
 
 
 @pytest.mark.parametrize("form", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
-def test_a_hook_or_a_parametrization_makes_its_weight_exactly(form):
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_hook_or_a_parametrization_makes_its_weight_exactly(wrapped, form):
     results = []
     for policy in (POLICY, None):
         torch.manual_seed(0)
         model = nn.Sequential(form(nn.Linear(6, 6, bias=False, dtype=torch.float64)))
         with simulate(model, {"*": policy}, strict=True) as simulation:
+            if wrapped:
+                model[0].forward = partial(nn.Linear.forward, model[0])
             results += [model(X), model.eval()[0].weight]
         assert simulation.coverage().unrounded == ()
     assert_same_bits(results[1], results[3])

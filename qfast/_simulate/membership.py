@@ -11,9 +11,6 @@ from .listener import Listener
 from .rules import Assignment, Rule, Rules, is_opaque, label
 from .scope import attached, lock
 
-# Those that were taken out alone, from a model that is still simulated.
-_removed: "weakref.WeakSet[Module]" = weakref.WeakSet()
-
 
 def enrol(module: Module, assignment: Assignment) -> None:
     with lock:
@@ -35,7 +32,7 @@ def adopt(module: Module, parent: Assignment, name: str) -> None:
             return
         if checkpointing.is_replaying():
             return
-        if module in _removed:
+        if any(removed() is module for removed in rules.removed):
             assignment = Assignment(rules, Rule("", None), name)
             assignment.is_removed = True
         elif own is None:
@@ -49,21 +46,19 @@ def adopt(module: Module, parent: Assignment, name: str) -> None:
 Rules.adopt = adopt
 
 
-def dismiss(module: Module, for_good: bool = False) -> None:
-    """`for_good` keeps a simulation of the model around it from taking it in again."""
+def dismiss(module: Module) -> None:
+    """If the model around it stays simulated, it counts there as having the policy None."""
     with lock:
+        if (own := assignment_of(module)) is not None:
+            own.rules.removed.append(weakref.ref(module))
         if attachment_of(module) is not None:
             _assign(module, None)
-        if for_good:
-            _removed.add(module)
 
 
 def _assign(module: Module, assignment: Assignment | None) -> None:
     with attached(module) as attachment:
         checkpointing.note_change(module, attachment.assignment)
         attachment.assignment = assignment
-        if assignment is not None and not assignment.is_removed:
-            _removed.discard(module)
 
 
 def listen(model: Module, listener: Listener, borrows: bool = False) -> Callable[[], None]:

@@ -58,10 +58,11 @@ class Rules:
         self.warned = False  # whether a strict run has looked for unrounded weights
         self.token = uuid.uuid4().hex  # the same in a copy
         self.members: list[tuple[weakref.ref[Module], Assignment]] = []
+        self.removed: list[weakref.ref[Module]] = []  # taken out alone, and to stay out
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of one module must not take the whole model with it."""
-        return vars(self) | {"members": []}
+        return vars(self) | {"members": [], "removed": []}
 
     def for_newcomer(self, name: str, inherited: Rule | None) -> Rule | None:
         """The rule of a module that was added under one whose rule is `inherited`."""

@@ -16,6 +16,7 @@ from functools import cache, partial, update_wrapper, wraps
 from types import FunctionType, MethodType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from .. import _torch
@@ -165,11 +166,13 @@ def _call(module: Module, attachment: Attachment, /, *args: Any, **kwargs: Any) 
         is_wrapped = forward.func is _scoped and forward.args[1] is attachment
     else:
         is_wrapped = _is_method(forward)
+    has_hooks = _torch.has_forward_hooks(module)
+    if has_hooks and not is_wrapped and attachment.is_in_use() and not is_dynamo_compiling():
+        # Only a wrapper between the hooks and the forward can tell their operators apart.
+        vars(module)["forward"], is_wrapped = Scope(module, attachment, forward), True
     if not is_wrapped:
         return enter(module, attachment, "call", call, args, kwargs)
-    if _torch.has_forward_hooks(module):
-        return run_hooks(module, attachment, call, args, kwargs)
-    return call(*args, **kwargs)
+    return run_hooks(module, attachment, call, args, kwargs) if has_hooks else call(*args, **kwargs)
 
 
 # Copies
@@ -229,6 +232,7 @@ def _from_version_1(state: dict[str, Any]) -> tuple[Any, ...]:
     if state["simulated"]:
         rule = Rule("", state["policy"]) if state["matched"] else None
         attachment.assignment = Assignment(Rules([], state["strict"]), rule, state["name"])
+        attachment.assignment.is_root = not state["name"]
         for sighting in state["sightings"]:
             attachment.assignment.record.add(OPERATOR, *sighting)
     return state["module"], attachment, state["shadowed"]

@@ -120,6 +120,5 @@ def simulate(model: Module, policies: Policies, *, strict: bool = False) -> Simu
 
 def remove_simulation(model: Module) -> None:
     """Restore a model whose `Simulation` is not at hand, such as a copy or one that was loaded."""
-    root = assignment_of(model)
     for module in model.modules():
-        dismiss(module, for_good=root is not None and not root.is_root)
+        dismiss(module)

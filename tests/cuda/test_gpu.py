@@ -79,3 +79,20 @@ def test_a_bad_scale_on_the_device_gives_nan():
     zero_point = torch.tensor([0, 0, 0, 0, 300], device="cuda")
     got = qfast.quantize(torch.ones(5, device="cuda"), "uint8", scale=scale, zero_point=zero_point)
     assert got.isnan().tolist() == [False, True, True, True, True]
+
+
+def test_a_simulated_convolution_does_not_use_tf32():
+    """Its result for the identity is its weight, which TF32 does not hold."""
+    layer = torch.nn.Conv2d(64, 64, 1, bias=False).cuda()
+    with qfast.simulate(layer, qfast.Policy(weight="nvfp4")):
+        y = layer(torch.eye(64, device="cuda").view(1, 64, 8, 8))
+    assert_same_bits(
+        y.view(64, 64).cpu() + 0, qfast.quantize(layer.weight.view(64, 64).cpu(), "nvfp4") + 0
+    )
+
+
+def test_a_table_survives_reduce_overhead():
+    fmt, x = qfast.Table([-1.5, -0.25, 0.125, 2]), normal(64, 300)
+    compiled = torch.compile(lambda x: qfast.quantize(2 * x, fmt), mode="reduce-overhead")
+    for _ in range(4):
+        assert_same_bits(compiled(x.cuda()).cpu(), qfast.quantize(2 * x, fmt))
