@@ -170,7 +170,7 @@ class Packed:
 
     def _check_tensor_scale(self) -> None:
         fmt, scale = self.format, self.tensor_scale
-        if not isinstance(fmt, Scaled) or scale is None or scale.is_meta:
+        if not isinstance(fmt, Scaled) or scale is None or scale.is_meta or 0 in self.shape:
             return
         # By its bits, since it may be subnormal where the processor takes that for zero.
         bits = int(scale.view(signed_dtype(scale.itemsize)))

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qfast
-from qfast import _affine, _backends, _eager, _quantize
+from qfast import _affine, _backends, _quantize, _torch
 from qfast._dtypes import FLOAT32, FLOAT64
 from qfast._portable import arithmetic, boxes
 
@@ -84,7 +84,7 @@ class DtypesOnMeta(TorchDispatchMode):
 )
 def test_a_device_needs_no_float64_and_is_never_read(fmt, given, monkeypatch):
     """Meta tensors stand in for the device. They have no values, so any read would raise."""
-    monkeypatch.setattr(_eager, "_OTHER_KEYS", _eager._OTHER_KEYS & ~_eager._bits("Meta"))
+    monkeypatch.setattr(_torch, "_OTHER_KEYS", _torch._OTHER_KEYS & ~_torch._key_bits("Meta"))
     monkeypatch.setattr(_quantize, "unobserved", lambda: True)
     x = torch.empty(3, 32, dtype=torch.bfloat16, device="meta")
     options = [{"scale": 0.5, "zero_point": 3}, {"scale": x[0], "zero_point": x[0].int()}]
