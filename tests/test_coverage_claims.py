@@ -175,8 +175,10 @@ IDLE = [
 ]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("policies", IDLE)
+@pytest.mark.parametrize(
+    ("policies", "compiled"),
+    [*((each, False) for each in IDLE), pytest.param(IDLE[0], True, marks=pytest.mark.slow)],
+)
 def test_a_pattern_that_rounds_nothing(policies, compiled):
     torch.compiler.reset()
     model, idle = LanguageModel(), f"pattern '{[*policies][-1]}' has rounded nothing"

@@ -11,6 +11,7 @@ from .helpers import ROOT
 @pytest.mark.skipif(
     sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo"
 )
+@pytest.mark.slow
 def test_ddp_fsdp2_and_dtensor_in_two_processes(tmp_path):
     ranks = [
         subprocess.Popen(

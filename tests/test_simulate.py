@@ -123,6 +123,7 @@ def test_autocast_takes_the_rounded_operands():
 
 
 @pytest.mark.parametrize("reentrant", [None, False])
+@pytest.mark.slow
 def test_the_compiler_keeps_every_rounding(reentrant):
     torch.compiler.reset()
     model = LanguageModel(reentrant)

@@ -85,6 +85,7 @@ def test_tensors():
     assert mask.tolist() == [[True, True, False], [True, True, True]]
 
 
+@pytest.mark.slow
 def test_the_cuda_names_that_can_be_read_without_a_gpu(tmp_path):
     stubs = (ROOT / _torch.library_path()).parent / "_C/__init__.pyi"
     assert "def _cuda_getCurrentRawStream(device: _int)" in stubs.read_text("utf-8")
