@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import backends, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -107,8 +108,18 @@ def test_no_simulated_product_has_reduced_precision(policy):
 def test_the_settings_are_restored_after_threads_and_errors():
     layer, before = nn.Linear(64, 64), settings()
 
+    class Products(TorchFunctionMode):
+        """Not a dispatch mode: in torch 2.10, threads that enter those turn the compiler off."""
+
+        def __init__(self):
+            self.seen = []
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.seen += [settings()] if func is nn.functional.linear else []
+            return func(*args, **(kwargs or {}))
+
     def run(size):
-        with Operators(settings_of_products) as products:
+        with Products() as products:
             try:
                 layer(normal(64, size))
             except RuntimeError:
