@@ -85,7 +85,7 @@ def matmul(site: Site, *args: Any, **kwargs: Any) -> Tensor | None:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.ndim and b.ndim):
         return None
     roles = site.roles(a, b)
-    if (a.is_nested or b.is_nested) and jagged.is_jagged(a):
+    if a.is_nested and jagged.is_jagged(a):
         return _jagged_matmul(site, a, b, roles)
     return _matmul(site, a, b, roles)
 

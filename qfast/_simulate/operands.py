@@ -8,6 +8,7 @@ from torch import Tensor
 from qref._formats import TWO_LEVEL_RULES, Scaled
 
 from .._cast import Cast
+from .._clipping import call
 from .._gradients import round_gradient
 
 Axes = tuple[int, ...]
@@ -76,5 +77,5 @@ def round_operand(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = 
     if cast is None:
         return x
     arranged = arrange(cast, x, dims)
-    rounding = round_gradient if is_gradient else Cast.__call__
+    rounding = round_gradient if is_gradient else call
     return arranged.restore(rounding(arranged.cast, arranged.tensor), x)

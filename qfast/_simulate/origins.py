@@ -76,7 +76,7 @@ def origin_of(x: Tensor, held: Held) -> Origin:
 
 
 def mark(x: Tensor, origin: Origin, held: Held) -> None:
-    if isinstance(x, Parameter):
+    if is_parameter(x):
         return
     if is_dynamo_compiling():
         key, takes_attributes = traced_tensor(x)
