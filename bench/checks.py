@@ -11,11 +11,11 @@ import qfast
 import qref
 from qfast._randomness import key_tensor
 from qfast.conformance.reference import same_bits
-from qref._accumulate import accumulate
-from qref._exact import exact
+from qref._core.exact import exact
 from qref._formats import STOCHASTIC_MODES
-from qref._philox import seeded_draws
-from qref._round import Draw
+from qref._matrix.accumulate import accumulate
+from qref._rounding.modes import Draw
+from qref._rounding.philox import seeded_draws
 
 from .calls import SEED, Agreement
 

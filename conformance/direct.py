@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 import qref
-from qref._blocks import round_blocks
-from qref._exact import exact
-from qref._request import Request
-from qref._working import Working
+from qref._core.exact import exact
+from qref._operations.blocks import round_blocks
+from qref._rounding.precision import Working
+from qref._rounding.request import Request
 
 from .cases import Floats
 from .suite import Question

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from qref import Format
-from qref._neighbours import Neighbours, neighbours
+from qref._rounding.neighbours import Neighbours, neighbours
 
 
 class Gap(NamedTuple):

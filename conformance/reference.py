@@ -14,11 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from qref import Format
-from qref._exact import Exact, exact
+from qref._core.exact import Exact, exact
 from qref._formats import power_of_two
-from qref._overflow import apply_overflow
-from qref._round import Draw, chances, round_unbounded, takes_hi
-from qref._store import store
+from qref._rounding.modes import Draw, chances, round_unbounded, takes_hi
+from qref._rounding.overflow import apply_overflow
+from qref._rounding.store import store
 
 from .cases import Floats
 from .gaps import gap_at, two_steps_past

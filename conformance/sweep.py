@@ -5,8 +5,8 @@ from functools import partial
 from itertools import product
 
 from qref import Fixed, Float, Format, Posit, Scaled
+from qref._families.floating import SPECIALS
 from qref._formats import RULES
-from qref._formats.floating import SPECIALS
 
 from .cases import generator_for
 

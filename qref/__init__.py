@@ -1,8 +1,5 @@
 """The definition of every format and rounding, in exact arithmetic."""
 
-from ._arithmetic import add, div, dot, fma, mul, sub
-from ._decode import decode
-from ._encode import encode
 from ._formats import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
@@ -18,9 +15,12 @@ from ._formats import (
     get_format,
     tensor_core,
 )
-from ._irrational import exp, log, sqrt, tanh
-from ._matmul import matmul
-from ._quantize import quantize
+from ._matrix.matmul import matmul
+from ._operations.arithmetic import add, div, dot, fma, mul, sub
+from ._operations.decode import decode
+from ._operations.encode import encode
+from ._operations.irrational import exp, log, sqrt, tanh
+from ._operations.quantize import quantize
 
 __all__ = [
     "OVERFLOW_RULES",

@@ -21,8 +21,8 @@ from qfast.conformance.run import Run
 from qfast.conformance.selection import Selection
 from qfast.conformance.subjects import backend_subject
 from qfast.conformance.suite import Suite
-from qref import _scale_rules
 from qref._formats import names, overflow_rules
+from qref._scale_rules import rules as _scale_rules
 
 from .helpers import assert_same_bits
 
@@ -160,11 +160,11 @@ def test_a_wrong_name_fails(monkeypatch):
     pytest.importorskip("ml_dtypes")
     wrong = qref.Float(4, 3, bias=10, specials="fnuz")
     monkeypatch.setitem(names._NAMED, "float8_e4m3b11fnuz", wrong)
-    qref._formats.text._parse.cache_clear()
+    qref._core.text._parse.cache_clear()
     try:
         assert main(["conformance", "--format", "float8_e4m3b11fnuz", "--oracle", "ml_dtypes"]) == 1
     finally:
-        qref._formats.text._parse.cache_clear()
+        qref._core.text._parse.cache_clear()
 
 
 @pytest.mark.parametrize("spec", ["e2m1", "e8m0", "uint2", "fixed(53,-971)", "posit(5,3)"])

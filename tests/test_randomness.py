@@ -4,7 +4,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qfast
 import qref
-from qref._philox import philox
+from qref._rounding.philox import philox
 
 from .helpers import STOCHASTIC, assert_same_bits, normal, reference
 

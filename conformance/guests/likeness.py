@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from qref import ROUNDING_MODES, Fixed, Float, Format, Posit, Scaled, get_format
+from qref._families.floating import SPECIALS
 from qref._formats import RULES, STOCHASTIC_MODES, overflow_rules
-from qref._formats.floating import SPECIALS
 
 from ..reference import same_bits
 from .setting import Setting, Trial

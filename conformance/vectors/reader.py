@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from qref._formats.checks import quote
+from qref._core.checks import quote
 
 _LONGEST_LINE = 1 << 22  # a header can hold a large table
 

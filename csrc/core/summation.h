@@ -4,7 +4,7 @@
 //   vectors()            how many are in use
 //   load(k, a, b)        each element's k-th operands
 //   visit(k, step)       calls step(i, a, b) with those of each vector, or returns false
-//   draw(d)              takes the random bits of rounding d, as qref/_accumulate.py numbers them
+//   draw(d)              takes the random bits of rounding d, as qref/_matrix/accumulate.py numbers them
 //   round(x, r)          `round_lanes`, in place, with those bits
 //   stand_in(x, low, r)  likewise
 #pragma once

@@ -1,10 +1,13 @@
 """Format descriptions: parameters, limits, names and options. Nothing here rounds a number."""
 
+from .._core.checks import check_choice, check_int
+from .._core.format import MAX_LISTED_BITS, Format, power_of_two
+from .._core.text import get_format
+from .._families.fixed import Fixed
+from .._families.floating import Float
+from .._families.posit import Posit
+from .._families.table import Table
 from .accumulators import Accumulator, TensorCore
-from .base import MAX_LISTED_BITS, Format, power_of_two
-from .checks import check_choice, check_int
-from .fixed import Fixed
-from .floating import Float
 from .names import display_name, format_names, short_name
 from .options import (
     OVERFLOW_RULES,
@@ -19,11 +22,8 @@ from .options import (
     check_unscaled,
     overflow_rules,
 )
-from .posit import Posit
 from .scaled import POWER_OF_TWO_RULES, RULES, TWO_LEVEL_RULES, Scaled
-from .table import Table
 from .tensor_cores import GPUS, Summing, check_summing, tensor_core, with_inputs
-from .text import get_format
 
 # Pickles name the public module, so that the files of this package can move.
 for _family in (Format, Float, Fixed, Posit, Table, Scaled, Accumulator, TensorCore):

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from .base import Format
-from .checks import check_bool, check_choice, check_int, quote
-from .fixed import Fixed
-from .floating import Float
+from .._core.checks import check_bool, check_choice, check_int, quote
+from .._core.format import Format
+from .._core.text import get_format
+from .._families.fixed import Fixed
+from .._families.floating import Float
+from .._families.posit import Posit
 from .names import display_name
 from .options import (
     ROUNDING_MODES,
@@ -15,8 +17,6 @@ from .options import (
     check_rounding,
     overflow_rules,
 )
-from .posit import Posit
-from .text import get_format
 
 # A sum can reach five times the period before it wraps, and must be a float64 then.
 _WIDEST_WRAPPING = 50

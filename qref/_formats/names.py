@@ -3,12 +3,12 @@
 import re
 from functools import cache
 
-from .base import Format
-from .fixed import Fixed
-from .floating import Float
-from .posit import Posit
+from .._core.format import Format
+from .._families.fixed import Fixed
+from .._families.floating import Float
+from .._families.posit import Posit
+from .._families.table import Table
 from .scaled import Scaled
-from .table import Table
 
 _OCP: dict[str, Format] = {
     "e4m3": Float(4, 3, specials="fn"),

@@ -1,12 +1,12 @@
 """The names of the rounding options, and which of them a format takes."""
 
-from .base import Format
-from .checks import check_choice, check_int
-from .fixed import Fixed
+from .._core.checks import check_choice, check_int
+from .._core.format import Format
+from .._families.fixed import Fixed
+from .._families.posit import Posit
+from .._families.table import Table
 from .names import short_name
-from .posit import Posit
 from .scaled import Scaled
-from .table import Table
 
 STOCHASTIC_MODES = ("stochastic", "stochastic_b", "stochastic_c")
 ROUNDING_MODES = (

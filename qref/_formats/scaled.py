@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from .base import Format
-from .checks import check_choice, check_int, quote
-from .fixed import Fixed
-from .floating import Float
-from .table import Table
+from .._core.checks import check_choice, check_int, quote
+from .._core.format import Format
+from .._families.fixed import Fixed
+from .._families.floating import Float
+from .._families.table import Table
 
 POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
 TWO_LEVEL_RULES = ("two_level", "two_level_torchao")
@@ -58,7 +58,7 @@ class Scaled(Format):
         scale: Format | str = "e8m0",
         rule: str = "floor",
     ) -> None:
-        from .text import get_format  # which knows this family
+        from .._core.text import get_format  # which knows this family
 
         vars(self).update(
             element=get_format(element),

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .._core.checks import check_choice
 from .accumulators import Accumulator, TensorCore, input_pair
-from .checks import check_choice
 from .names import display_name
 
 # For each kind of input: the products in a block, and the fraction bits that alignment keeps.

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from .base import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
-from .checks import check_bool, check_choice, check_int
+from .._core.checks import check_bool, check_choice, check_int
+from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
 
 SPECIALS = ("ieee", "fn", "none", "fnuz", "p3109")
 

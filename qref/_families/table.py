@@ -9,8 +9,8 @@ from itertools import islice, pairwise
 from numbers import Real
 from typing import Any, ClassVar
 
-from .base import Format
-from .checks import quote
+from .._core.checks import quote
+from .._core.format import Format
 
 MAX_VALUES = 1 << 16
 

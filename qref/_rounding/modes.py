@@ -4,9 +4,9 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from ._exact import Exact
-from ._formats import STOCHASTIC_MODES, Format
-from ._neighbours import neighbours
+from .._core.exact import Exact
+from .._formats import STOCHASTIC_MODES, Format
+from .neighbours import neighbours
 
 
 class Draw(NamedTuple):

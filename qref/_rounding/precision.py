@@ -2,10 +2,10 @@
 
 from fractions import Fraction
 
-from ._exact import Exact, finite, product, reciprocal
-from ._overflow import apply_overflow
-from ._round import Draw, round_unbounded
-from ._store import STORAGE
+from .._core.exact import Exact, finite, product, reciprocal
+from .modes import Draw, round_unbounded
+from .overflow import apply_overflow
+from .store import STORAGE
 
 
 class Working:

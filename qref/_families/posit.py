@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from .base import Format, power_of_two
-from .checks import check_int
+from .._core.checks import check_int
+from .._core.format import Format, power_of_two
 
 
 def posit_magnitude(code: int, width: int, es: int) -> Fraction:

@@ -1,7 +1,7 @@
 """Step 3 of rounding: what becomes of a rounded result that the format does not hold."""
 
-from ._exact import NAN, Exact, finite
-from ._formats import Fixed, Float, Format, Posit
+from .._core.exact import NAN, Exact, finite
+from .._formats import Fixed, Float, Format, Posit
 
 
 def apply_overflow(result: Exact, fmt: Format, rounding: str, overflow: str) -> Exact:

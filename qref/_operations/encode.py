@@ -5,10 +5,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ._exact import Exact
-from ._formats import Float, Format, Posit, Table, short_name
-from ._neighbours import neighbours
-from ._request import Options, Request
+from .._core.exact import Exact
+from .._formats import Float, Format, Posit, Table, short_name
+from .._rounding.neighbours import neighbours
+from .._rounding.request import Options, Request
 
 
 def encode(

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._blocks import round_blocks
-from ._element import round_affine
-from ._exact import Exact, exact
-from ._formats import Format, Scaled, check_axis, check_scaling
-from ._request import Request, as_array, is_array
-from ._round import Draw
-from ._store import STORAGE, store
-from ._working import Working
+from .._core.exact import Exact, exact
+from .._formats import Format, Scaled, check_axis, check_scaling
+from .._rounding.element import round_affine
+from .._rounding.modes import Draw
+from .._rounding.precision import Working
+from .._rounding.request import Request, as_array, is_array
+from .._rounding.store import STORAGE, store
+from .blocks import round_blocks
 
 
 def quantize(

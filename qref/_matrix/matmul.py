@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._accumulate import accumulate, accumulate_in_blocks
-from ._element import round_element
-from ._exact import Exact, exact
-from ._formats import (
+from .._core.exact import Exact, exact
+from .._formats import (
     STOCHASTIC_MODES,
     Float,
     Summing,
@@ -17,10 +15,12 @@ from ._formats import (
     display_name,
     with_inputs,
 )
-from ._philox import seeded_draws
-from ._request import as_array
-from ._round import Draw
-from ._store import STORAGE, store
+from .._rounding.element import round_element
+from .._rounding.modes import Draw
+from .._rounding.philox import seeded_draws
+from .._rounding.request import as_array
+from .._rounding.store import STORAGE, store
+from .accumulate import accumulate, accumulate_in_blocks
 
 
 def matmul(

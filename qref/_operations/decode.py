@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ._exact import NAN, Exact, finite, infinity
-from ._formats import Fixed, Float, Format, Table, check_int, check_unscaled, get_format
-from ._request import as_array, is_array
+from .._core.exact import NAN, Exact, finite, infinity
+from .._formats import Fixed, Float, Format, Table, check_int, check_unscaled, get_format
+from .._rounding.request import as_array, is_array
 
 
 def decode(codes: Any, fmt: Format | str) -> Any:

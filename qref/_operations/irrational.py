@@ -11,12 +11,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ._arithmetic import as_operands
-from ._exact import NAN, Exact, finite, infinity
-from ._formats import Format, Table, power_of_two
-from ._request import Options, Request
-from ._round import Draw, round_unbounded
-from ._table import round_to_table
+from .._core.exact import NAN, Exact, finite, infinity
+from .._formats import Format, Table, power_of_two
+from .._rounding.listed import round_to_table
+from .._rounding.modes import Draw, round_unbounded
+from .._rounding.request import Options, Request
+from .arithmetic import as_operands
 
 # Bounds on a result, from a working precision in bits.
 Enclosure = Callable[[int], tuple[Fraction, Fraction]]

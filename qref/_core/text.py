@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 
-from .base import Format
+from .._families.fixed import Fixed
+from .._families.floating import Float
+from .._families.posit import Posit
+from .._families.table import Table
+from .._formats.names import named_format
+from .._formats.scaled import Scaled
 from .checks import quote
-from .fixed import Fixed
-from .floating import Float
-from .names import named_format
-from .posit import Posit
-from .scaled import Scaled
-from .table import Table
+from .format import Format
 
 MAX_LENGTH = 1000
 MAX_TABLE_LENGTH = 4_000_000  # room for every value and threshold

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._element import round_element
-from ._exact import NAN, Exact, finite, product
-from ._formats import Scaled
-from ._round import Draw
-from ._scale_rules import block_scale
-from ._working import Working, at_most
+from .._core.exact import NAN, Exact, finite, product
+from .._formats import Scaled
+from .._rounding.element import round_element
+from .._rounding.modes import Draw
+from .._rounding.precision import Working, at_most
+from .._scale_rules.rules import block_scale
 
 _FAR = finite(Fraction(2**1023))
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from ._exact import Exact, finite, floor_log2, product
-from ._formats import Float, Scaled, power_of_two
-from ._overflow import apply_overflow
-from ._round import Draw, round_unbounded
-from ._store import store
-from ._working import Working, at_least, at_most
+from .._core.exact import Exact, finite, floor_log2, product
+from .._formats import Float, Scaled, power_of_two
+from .._rounding.modes import Draw, round_unbounded
+from .._rounding.overflow import apply_overflow
+from .._rounding.precision import Working, at_least, at_most
+from .._rounding.store import store
 
 # A power-of-two scale and its reciprocal are both normal float64s.
 _WIDEST_EXPONENT = 1022

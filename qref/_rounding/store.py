@@ -1,8 +1,8 @@
 """Step 4 of rounding: the result is stored in an output dtype, which may not hold it."""
 
-from ._exact import Exact
-from ._formats import Format, get_format
-from ._round import Draw, round_unbounded
+from .._core.exact import Exact
+from .._formats import Format, get_format
+from .modes import Draw, round_unbounded
 
 STORAGE = {name: get_format(name) for name in ("float16", "bfloat16", "float32", "float64")}
 

@@ -1,12 +1,12 @@
 """One rounding to an unscaled format, with or without a given scale."""
 
-from ._exact import Exact, finite
-from ._formats import Format, Table
-from ._overflow import apply_overflow
-from ._round import Draw, round_unbounded
-from ._store import store
-from ._table import round_to_table
-from ._working import Working
+from .._core.exact import Exact, finite
+from .._formats import Format, Table
+from .listed import round_to_table
+from .modes import Draw, round_unbounded
+from .overflow import apply_overflow
+from .precision import Working
+from .store import store
 
 
 def round_element(x: Exact, fmt: Format, rounding: str, overflow: str, draw: Draw) -> Exact:

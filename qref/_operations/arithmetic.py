@@ -11,10 +11,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ._exact import NAN, Exact, exact, finite, infinity, product, reciprocal
-from ._formats import Format, Posit
-from ._request import Options, Request, as_array
-from ._round import Draw
+from .._core.exact import NAN, Exact, exact, finite, infinity, product, reciprocal
+from .._formats import Format, Posit
+from .._rounding.modes import Draw
+from .._rounding.request import Options, Request, as_array
 
 
 def add(

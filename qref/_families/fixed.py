@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from .base import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
-from .checks import check_bool, check_int
+from .._core.checks import check_bool, check_int
+from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from fractions import Fraction
 from functools import singledispatch
 from typing import NamedTuple
 
-from ._exact import floor_log2
-from ._formats import Fixed, Float, Format, Posit, power_of_two
-from ._formats.posit import posit_magnitude
+from .._core.exact import floor_log2
+from .._families.posit import posit_magnitude
+from .._formats import Fixed, Float, Format, Posit, power_of_two
 
 
 class Neighbours(NamedTuple):

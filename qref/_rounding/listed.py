@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from fractions import Fraction
 
-from ._exact import NAN, Exact, finite
-from ._formats import STOCHASTIC_MODES, Table
-from ._round import Draw, chances, round_unbounded
-from ._store import STORAGE
+from .._core.exact import NAN, Exact, finite
+from .._formats import STOCHASTIC_MODES, Table
+from .modes import Draw, chances, round_unbounded
+from .store import STORAGE
 
 
 def round_to_table(x: Exact, table: Table, rounding: str, draw: Draw) -> Exact:

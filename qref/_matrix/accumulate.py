@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TypeVar
 
-from ._arithmetic import exact_sum
-from ._element import round_element
-from ._exact import Exact, finite, floor_log2, product
-from ._formats import Accumulator, Float, Format, TensorCore, power_of_two
-from ._round import Draw
+from .._core.exact import Exact, finite, floor_log2, product
+from .._formats import Accumulator, Float, Format, TensorCore, power_of_two
+from .._operations.arithmetic import exact_sum
+from .._rounding.element import round_element
+from .._rounding.modes import Draw
 
 Item = TypeVar("Item")
 Pairs = Sequence[tuple[Exact, Exact]]

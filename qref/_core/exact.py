@@ -5,7 +5,7 @@ from fractions import Fraction
 from numbers import Rational
 from typing import Any, Literal, NamedTuple
 
-from ._formats import power_of_two
+from .._formats import power_of_two
 
 # An mpf can hold exponents whose powers of two would fill the memory.
 _MAX_MPF_EXPONENT = 1 << 20

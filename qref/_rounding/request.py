@@ -7,9 +7,8 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from ._element import round_element
-from ._exact import Exact, exact
-from ._formats import (
+from .._core.exact import Exact, exact
+from .._formats import (
     STOCHASTIC_MODES,
     Format,
     check_overflow,
@@ -19,9 +18,10 @@ from ._formats import (
     check_unscaled,
     get_format,
 )
-from ._philox import seeded_draws
-from ._round import Draw
-from ._store import store
+from .element import round_element
+from .modes import Draw
+from .philox import seeded_draws
+from .store import store
 
 
 class Options(TypedDict, total=False):

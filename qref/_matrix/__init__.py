@@ -1,0 +1,1 @@
+"""Matrix products, as accumulators and tensor cores sum them."""

@@ -1,0 +1,1 @@
+"""The public functions on numbers and arrays: rounding, codes and arithmetic."""

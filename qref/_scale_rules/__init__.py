@@ -1,0 +1,1 @@
+"""The rules that choose a block's scale, one to a file."""
