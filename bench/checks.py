@@ -9,7 +9,7 @@ from torch import Tensor
 
 import qfast
 import qref
-from qfast._randomness import key_tensor
+from qfast._ops.randomness import key_tensor
 from qfast.conformance.reference import same_bits
 from qref._core.exact import exact
 from qref._formats import STOCHASTIC_MODES

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from qfast._backends import CPU, backend_for, cuda_unavailable
-from qfast._dtypes import dtype_name
-from qfast._files import check_outputs
-from qfast._reports.documents import new_document, write
-from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
+from qfast._backends.choice import CPU, backend_for, cuda_unavailable
+from qfast._cli.files import check_outputs
+from qfast._cli.reports.documents import new_document, write
+from qfast._cli.terminal import UsageError, checking_usage, progress_bar, results_console
+from qfast._plan.dtypes import dtype_name
 from qref._formats import check_int
 
 from .calls import SEED

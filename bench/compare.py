@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from qfast._reports.documents import Document, read
-from qfast._terminal import UsageError
+from qfast._cli.reports.documents import Document, read
+from qfast._cli.terminal import UsageError
 
 Entry = dict[str, Any]
 

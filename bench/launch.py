@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from qfast._processes import stop
+from qfast._cli.processes import stop
 
 from .settings import Outcome, Settings
 

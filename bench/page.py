@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from qfast._reports.documents import Document
-from qfast._reports.pages import render
-from qfast._terminal import UsageError
+from qfast._cli.reports.documents import Document
+from qfast._cli.reports.pages import render
+from qfast._cli.terminal import UsageError
 
 from . import report
 

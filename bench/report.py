@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.console import Console
 
-from qfast._reports.documents import Document
-from qfast._terminal import new_table
+from qfast._cli.reports.documents import Document
+from qfast._cli.terminal import new_table
 
 Entry = dict[str, Any]
 

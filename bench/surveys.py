@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qfast._dtypes import dtype_name
+from qfast._plan.dtypes import dtype_name
 
 from . import peers, work
 from .row import Row, Versus

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 import qfast
-from qfast._backends import CPU, check_backend, choose
-from qfast._files import check_outputs
-from qfast._reports.documents import write
-from qfast._terminal import UsageError, checking_usage, progress_bar, results_console
+from qfast._backends.choice import CPU, check_backend, choose
+from qfast._cli.files import check_outputs
+from qfast._cli.reports.documents import write
+from qfast._cli.terminal import UsageError, checking_usage, progress_bar, results_console
 from qref._formats import check_choice, check_random_bits
 
 from .examination import Examination, GuestExamination, check_guest_selection

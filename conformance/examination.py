@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from qfast._reports.documents import Document, new_document
+from qfast._cli.reports.documents import Document, new_document
 from qref._formats import STOCHASTIC_MODES
 
 from .guests.judge import Diagnosis, Guest, as_subject, judge

@@ -17,7 +17,7 @@ import torch
 
 import qfast
 import qref
-from qfast._info import processor
+from qfast._cli.info import processor
 
 from .results import Tally
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from qfast._reports.documents import Document
-from qfast._reports.pages import render
+from qfast._cli.reports.documents import Document
+from qfast._cli.reports.pages import render
 from qref import ROUNDING_MODES
 
 from . import report

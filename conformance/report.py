@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from qfast._reports.documents import Document
-from qfast._terminal import new_table
+from qfast._cli.reports.documents import Document
+from qfast._cli.terminal import new_table
 
 from .results import KEPT_MISMATCHES
 

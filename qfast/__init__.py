@@ -15,20 +15,21 @@ from qref._formats import (
     tensor_core,
 )
 
-from . import nn, optim
-from ._backends import FallbackWarning, backends, use_backend
-from ._cast import Cast
-from ._codes import decode, encode
-from ._dtypes import get_format
-from ._matmul.operator import matmul
-from ._observe.observation import Observation, observe
-from ._packed import Packed, pack
-from ._quantize import quantize
-from ._simulate.policy import Policy
-from ._simulate.simulation import Simulation, remove_simulation, simulate
-from ._simulate.weights import round_weights
+from . import _released, nn, optim
+from ._backends.choice import FallbackWarning, backends, use_backend
+from ._ops.codes.elements import decode, encode
+from ._ops.codes.packed import Packed, pack
+from ._ops.matmul.operator import matmul
+from ._ops.quantize import quantize
+from ._plan.dtypes import get_format
+from ._training.casts.cast import Cast
+from ._training.observe.observation import Observation, observe
+from ._training.simulate.policies.policy import Policy
+from ._training.simulate.simulation import Simulation, remove_simulation, simulate
+from ._training.simulate.weights import round_weights
+from ._version import __version__ as __version__
 
-__version__ = "0.1.0"
+_released.alias_modules()
 
 __all__ = [
     "OVERFLOW_RULES",

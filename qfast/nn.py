@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._cast import Cast, CastSpec, as_cast
-from ._clipping import call, round_clipping_gradient
-from ._gradients import rounding_gradient
+from ._ops.tracing import exporting_to_onnx
 from ._torch import ConvertingModule, own_children
-from ._tracing import exporting_to_onnx
+from ._training.casts.cast import Cast, CastSpec, as_cast
+from ._training.casts.clipping import call, round_clipping_gradient
+from ._training.casts.gradients import rounding_gradient
 
 __all__ = ["Quantizer", "strip_quantizers"]
 

@@ -11,16 +11,16 @@ from torch.optim import Optimizer
 
 from qref._formats import check_seed
 
-from ._cast import Cast, CastSpec, as_cast, is_stochastic, warn_if_unsigned
-from ._optim import stored
-from ._optim.gradients import Gradients
-from ._optim.loss_scale import DynamicScale, Factor, LossScale
-from ._optim.rounder import Rounder
-from ._optim.update import Update
-from ._optim.weights import Master, Weights
-from ._optim.working_copies import wide_dtype
-from ._optim.wrapper import SCALAR_STATE, Wrapper
 from ._torch import FOUND_INF, GRAD_SCALE, not_compiled
+from ._training.casts.cast import Cast, CastSpec, as_cast, is_stochastic, warn_if_unsigned
+from ._training.optim import stored
+from ._training.optim.gradients import Gradients
+from ._training.optim.loss_scale import DynamicScale, Factor, LossScale
+from ._training.optim.rounder import Rounder
+from ._training.optim.update import Update
+from ._training.optim.weights import Master, Weights
+from ._training.optim.working_copies import wide_dtype
+from ._training.optim.wrapper import SCALAR_STATE, Wrapper
 
 __all__ = ["DynamicScale", "QuantizedOptimizer"]
 

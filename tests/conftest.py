@@ -1,7 +1,7 @@
 import pytest
 
 import qfast
-from qfast._observe import eager
+from qfast._training.observe import eager
 
 from .cuda import emulation
 from .helpers import COMPILED

@@ -296,7 +296,7 @@ def test_a_restored_copy_that_is_put_in_gets_its_pattern():
 
 def test_a_pickle_from_a_later_version_is_refused(monkeypatch):
     with simulate(model := Network(), POLICY), monkeypatch.context() as patch:
-        patch.setattr("qfast._simulate.attachment._VERSION", 3)
+        patch.setattr("qfast._training.simulate.frames.attachment._VERSION", 3)
         later = pickle.dumps(model)
     with pytest.raises(ValueError, match=r"version 3.* Upgrade qfast"):
         pickle.loads(later)

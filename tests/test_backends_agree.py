@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import qfast
-from qfast._backends import cuda_unavailable
-from qfast._portable import boxes
+from qfast._backends.choice import cuda_unavailable
+from qfast._backends.portable import boxes
 
 from .cuda import emulation
 from .helpers import DTYPES, assert_same_bits, normal

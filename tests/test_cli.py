@@ -2,7 +2,7 @@ import pytest
 
 import qfast
 from qfast._cli import main
-from qfast._format_plot import survey
+from qfast._cli.format_plot import survey
 
 
 def test_show_prints_limits_and_values(capsys):

@@ -10,10 +10,10 @@ import torch
 
 import qfast
 import qref
-from qfast import _constants
+from qfast._backends.prepare import _cached
 from qfast._cli import main
-from qfast._plan import make_plan
-from qfast._prepare import _cached
+from qfast._plan import rounding as _constants
+from qfast._plan.plan import make_plan
 from qfast.conformance import reference
 from qfast.conformance.direct import ask_qref
 from qfast.conformance.oracles import ORACLES

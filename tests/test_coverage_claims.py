@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import qfast
 from qfast import Cast, Policy, simulate
-from qfast._simulate.names import is_product
+from qfast._training.simulate.policies.names import is_product
 
 from .helpers import assert_same_bits, normal
 from .models import TOKENS, LanguageModel

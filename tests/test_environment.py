@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import qfast
-from qfast._plan import make_plan
-from qfast._prepare import _cached, prepare
+from qfast._backends.prepare import _cached, prepare
+from qfast._plan.plan import make_plan
 
 from . import strategies
 from .helpers import DTYPES, ROOT, assert_same_bits, normal, run_python

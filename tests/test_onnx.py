@@ -7,8 +7,8 @@ import torch
 
 import qfast
 from qfast import Cast
-from qfast._onnx import round_for_onnx
-from qfast._operator import Arguments
+from qfast._ops.onnx import round_for_onnx
+from qfast._ops.operator import Arguments
 from qfast.conformance.block_cases import block_rows
 from qfast.conformance.cases import brief_cases, every_16_bit_input
 from qfast.conformance.selection import Selection

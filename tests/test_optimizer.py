@@ -7,7 +7,7 @@ from torch import nn, optim
 
 import qfast
 from qfast import Cast, Policy, quantize
-from qfast._optim.watch import watchers
+from qfast._training.casts.watch import watchers
 from qfast.nn import Quantizer
 from qfast.optim import DynamicScale, QuantizedOptimizer
 

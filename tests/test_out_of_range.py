@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import qfast
 import qref
 from qfast import Cast
-from qfast._clipping import clipped
-from qfast._gradients import on_gradient, round_gradient
-from qfast._randomness import key_tensor
-from qfast._saturation import overflows
+from qfast._ops.randomness import key_tensor
+from qfast._training.casts.clipping import clipped
+from qfast._training.casts.gradients import on_gradient, round_gradient
+from qfast._training.casts.saturation import overflows
 from qfast.nn import Quantizer
 from qfast.optim import DynamicScale, QuantizedOptimizer
 

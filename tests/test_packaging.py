@@ -85,7 +85,7 @@ def test_the_cuda_module_loads_on_first_use_and_needs_no_library(built, tmp_path
     environment.install(built[0])
     code = """if True:
         import sys, torch, qfast
-        from qfast._loader import cuda_module
+        from qfast._backends.loader import cuda_module
         qfast.quantize(torch.ones(3), "e4m3")
         print("qfast._cuda_native" in sys.modules, bool(cuda_module().unusable_reason()))
         print(cuda_module().__file__)

@@ -11,9 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qfast
-from qfast import _affine, _backends, _quantize, _torch
-from qfast._dtypes import FLOAT32, FLOAT64
-from qfast._portable import arithmetic, boxes
+from qfast import _torch
+from qfast._backends import choice as _backends
+from qfast._backends.portable import arithmetic, boxes
+from qfast._ops import affine as _affine
+from qfast._ops import quantize as _quantize
+from qfast._plan.dtypes import FLOAT32, FLOAT64
 
 from .helpers import assert_same_bits, normal, run_python
 

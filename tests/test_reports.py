@@ -9,7 +9,7 @@ import pytest
 
 import qfast
 from qfast._cli import main
-from qfast._files import replacing
+from qfast._cli.files import replacing
 
 from .helpers import ROOT
 

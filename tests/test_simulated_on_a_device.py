@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import qfast
 from qfast import Cast, Policy, observe, simulate
-from qfast._simulate import precision
+from qfast._training.simulate.products import precision
 from qfast.nn import Quantizer
 from qfast.optim import QuantizedOptimizer
 

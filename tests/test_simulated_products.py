@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import qfast
 from qfast import Cast, Policy, quantize, simulate
-from qfast._simulate.hadamard import signed_hadamard
+from qfast._training.simulate.products.hadamard import signed_hadamard
 
 from .helpers import assert_same_bits, normal
 

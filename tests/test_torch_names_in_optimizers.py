@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from qfast import _torch as names
-from qfast._optim import checkpoint as distributed_checkpoint
-from qfast._optim import watch
+from qfast._training.casts import watch
+from qfast._training.optim import checkpoint as distributed_checkpoint
 from qfast.nn import Quantizer
 from qfast.optim import QuantizedOptimizer
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import qfast
 from qfast import Cast, Policy, quantize
-from qfast._clipping import clipped
+from qfast._training.casts.clipping import clipped
 from qfast.optim import DynamicScale, QuantizedOptimizer
 
 from .helpers import assert_same_bits, normal

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qfast._processes import how_it_ended, stop
+from qfast._cli.processes import how_it_ended, stop
 
 from ..journal import stamps
 from ..subjects import SubjectError

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from qfast._files import check_outputs, replacing
-from qfast._terminal import UsageError, checking_usage
+from qfast._cli.files import check_outputs, replacing
+from qfast._cli.terminal import UsageError, checking_usage
 from qref._formats import check_seed
 
 from .header import header

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from qfast._terminal import UsageError, checking_usage
+from qfast._cli.terminal import UsageError, checking_usage
 from qref import Format
 
 from .header import parse_header

@@ -16,7 +16,7 @@ namespace qfast {
 
 using without_gil = nanobind::call_guard<nanobind::gil_scoped_release>;
 
-// `Operands` in qfast/_compiled.py.
+// `Operands` in qfast/_backends/compiled.py.
 using Arguments = std::tuple<std::vector<std::array<int64_t, 6>>, uintptr_t, uintptr_t,
                              std::array<uint64_t, 5>, std::array<uintptr_t, 4>>;
 

@@ -9,7 +9,7 @@
 
 namespace qfast {
 
-// qfast/_matmul/summing.py writes a `Summing`.
+// qfast/_plan/summing.py writes a `Summing`.
 inline Summing read_summing(const char* data, size_t size) {
   Summing summing;
   if (size != sizeof summing) {

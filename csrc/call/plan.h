@@ -8,7 +8,7 @@
 
 namespace qfast {
 
-// qfast/_plan.py writes this, in the same order. A table's three arrays follow it.
+// qfast/_plan/plan.py writes this, in the same order. A table's three arrays follow it.
 struct Plan {
   DType input, output;
   DType work;  // what the rounding runs on. It holds every input value

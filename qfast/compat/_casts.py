@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qref._formats import Fixed, Float, Posit, Scaled, check_choice, check_int
 
-from .._cast import Cast
+from .._training.casts.cast import Cast
 
 _WIDEST_FIXED = 53
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qref._formats import Table
 
-from .._cast import Cast
+from .._training.casts.cast import Cast
 
 FOR_WEIGHTS = tuple(
     [2.0**exponent for exponent in range(-16, -6)]

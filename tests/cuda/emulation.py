@@ -11,7 +11,9 @@ import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from qfast import _backends, _cuda, _prepare
+from qfast._backends import choice as _backends
+from qfast._backends import cuda as _cuda
+from qfast._backends import prepare as _prepare
 from qfast._cli import main
 from qfast.conformance import command
 from qfast.conformance.subjects import backend_subject

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qfast
-from qfast._backends import cuda_unavailable
+from qfast._backends.choice import cuda_unavailable
 
 from ..helpers import assert_same_bits, normal
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qfast
-from qfast._call import Extras
-from qfast._prepare import prepare
+from qfast._backends.call import Extras
+from qfast._backends.prepare import prepare
 
 from ..helpers import assert_same_bits, normal
 from . import emulation

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
-from qfast import _cpu, _prepare
-from qfast._geometry import grid_shape
-from qfast._memory import View, _bounds
+from qfast._backends import cpu as _cpu
+from qfast._backends import prepare as _prepare
+from qfast._backends.memory import View, _bounds
+from qfast._plan.geometry import grid_shape
 
 _ITEMSIZES = (2, 2, 4, 8)
 

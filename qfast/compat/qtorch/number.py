@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from ..._cast import Cast
+from qfast._training.casts.cast import Cast
+
 from .. import _casts
 from .._ties import fixed_point_mode
 

@@ -4,7 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
-from ..._cast import Cast
+from qfast._training.casts.cast import Cast
+
 from .. import _casts
 from .._derivatives import straight_through
 from ..qtorch import number

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...._optim.update import Update
-from ...._optim.wrapper import SCALAR_STATE, Wrapper
+from qfast._training.optim.update import Update
+from qfast._training.optim.wrapper import SCALAR_STATE, Wrapper
 
 __all__ = ["OptimLP"]
 

@@ -6,9 +6,10 @@ from functools import partial
 
 from torch import Tensor
 
-from ...._cast import Cast
-from ...._clipping import clipped, shared_draws
-from ...._gradients import on_gradient
+from qfast._training.casts.cast import Cast
+from qfast._training.casts.clipping import clipped, shared_draws
+from qfast._training.casts.gradients import on_gradient
+
 from ..._casts import check_rounding, check_tensor
 from ..number import BlockFloatingPoint, FixedPoint, FloatingPoint, Number
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qfast._ops.codes.elements import decode, encode
 from qref._formats import check_int
 
-from ...._codes import decode, encode
 from ... import _tables
 from ..._casts import check_rounding, check_tensor, with_scale
 from ...qtorch.quant.quant_function import block_quantize, fixed_point_quantize, quantizer

@@ -1,0 +1,95 @@
+"""A checked rounding, bound to a backend and a device. Each backend has a subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from qref._formats import STOCHASTIC_MODES
+
+from .._plan.plan import Plan
+from .._plan.rounding import Options
+from .._plan.scaling import Rule
+from .._plan.summing import Matrices, Summing
+
+Dense = Tensor | NDArray[Any]
+
+
+class Extras(NamedTuple):
+    """The operands beside the input and the output."""
+
+    key: int | Tensor = 0
+    offset: int = 0
+    noise: Dense | None = None
+    axis: int = -1
+    # A device may have no float64, so scales may come as the carrier's bits, in integers.
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    block_scales: Tensor | None = (
+        None  # gets the bits of each amax, each scale and the tensor scale
+    )
+
+
+NO_EXTRAS = Extras()
+
+
+class Call(ABC):
+    """Its methods trust their arguments, which the callers have checked."""
+
+    def __init__(self, options: Options, plan: Plan, backend: str, device: torch.device) -> None:
+        self.options, self.plan, self.backend, self.device = options, plan, backend, device
+        self.stochastic = options.rounding in STOCHASTIC_MODES
+        self.elementwise = plan.scaling.rule == Rule.none
+        self.load()
+
+    @abstractmethod
+    def load(self) -> None:
+        """Hands the plan to the backend."""
+
+    @abstractmethod
+    def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
+        """Whether every value had a code, and every code a value. `fresh`: `out` is just allocated.
+
+        Taking the truth of a tensor waits for its device, so do that only when asked to check.
+        """
+
+    @abstractmethod
+    def words_at(self, indices: Tensor, key: int | Tensor) -> Tensor:
+        """The random word of each listed element of a key's stream."""
+
+    @abstractmethod
+    def pack_bits(self, codes: Tensor, bits: int, stream: Tensor) -> None:
+        """Writes contiguous codes to a dense stream of bytes, lowest bit first."""
+
+    @abstractmethod
+    def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None: ...
+
+    @abstractmethod
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        """Adds each element's products to its total. Only the call's backend and device count."""
+
+    def round(
+        self, x: Tensor, dtype: torch.dtype, extras: Extras, out: Tensor | None = None
+    ) -> Tensor:
+        result = torch.empty_like(x, dtype=dtype) if out is None else out
+        self.run(x, result, extras, out is None)
+        return result
+
+    def given_scales(self, extras: Extras, to_bits: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The scale and the zero point, if given, as the carrier's bits in one dense shape."""
+        if extras.scale is None:
+            return []
+        arrays = [to_bits(extras.scale) if extras.scale.is_floating_point() else extras.scale]
+        if extras.zero_point is not None:
+            arrays.append(to_bits(extras.zero_point))
+        # A number from the host goes as a kernel's argument. Copying it would wait for the device.
+        arrays = [
+            array
+            if array.device == self.device
+            else torch.full((), int(array), dtype=array.dtype, device=self.device)
+            for array in arrays
+        ]
+        return [array.contiguous() for array in torch.broadcast_tensors(*arrays)]

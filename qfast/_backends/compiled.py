@@ -1,0 +1,76 @@
+"""What the compiled backends share: they see addresses, sizes and strides."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qref._formats import Scaled
+
+from .._plan.dtypes import dtype_name, signed_dtype, torch_dtype
+from .._plan.geometry import block_lengths, grid_shape, row_major_strides
+from .call import Call, Dense, Extras
+from .memory import view_of
+
+
+class Operands(NamedTuple):
+    """csrc/call/arguments.h reads these."""
+
+    # Size; strides of the input, output, noise and scales; elements to a scale.
+    dims: list[tuple[int, ...]]
+    src: int
+    dst: int
+    # Given noise's address, itemsize and signedness; the key and the offset.
+    noise: tuple[int, int, int, int, int]
+    # Addresses of the scales and zero points; blocks to find scales for; where to keep those.
+    scales: tuple[int, int, int, int]
+
+
+class CompiledCall(Call):
+    def operands(self, x: Dense, out: Dense, extras: Extras, key: int) -> tuple[Operands, object]:
+        """Also returns what must stay alive until the kernel has been started."""
+        src, dst = view_of(x), view_of(out)
+        noise, noise_strides = (0, 0, 0, key, extras.offset), None
+        if self.stochastic and extras.noise is not None:
+            given = view_of(extras.noise)
+            is_signed = dtype_name(extras.noise.dtype).startswith("int")
+            noise, noise_strides = (given.address, given.itemsize, is_signed, 0, 0), given.strides
+
+        arrays = self.given_scales(extras, self._bits_of)
+        scale, zero_point, *_ = *map(Tensor.data_ptr, arrays), 0, 0
+        kept = 0 if extras.block_scales is None else extras.block_scales.data_ptr()
+
+        strides = (src.strides, dst.strides, noise_strides)
+        given_shape = arrays[0].shape if arrays else None
+        dims, blocks = _dims(self, src.shape, strides, extras.axis, given_shape, bool(kept))
+        scales = (scale, zero_point, blocks, kept)
+        return Operands(dims, src.address, dst.address, noise, scales), arrays
+
+    def _bits_of(self, values: Tensor) -> Tensor:
+        carrier = torch_dtype(self.plan.carrier)
+        return values.to(carrier).view(signed_dtype(carrier.itemsize))
+
+
+@lru_cache(maxsize=256)
+def _dims(
+    call: Call,
+    shape: tuple[int, ...],
+    strides: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None],
+    axis: int,
+    given: tuple[int, ...] | None,
+    keeps_scales: bool,
+) -> tuple[list[tuple[int, ...]], int]:
+    """A kernel's dimensions, and how many blocks it must find scales for."""
+    lengths = block_lengths(call.options.fmt, shape, axis, given)
+    grid = grid_shape(shape, lengths)
+    blocks = math.prod(grid) if isinstance(call.options.fmt, Scaled) and given is None else 0
+    src, dst, noise = strides
+    indices = row_major_strides(shape) if call.stochastic else [0] * len(shape)
+    scales = row_major_strides(grid)
+    if blocks and not keeps_scales:
+        # Nobody else sees these, and in the output's own order its dimensions can merge.
+        order = sorted(range(len(shape)), key=lambda d: -abs(dst[d]))
+        for d, stride in zip(order, row_major_strides([grid[d] for d in order]), strict=True):
+            scales[d] = stride
+    return list(zip(shape, src, dst, noise or indices, scales, lengths, strict=True)), blocks

@@ -1,0 +1,98 @@
+"""The compiled kernels for CUDA. docs/backends.md gives what they assume of torch and of CUDA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .._plan.summing import Matrices, Summing, packed
+from .._torch import may_warm_up_a_graph, raw_stream
+from .call import Dense, Extras
+from .compiled import CompiledCall
+from .loader import cuda_module
+from .portable import philox
+
+# A table is kept for this many streams. A pool of streams is finite, but external ones are not.
+_MOST_STREAMS = 16
+
+
+@contextmanager
+def current_stream(device: torch.device) -> Iterator[int]:
+    """Makes the device current, and gives the handle of its current stream."""
+    with torch.cuda.device(device.index):
+        yield raw_stream(device)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def unusable_reason(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this GPU, such as an old driver or another architecture."""
+    with current_stream(device):
+        return cuda_module().unusable_reason() or None
+
+
+class CudaCall(CompiledCall):
+    def load(self) -> None:
+        self._kernel = cuda_module().Kernel(self.plan.packed())
+        self._tables: dict[int, Tensor] = {}
+
+    def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
+        if 0 in x.shape:
+            return True
+        # Each temporary is allocated, used and freed on one stream, whose order keeps it safe.
+        with current_stream(self.device) as stream:
+            key = extras.key
+            operands, _alive = self.operands(x, out, extras, 0 if isinstance(key, Tensor) else key)
+            codes = self.plan.input_code_bytes or self.plan.output_code_bytes
+            accepted = torch.ones((), dtype=torch.bool, device=self.device) if codes else True
+            scratch = (
+                self._bytes(self._kernel.scratch_bytes(operands)) if operands.scales[2] else None
+            )
+            buffers = (key, self._table(stream), scratch, accepted)
+            addresses = [b.data_ptr() if isinstance(b, Tensor) else 0 for b in buffers]
+            self._kernel.launch(operands, addresses, stream)
+        return accepted
+
+    def words_at(self, indices: Tensor, key: int | Tensor) -> Tensor:
+        return philox.words_at(indices, key)
+
+    def pack_bits(self, codes: Tensor, bits: int, stream: Tensor) -> None:
+        with current_stream(self.device) as queue:
+            cuda_module().pack_bits(
+                codes.data_ptr(), codes.itemsize, bits, codes.numel(), stream.data_ptr(), queue
+            )
+
+    def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None:
+        with current_stream(self.device) as queue:
+            cuda_module().unpack_bits(
+                stream.data_ptr(), codes.itemsize, bits, codes.numel(), codes.data_ptr(), queue
+            )
+
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        key = matrices.key
+        keys = (0, key.data_ptr()) if isinstance(key, Tensor) else (key, 0)
+        with current_stream(self.device) as stream:
+            cuda_module().matmul(
+                packed(summing), matrices.addresses(), matrices.sizes, *keys, stream
+            )
+
+    def _bytes(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self.device)
+
+    def _table(self, stream: int) -> Tensor | None:
+        """The table in device memory. A graph gets its own, which lives as long as the graph."""
+        if self.plan.table is None:
+            return None
+        capturing = is_capturing()
+        table = None if capturing else self._tables.get(stream)
+        if table is None:
+            table = self._bytes(self._kernel.table_bytes())
+            self._kernel.write_table(table.data_ptr(), stream)
+            if not (capturing or may_warm_up_a_graph()):
+                if len(self._tables) >= _MOST_STREAMS:
+                    self._tables.clear()
+                self._tables[stream] = table
+        return table

@@ -1,0 +1,186 @@
+"""Takes a tensor through the steps of a plan, a box at a time."""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qfast._plan.coding import REFUSED
+from qfast._plan.dtypes import signed_dtype
+from qfast._plan.geometry import block_lengths, grid_shape, row_major_strides
+from qfast._plan.scaling import Rule
+from qfast._plan.summing import Matrices, Summing
+from qfast._torch import kept_on
+
+from ..call import Call, Dense, Extras
+from ..ndarrays import to_array, to_tensor
+from . import boxes, philox
+from .arithmetic import add, sub
+from .boxes import Box, chunk_for
+from .codes import decode, encode, regroup, unsigned
+from .patterns import load, magnitude, patterns_of, store
+from .rounding import round_patterns
+from .scaling import Factors, Scaler
+from .summation import sum_all
+from .tables import Arrays, round_to_table
+
+
+class PortableCall(Call):
+    table: Arrays | None
+
+    def load(self) -> None:
+        search = self.plan.table
+        self.table = search and Arrays(*(kept_on(self.device, array) for array in search[1:]))
+
+    def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
+        if 0 in x.shape:
+            return True
+        if isinstance(x, Tensor) and isinstance(out, Tensor):
+            if not (x.is_meta or (x.untyped_storage().size() and out.untyped_storage().size())):
+                raise ValueError("a tensor has elements but no memory: its storage was freed")
+            with torch.inference_mode():  # each operation then costs less to dispatch
+                return _Job(self, x.detach(), out.detach(), extras).run()
+        noise = None if extras.noise is None else to_tensor(np.asarray(extras.noise))
+        source, result = to_tensor(np.asarray(x)), to_tensor(np.asarray(out))
+        accepted = self.run(source, result, extras._replace(noise=noise), fresh)
+        out[...] = to_array(result)  # type: ignore[assignment]
+        return accepted
+
+    def words_at(self, indices: Tensor, key: Tensor | int) -> Tensor:
+        return philox.words_at(indices, key)
+
+    def pack_bits(self, codes: Tensor, bits: int, stream: Tensor) -> None:
+        regroup(codes.view(-1), bits, stream, 8, chunk_for(stream))
+
+    def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None:
+        regroup(stream, 8, codes.view(-1), bits, chunk_for(stream))
+
+    def matmul(self, summing: Summing, matrices: Matrices) -> None:
+        with torch.inference_mode():
+            sum_all(summing, matrices)
+
+
+class _Job:
+    def __init__(self, call: PortableCall, x: Tensor, out: Tensor, extras: Extras) -> None:
+        self.plan, self.table, self.extras = call.plan, call.table, extras
+        self.carrier, self.stochastic = call.plan.carrier, call.stochastic
+        self.x, self.out = x, out.view(signed_dtype(out.itemsize))
+        self.order = sorted(range(x.ndim), key=out.stride)
+        self.accepted: bool | Tensor = True
+        self.given = call.given_scales(extras, lambda values: patterns_of(values, self.carrier))
+        given_shape = self.given[0].shape if self.given else None
+        self.lengths = block_lengths(call.options.fmt, x.shape, extras.axis, given_shape)
+        self.grid = grid_shape(x.shape, self.lengths)
+
+    def run(self) -> bool | Tensor:
+        rule, everything = self.plan.scaling.rule, boxes.whole(self.x.shape)
+        if rule == Rule.none:
+            for box in self._parts(everything):
+                self._write(box, self._round(self._read(box), box))
+            return self.accepted
+
+        two_level = rule in (Rule.two_level, Rule.two_level_torchao) and not self.given
+        scaler = Scaler(self.plan, self.x.device, self._tensor_amax() if two_level else None)
+        for panel in boxes.cut(everything, self.lengths, self.order, chunk_for(self.x)):
+            zero_point: list[Tensor] = []
+            if self.given:
+                scale, *zero_point = (self._of_grid(array, panel) for array in self.given)
+                factors = Factors(scale, scale)
+            else:
+                factors = self._choose(scaler, panel)
+            for box in self._parts(panel):
+                self._round_scaled(box, scaler, factors, *zero_point)
+        if self.extras.block_scales is not None and scaler.tensor_scale is not None:
+            self.extras.block_scales[-1].copy_(scaler.tensor_scale)
+        return self.accepted
+
+    def _parts(self, box: Box) -> Iterator[Box]:
+        """Just the box, unless it is one large block."""
+        if math.prod(boxes.extents(box)) <= chunk_for(self.x):
+            return iter([box])
+        return boxes.cut(box, [1] * len(box), self.order, chunk_for(self.x))
+
+    def _of_grid(self, array: Tensor, box: Box) -> Tensor:
+        return boxes.of_grid(array.view(self.grid), box, self.lengths)
+
+    def _view(self, x: Tensor, box: Box) -> Tensor:
+        scaled = self.plan.scaling.rule != Rule.none
+        return boxes.by_blocks(x, box, self.lengths) if scaled else x[box]
+
+    def _tensor_amax(self) -> Tensor:
+        parts = self._parts(boxes.whole(self.x.shape))
+        values = (load(self.x[box], self.plan.input, self.carrier) for box in parts)
+        magnitudes = (magnitude(x, self.carrier) for x in values)
+        finite = (a.masked_fill_(a >= self.carrier.infinity, 0).amax() for a in magnitudes)
+        return reduce(torch.maximum, finite)
+
+    def _choose(self, scaler: Scaler, panel: Box) -> Factors:
+        inside = tuple(range(1, 2 * len(panel), 2))
+        magnitudes = (magnitude(self._read(box), self.carrier) for box in self._parts(panel))
+        amax = reduce(torch.maximum, (a.amax(inside, keepdim=True) for a in magnitudes))
+        scale, factors = scaler.choose(amax)
+        if self.extras.block_scales is not None:
+            kept = self.extras.block_scales[:-1].view(2, -1)
+            self._of_grid(kept[0], panel).copy_(amax)
+            self._of_grid(kept[1], panel).copy_(scale)
+        return factors
+
+    def _round_scaled(
+        self, box: Box, scaler: Scaler, factors: Factors, zero_point: Tensor | None = None
+    ) -> None:
+        plan, q = self.plan, self._read(box)
+        # Codes that are being read need no dividing, and those being written no multiplying.
+        divides, multiplies = not plan.input_code_bytes, not plan.output_code_bytes
+        q = self._round(scaler.enter(q, factors.before) if divides else q, box)
+        if divides and zero_point is not None:
+            q = round_patterns(add(q, zero_point, self.carrier), plan.shifted, self.carrier)
+        if multiplies and zero_point is not None:
+            q = sub(q, zero_point, self.carrier)
+        self._write(box, scaler.leave(q, factors.after) if multiplies else q)
+
+    def _round(self, x: Tensor, box: Box) -> Tensor:
+        draws = self._draws(box).view(x.shape) if self.stochastic else None
+        if self.table is None:
+            return round_patterns(x, self.plan.rounding, self.carrier, draws)
+        return round_to_table(x, self.table, self.plan.rounding, self.carrier, draws)
+
+    def _draws(self, box: Box) -> Tensor:
+        """Each element's R."""
+        key, offset, noise = self.extras[:3]
+        bits, device = self.plan.random_bits, self.x.device
+        if isinstance(noise, Tensor):
+            signed = noise.dtype.is_signed
+            return (noise[box].long() if signed else unsigned(noise[box])) & ((1 << bits) - 1)
+        sizes, strides = boxes.extents(box), row_major_strides(self.x.shape)
+        first = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
+        span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + 1
+        if span == math.prod(sizes):
+            return philox.words_from(first + offset, span, key, device).view(sizes) >> (32 - bits)
+        indices = torch.full((), first, device=device) + offset
+        for size, stride in zip(sizes, strides, strict=True):
+            indices = indices[..., None] + torch.arange(size, device=device) * stride
+        return philox.words_at(indices, key) >> (32 - bits)
+
+    def _read(self, box: Box) -> Tensor:
+        x = self._view(self.x, box)
+        if not self.plan.input_code_bytes:
+            return load(x, self.plan.input, self.carrier)
+        exact = self.table and self.table.exact
+        return self._noting_refusals(decode(unsigned(x), self.plan.coding, exact))
+
+    def _write(self, box: Box, y: Tensor) -> None:
+        plan = self.plan
+        if plan.stores:
+            y = round_patterns(y, plan.storing, self.carrier)
+        if plan.output_code_bytes:
+            y = self._noting_refusals(encode(y, plan.coding)).clamp_(min=0)
+        else:
+            y = store(y, self.carrier, plan.output)
+        self._view(self.out, box).copy_(y)
+
+    def _noting_refusals(self, words: Tensor) -> Tensor:
+        self.accepted = (words != REFUSED).all() & self.accepted
+        return words

@@ -1,0 +1,117 @@
+"""How a block's amax sets its scale, and what that does on either side of a rounding."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfast._plan.dtypes import FLOAT32, signed_dtype
+from qfast._plan.plan import Plan
+from qfast._plan.scaling import Rule
+
+from .arithmetic import Arithmetic, mul_by_power_of_two
+from .patterns import denormalize, magnitude, normalize, sign
+from .rounding import round_patterns
+
+
+class Factors(NamedTuple):
+    """An element is divided or multiplied by `before`, rounded, and multiplied by `after`."""
+
+    before: Tensor
+    after: Tensor
+
+
+class Scaler:
+    def __init__(self, plan: Plan, device: torch.device, tensor_amax: Tensor | None) -> None:
+        self._plan, self._k, self._carrier, self._device = plan, plan.scaling, plan.carrier, device
+        self._working = Arithmetic(plan.carrier, FLOAT32 if self._k.single else plan.carrier)
+        self._one = plan.carrier.bias << plan.carrier.man_bits
+        self.tensor_scale: Tensor | None = None
+        if tensor_amax is None:
+            return
+        div, one, reach = self._working.div, self._word(self._one), self._word(self._k.reach)
+        if self._k.rule == Rule.two_level:
+            self._stretch = self._limited(div(reach, tensor_amax))
+            self.tensor_scale = div(one, self._stretch)
+        else:
+            self.tensor_scale = div(tensor_amax, reach)
+            self._stretch = div(one, self.tensor_scale)
+
+    def choose(self, amax: Tensor) -> tuple[Tensor, Factors]:
+        """Each block's scale, and its factors."""
+        carrier, w = self._carrier, self._working
+        if self._k.rule == Rule.power_of_two:
+            scale = after = self._power_of_two(amax)
+            before = denormalize(2 * self._one - normalize(scale, carrier), carrier)
+        else:
+            scale = w.settle(round_patterns(self._candidate(amax), self._plan.to_scale, carrier))
+            before = after = scale
+        if self.tensor_scale is not None:
+            after = self._limited(w.mul(self.tensor_scale, scale))
+            if self._k.rule == Rule.two_level:
+                before = self._limited(w.div(self._word(self._one), after))
+            else:
+                before = w.div(self._stretch, scale)
+        # A block of zeros stays zeros, and one that holds infinity or NaN becomes all NaN.
+        zero, invalid = amax == 0, amax >= carrier.infinity
+        return scale.masked_fill(invalid, carrier.nan), Factors(
+            before.masked_fill(zero | invalid, self._one),
+            after.masked_fill(zero, 0).masked_fill_(invalid, carrier.nan),
+        )
+
+    def enter(self, x: Tensor, before: Tensor) -> Tensor:
+        k, carrier = self._k, self._carrier
+        if k.rule == Rule.power_of_two:
+            # What is not finite passes through, since its block's factor is 1.
+            quotient = mul_by_power_of_two(x, before, carrier)
+            quotient = torch.where(magnitude(x, carrier) < carrier.infinity, quotient, x)
+        elif k.rule in (Rule.given, Rule.absmax):
+            quotient = self._working.div(x, before)
+        else:
+            quotient = self._working.mul(x, before)
+        if not k.guarded:
+            return quotient
+        # Finite, and zero exactly when the input is. NaN's sign must not reach a code.
+        least = int(k.rule == Rule.power_of_two)
+        a = magnitude(quotient, carrier).clamp_(least, carrier.infinity - 1)
+        size = magnitude(x, carrier)
+        return a.masked_fill_(size == 0, 0) | sign(x, carrier).masked_fill_(
+            size > carrier.infinity, 0
+        )
+
+    def leave(self, q: Tensor, after: Tensor) -> Tensor:
+        carrier = self._carrier
+        if self._k.rule == Rule.power_of_two:
+            y = mul_by_power_of_two(q, after, carrier)
+            y = torch.where(magnitude(q, carrier) > carrier.infinity, q, y)
+        else:
+            y = self._working.mul(q, after)
+        a = magnitude(y, carrier)
+        return (self._limited(a) | sign(y, carrier)).masked_fill_(a > carrier.infinity, carrier.nan)
+
+    def _power_of_two(self, amax: Tensor) -> Tensor:
+        k, carrier = self._k, self._carrier
+        # The rules differ in which mantissas carry into the next exponent.
+        finite = normalize(amax.clamp(max=carrier.infinity), carrier)
+        field = (((finite + k.carry) >> carrier.man_bits) - k.emax).masked_fill_(
+            amax == 0, k.lowest_field
+        )
+        field.clamp_(k.lowest_field, k.highest_field)
+        return denormalize(field << carrier.man_bits, carrier)
+
+    def _candidate(self, amax: Tensor) -> Tensor:
+        w, element = self._working, self._word(self._k.element_max)
+        if self._k.rule == Rule.two_level:
+            reciprocal = w.div(self._word(self._one), element)
+            return w.mul(amax, self._limited(w.mul(self._stretch, reciprocal)))
+        s = w.div(amax, element)
+        if self.tensor_scale is not None:
+            s = w.div(s, self.tensor_scale)
+        return s.masked_fill(s > self._carrier.infinity, 0).clamp_(min=self._k.least)
+
+    def _limited(self, a: Tensor) -> Tensor:
+        return a.clamp(max=self._k.largest)
+
+    def _word(self, word: int) -> Tensor:
+        dtype = signed_dtype(self._carrier.bits // 8)
+        return torch.full((), word, dtype=dtype, device=self._device)

@@ -1,0 +1,47 @@
+"""Rounding to a table."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfast._plan.dtypes import FLOAT64, DType
+from qfast._plan.rounding import Rounding
+
+from .arithmetic import Arithmetic, sub
+from .patterns import decompose, look_up, magnitude, negative_mask
+from .rounding import draws_up
+
+_ONE, _HALF = FLOAT64.bias << FLOAT64.man_bits, (FLOAT64.bias - 1) << FLOAT64.man_bits
+
+
+class Arrays(NamedTuple):
+    """Those of a `Search`, on a device."""
+
+    thresholds: Tensor
+    results: Tensor
+    exact: Tensor
+
+
+def round_to_table(
+    x: Tensor, table: Arrays, k: Rounding, carrier: DType, draws: Tensor | None
+) -> Tensor:
+    keys = x ^ magnitude(negative_mask(x), carrier)
+    index = torch.searchsorted(table.thresholds, keys.contiguous())
+    if draws is not None:
+        index += _draws_next(
+            x, look_up(table.exact, index), look_up(table.exact, index + 1), k, draws
+        )
+    results = look_up(table.results, index)
+    return results.masked_fill_(magnitude(x, carrier) > carrier.infinity, carrier.nan)
+
+
+def _draws_next(x: Tensor, lo: Tensor, hi: Tensor, k: Rounding, draws: Tensor) -> Tensor:
+    """v is (x - lo) / (hi - lo) in float64."""
+    float64 = Arithmetic(FLOAT64, FLOAT64)
+    # Halving is exact for neighbours so far apart that their distance would overflow.
+    factor = torch.where(sub(hi, lo, FLOAT64) < FLOAT64.infinity, _ONE, _HALF)
+    x, below, above = (float64.mul(value, factor) for value in (x, lo, hi))
+    v = float64.div(sub(x, below, FLOAT64), sub(above, below, FLOAT64))
+    steps, exponent = decompose(v.clamp_(0, _ONE), FLOAT64)
+    return draws_up(steps, -exponent, draws, k, FLOAT64) & (lo != hi)

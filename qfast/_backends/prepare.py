@@ -1,0 +1,76 @@
+"""Checks the options of a call and derives its kernel, once for each combination."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from qref._formats import check_overflow, check_random_bits, check_rounding, check_scaling
+
+from .._plan.dtypes import get_format, kernel_dtype
+from .._plan.plan import Plan, Task, make_plan
+from .._plan.rounding import Options
+from .call import Call
+from .choice import CPU, backend_for, chosen_backend
+from .cpu import CpuCall
+from .cuda import CudaCall
+from .portable.call import PortableCall
+
+_CLASSES: dict[str, type[Call]] = {"cuda": CudaCall, "portable": PortableCall}
+
+
+def task_for(scale: object, zero_point: object) -> Task | None:
+    if scale is None and zero_point is None:
+        return None
+    return Task(scale=True, zero_point=zero_point is not None)
+
+
+def prepare(
+    fmt: Any,
+    rounding: Any,
+    overflow: Any,
+    random_bits: Any,
+    source: Any,
+    output: Any,
+    task: Task | None = None,
+    device: torch.device = CPU,
+) -> Call:
+    """`source` and `output` are dtypes of torch or NumPy."""
+    arguments = (fmt, rounding, overflow, random_bits, source, output, task)
+    try:
+        return _cached(chosen_backend.get(), device, *arguments)
+    except TypeError:
+        pass
+    # An argument that cannot be hashed gets the error that names it.
+    return _derive(chosen_backend.get(), device, *arguments)
+
+
+def checked_plan(
+    fmt: Any,
+    rounding: Any,
+    overflow: Any,
+    random_bits: Any,
+    source: Any,
+    output: Any,
+    task: Task | None,
+) -> tuple[Options, Plan]:
+    """The part of `prepare` that touches no backend and no device."""
+    fmt, task = get_format(fmt), task or Task()
+    rounding = check_rounding(rounding)
+    options = Options(fmt, rounding, check_overflow(overflow, fmt), check_random_bits(random_bits))
+    check_scaling(fmt, task.scale, task.zero_point)
+    source, output = kernel_dtype("the input's dtype", source), kernel_dtype("dtype", output)
+    return options, make_plan(options, source, output, task)
+
+
+def _derive(chosen: str | None, device: torch.device, *arguments: Any) -> Call:
+    backend = backend_for(device, chosen)
+    kind, task = _CLASSES.get(backend, CpuCall), arguments[-1]
+    if task and (task.reads_codes or task.writes_codes) and kind is CpuCall:
+        arguments = (*arguments[:-1], task._replace(narrow_codes=True))
+    return kind(*checked_plan(*arguments), backend, device)
+
+
+# Typed, or random_bits=True would find the entry of random_bits=1. A kernel holds its table, which
+# can take megabytes.
+_cached = lru_cache(maxsize=512, typed=True)(_derive)

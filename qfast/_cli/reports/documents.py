@@ -1,0 +1,75 @@
+"""A report is a plain dict, which is its JSON. The terminal and the page both show that dict."""
+
+import json
+import os
+import platform
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qfast._backends.choice import backends
+from qfast._version import __version__
+
+from ..files import replacing
+from ..info import installed_version, processor
+from ..terminal import UsageError
+
+Document = dict[str, Any]
+
+# The newest version of each kind. A change to a kind needs a migration in `read`.
+VERSIONS = {"conformance": 1, "bench": 1}
+
+
+def new_document(kind: str, seed: int, packages: Iterable[str] = ()) -> Document:
+    versions = {"qfast": __version__, "python": platform.python_version()}
+    versions["torch"] = str(torch.__version__)
+    for package in ("numpy", *packages):
+        if version := installed_version(package):
+            versions.setdefault(package, version)
+    return {
+        "report": kind,
+        "version": VERSIONS[kind],
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": {
+            "system": f"{platform.system()} {platform.machine()}",
+            "processor": processor(),
+            "cores": os.cpu_count(),
+            "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+            "backends": backends(),
+        },
+        "versions": versions,
+        "seed": seed,
+    }
+
+
+def write(document: Document, flags: Namespace, page: Callable[[Document], str]) -> None:
+    """To the files that --json and --html name."""
+    if flags.json is not None:
+        with replacing(flags.json) as file:
+            json.dump(document, file, indent=1, allow_nan=False)
+            file.write("\n")
+    if flags.html is not None:
+        text = page(document)
+        with replacing(flags.html) as file:
+            file.write(text)
+
+
+def read(path: str) -> Document:
+    try:
+        document = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("report") not in list(VERSIONS):
+        raise UsageError(f"{path} is not a report of `qfast conformance` or `qfast bench`")
+    version, newest = document.get("version"), VERSIONS[document["report"]]
+    if type(version) is not int or not 1 <= version <= newest:
+        raise UsageError(
+            f"{path} has version {version!r}, and this qfast reads versions 1 to {newest}"
+        )
+    return document

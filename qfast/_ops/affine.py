@@ -1,0 +1,117 @@
+"""`scale=` and `zero_point=`: their checks, and their form for a kernel."""
+
+import math
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qref._formats import Format
+
+from .._backends.call import NO_EXTRAS
+from .._backends.prepare import prepare
+from .._plan.dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
+from .._plan.geometry import broadcasts_to
+from .._torch import is_faking, kept_on
+
+
+def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
+    """A single number stays on the CPU, where it can be checked."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else np.inf  # type: ignore[operator]
+        return torch.full((), number, dtype=torch.float64, device="cpu")
+    if isinstance(value, np.ndarray | np.generic) and np.can_cast(value.dtype, np.float64):
+        array = np.array(value, dtype=np.float64)
+        if device.type == "cpu" or not array.ndim:
+            return torch.from_numpy(array)
+        if torch.compiler.is_compiling() or is_faking():
+            return torch.from_numpy(array).to(device)
+        return _copied_once(array.tobytes(), array.shape, device)
+    raise TypeError(
+        f"{name} must be a real number, a tensor or an array, got {type(value).__name__}"
+    )
+
+
+@lru_cache(maxsize=1024)
+def _copied_once(data: bytes, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A cast gives the same array on each step, and each copy to a device would wait for it."""
+    return kept_on(device, np.frombuffer(data).reshape(shape).copy())
+
+
+def on_device(x: Tensor, device: torch.device) -> Tensor:
+    """A number from the host goes as a kernel's argument. Copying it would wait for the device."""
+    return x if x.device == device else torch.ones((), dtype=x.dtype, device=device) * x
+
+
+def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_point: Any) -> None:
+    for name, tensor in (("scale", scale), ("zero_point", zero_point)):
+        if tensor is None:
+            continue
+        if tensor.is_complex() or tensor.dtype == torch.bool or tensor.layout != torch.strided:
+            raise TypeError(f"{name} must be strided and real, got {tensor.layout} {tensor.dtype}")
+        if not broadcasts_to(tensor.shape, shape):
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the input's "
+                f"{tuple(shape)}"
+            )
+        if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):
+            raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
+    if zero_point is not None and zero_point.requires_grad and torch.is_grad_enabled():
+        raise ValueError("zero_point has no gradient. Detach it")
+
+
+def checked_values(
+    fmt: Format, wide: bool, scale: Tensor | None, zero_point: Tensor | None, reads: bool = False
+) -> tuple[Tensor | None, Tensor | None]:
+    """The scale comes in a recipe's precision, float64 if `wide`. It is 1 for a zero point alone.
+
+    Values on another device are read back only if `reads`. Otherwise a bad one makes its scale NaN.
+    """
+    if scale is None and zero_point is None:
+        return None, None
+    working = FLOAT64 if wide else FLOAT32
+    scale = torch.ones((), device="cpu") if scale is None else scale
+    scale = scale.detach().resolve_neg().to(torch_dtype(working))
+    if scale.is_cpu or reads:
+        _check_scale(scale.cpu())
+    else:
+        bits = scale.view(signed_dtype(scale.itemsize))
+        scale = scale.masked_fill((bits <= 0) | (bits >= working.infinity), math.nan)
+    if zero_point is None:
+        return scale, None
+    zero_point = zero_point.detach().resolve_neg()
+    if zero_point.is_cpu or reads:
+        _check_zero_point(zero_point.cpu(), fmt)
+    else:
+        scale = torch.where(_is_value(zero_point, fmt), scale, math.nan)
+    return scale, zero_point
+
+
+def _check_scale(scale: Tensor) -> None:
+    values = scale.numpy()
+    if values.size and not 0 < values.min() <= values.max() < np.inf:
+        bad = values[~((values > 0) & (values < np.inf))][0]
+        raise ValueError(f"scale must be positive and finite in {values.dtype}, got {bad}")
+
+
+def _check_zero_point(zero_point: Tensor, fmt: Format) -> None:
+    values = zero_point.double().numpy()
+    with np.errstate(invalid="ignore"):
+        good = (values >= fmt.min) & (values <= fmt.max) & (np.fmod(values, fmt.eps) == 0)
+    if not good.all():
+        raise ValueError(f"zero_point must be a value of {fmt}, got {values[~good][0]}")
+
+
+def _is_value(x: Tensor, fmt: Format) -> Tensor:
+    """Of a Fixed. This needs no float64, and reads nothing back."""
+    if x.is_floating_point():
+        call = prepare(fmt, "toward_zero", "saturate", 32, x.dtype, x.dtype, None, x.device)
+        return call.round(x, x.dtype, NO_EXTRAS) == x
+    x, most = x.long(), 1 << 62
+    low, high, step = max(math.ceil(fmt.min), -most), min(int(fmt.max), most), min(fmt.eps, most)
+    return (x >= low) & (x <= high) & (x & (math.ceil(step) - 1) == 0)

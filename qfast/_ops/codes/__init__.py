@@ -1,0 +1,1 @@
+"""`encode`, `decode` and `pack`: the bits that a device would store."""

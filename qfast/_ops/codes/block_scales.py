@@ -1,0 +1,62 @@
+"""The scales of a packed tensor's blocks. Their float64 values travel as bits, in int64."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfast._backends.call import NO_EXTRAS, Extras
+from qfast._backends.prepare import prepare
+from qfast._plan.dtypes import DType, kernel_dtype, signed_dtype, torch_dtype
+from qfast._plan.extent import has_zero
+from qfast._plan.plan import Task
+from qref._formats import TWO_LEVEL_RULES, Scaled, short_name
+
+from .elements import code_dtype
+
+_EXACT = ("nearest_even", "standard", 32)
+
+
+class BlockScales(NamedTuple):
+    """The fields of `Packed` that have these names."""
+
+    scales: Tensor
+    tensor_scale: Tensor | None
+    zero_blocks: Tensor | None
+
+
+def kept_parts(
+    fmt: Scaled, found: Tensor, grid: tuple[int, ...], working: torch.dtype, check: bool
+) -> BlockScales:
+    """From what a kernel wrote to `Extras.block_scales`."""
+    amax, scales = found[:-1].view(2, *grid)
+    codes = torch.empty_like(scales, dtype=code_dtype(fmt.scale))
+    task = Task(writes_codes=codes.itemsize)
+    call = prepare(fmt.scale, *_EXACT, torch.float64, torch.float64, task, found.device)
+    accepted = call.run(scales, codes, NO_EXTRAS, fresh=True)
+    if check and not accepted:
+        raise ValueError(
+            f"a block holds NaN or infinity, and its scale {fmt.scale} has no code for NaN"
+        )
+    tensor_scale = None
+    if fmt.rule in TWO_LEVEL_RULES:
+        call = prepare("float64", *_EXACT, torch.float64, working, None, found.device)
+        tensor_scale = call.round(found[-1], working, NO_EXTRAS)
+    return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)
+
+
+def factors(
+    fmt: Scaled, blocks: BlockScales, working: torch.dtype, carrier: DType, check: bool
+) -> Tensor:
+    """What each block's elements are multiplied by, as the carrier's bits."""
+    codes, tensor_scale, zero_blocks = blocks
+    bits = torch.empty_like(codes, dtype=signed_dtype(carrier.bits // 8))
+    task = Task(scale=tensor_scale is not None, reads_codes=codes.itemsize)
+    call = prepare(fmt.scale, *_EXACT, working, torch_dtype(carrier), task, codes.device)
+    accepted = call.run(codes, bits, Extras(scale=tensor_scale), fresh=True)
+    if check and not accepted:
+        raise ValueError(f"packed scales hold a code outside {short_name(fmt.scale)}")
+    if tensor_scale is not None:
+        largest = carrier.pattern(kernel_dtype("dtype", working).max)
+        bits.masked_fill_(bits == carrier.infinity, largest)
+    return bits if zero_blocks is None else bits.masked_fill_(zero_blocks, 0)

@@ -1,0 +1,268 @@
+"""`pack` and `Packed`: a tensor in any format, in as few bits as that format needs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from qfast._backends.call import Call, Extras
+from qfast._backends.prepare import prepare
+from qfast._plan.dtypes import (
+    FormatSpec,
+    dtype_name,
+    get_format,
+    kernel_dtype,
+    signed_dtype,
+    torch_dtype,
+)
+from qfast._plan.extent import has_zero
+from qfast._plan.geometry import grid_shape
+from qfast._plan.plan import Task
+from qref._formats import (
+    TWO_LEVEL_RULES,
+    Format,
+    Scaled,
+    check_axis,
+    check_choice,
+    check_int,
+    check_scaling,
+    short_name,
+)
+
+from ..affine import check_shapes, checked_values
+from .block_scales import BlockScales, factors, kept_parts
+from .elements import code_dtype, decode, plain_tensor, prepare_encoding, write_codes
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Packed:
+    """What `pack` returns. `unpack()` gives what `quantize` would have.
+
+    Codes lie in row-major order, `format.bits` bits each, with the lowest bit first.
+    """
+
+    format: Format
+    shape: tuple[int, ...]
+    axis: int
+    dtype: torch.dtype  # of the unpacked tensor
+    source_dtype: torch.dtype  # of the input, which set the precision of any recipe
+    data: Tensor  # the elements' codes, as uint8
+    scales: Tensor | None = None  # a code of `format.scale` for each block, in the blocks' grid
+    tensor_scale: Tensor | None = None  # under a two-level rule
+    zero_blocks: Tensor | None = None  # marks blocks of zeros, if the element has no zero
+    scale: Tensor | None = None  # as given
+    zero_point: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        # The kernels trust these sizes, and a state may come from any file.
+        fmt = self.format
+        code_dtype(fmt)
+        expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
+            "data": (torch.uint8, (_stream_bytes(math.prod(self.shape), fmt),))
+        }
+        if isinstance(fmt, Scaled):
+            grid = _grid(fmt, self.shape, self.axis)
+            expected["scales"] = (code_dtype(fmt.scale), grid)
+            if fmt.rule in TWO_LEVEL_RULES:
+                expected["tensor_scale"] = (self._working, ())
+            if not has_zero(fmt.element):
+                expected["zero_blocks"] = (torch.bool, grid)
+        for name in ("data", "scales", "tensor_scale", "zero_blocks"):
+            part = getattr(self, name)
+            found = None if part is None else (plain_tensor(name, part).dtype, tuple(part.shape))
+            if found != expected.get(name):
+                raise ValueError(f"packed {name} should be {expected.get(name)}, but is {found}")
+            if part is not None and part.device != self.data.device:
+                raise ValueError(
+                    f"packed {name} is on {part.device}, and data on {self.data.device}"
+                )
+        check_scaling(fmt, self.scale is not None, self.zero_point is not None)
+        check_shapes(self.shape, self.data.device, self.scale, self.zero_point)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes and scales."""
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, Tensor))
+
+    def codes(self) -> Tensor:
+        """The elements' codes, one unsigned integer each."""
+        codes = self.data.new_empty(self.shape, dtype=code_dtype(self.format))
+        self._call().unpack_bits(self.data.contiguous(), self.format.bits, codes)
+        return codes
+
+    def unpack(self, *, check: bool = True) -> Tensor:
+        """With `check=False` a code outside the format gives NaN, and nothing is read back."""
+        fmt, codes, wide = self.format, self.codes(), self._working == torch.float64
+        call = self._call()
+        if check:
+            self._check_tensor_scale()
+        scale, zero_point = checked_values(fmt, wide, self.scale, self.zero_point, check)
+        if isinstance(fmt, Scaled) and self.scales is not None:
+            blocks = BlockScales(self.scales, self.tensor_scale, self.zero_blocks)
+            scale = factors(fmt, blocks, self._working, call.plan.carrier, check)
+        values = torch.empty_like(codes, dtype=self.dtype)
+        extras = Extras(axis=self.axis, scale=scale, zero_point=zero_point)
+        accepted = call.run(codes, values, extras, fresh=True)
+        if check and not accepted:
+            raise ValueError(f"packed data holds a code outside {short_name(fmt)}")
+        return values
+
+    def to(self, device: torch.device | str | int) -> "Packed":
+        """The same codes and scales on another device."""
+        tensors = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        # A single number on the CPU serves every device, and may be in a dtype that one lacks.
+        moved: dict[str, Any] = {
+            name: part.to(device)
+            for name, part in tensors.items()
+            if part.ndim or not part.is_cpu or name not in ("scale", "zero_point")
+        }
+        return replace(self, **moved)
+
+    def _call(self) -> Call:
+        given = self.scale is not None or self.zero_point is not None
+        task = Task(given, self.zero_point is not None, code_dtype(self.format).itemsize)
+        options = (self.format, "nearest_even", "standard", 32)
+        return prepare(*options, self.source_dtype, self.dtype, task, self.data.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and tensors, which `torch.load` opens with `weights_only=True`."""
+        plain = {
+            "version": STATE_VERSION,
+            "format": str(self.format),
+            "shape": list(self.shape),
+            "axis": self.axis,
+            "dtype": dtype_name(self.dtype),
+            "source_dtype": dtype_name(self.source_dtype),
+        }
+        return plain | {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "Packed":
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a packed state is a dict, got {type(state).__name__}")
+        required = ("version", "format", "shape", "axis", "dtype", "source_dtype", "data")
+        if state.get("version", STATE_VERSION) != STATE_VERSION:
+            raise ValueError(
+                f"this packed state has version {state['version']!r}, and this qfast reads version "
+                f"{STATE_VERSION}. Upgrade qfast"
+            )
+        if missing := [key for key in required if key not in state]:
+            raise ValueError(f"a packed state lacks {', '.join(missing)}")
+        for key in state:
+            check_choice(
+                "packed state key", key, ["version", *(field.name for field in fields(cls))]
+            )
+        if not isinstance(state["shape"], list | tuple):
+            raise TypeError("a packed state's shape must be a list")
+        packed = cls(
+            format=get_format(state["format"]),
+            shape=tuple(check_int("a packed size", size, 0, 2**63 - 1) for size in state["shape"]),
+            axis=check_axis(state["axis"]),
+            dtype=_torch_dtype(state["dtype"]),
+            source_dtype=_torch_dtype(state["source_dtype"]),
+            **{
+                key: plain_tensor(key, part)
+                for key, part in state.items()
+                if key not in required[:-1]
+            },
+        )
+        packed._check_tensor_scale()
+        return packed
+
+    def _check_tensor_scale(self) -> None:
+        fmt, scale = self.format, self.tensor_scale
+        if not isinstance(fmt, Scaled) or scale is None or scale.is_meta or 0 in self.shape:
+            return
+        # By its bits, since it may be subnormal where the processor takes that for zero.
+        bits = int(scale.view(signed_dtype(scale.itemsize)))
+        if 0 < bits < kernel_dtype("dtype", scale.dtype).infinity:
+            return
+        # This rule gives 0 to a tensor of zeros, or of nearly zeros, whose elements then saturate.
+        if bits == 0 and fmt.rule == "two_level_torchao":
+            elements = decode(self.codes().cpu(), fmt.element, torch.float64, check=False)
+            between = (elements > fmt.min) & (elements < fmt.max) & (elements != 0)
+            if not (has_zero(fmt.element) and between.any()):
+                return
+        raise ValueError(f"packed tensor_scale must be positive and finite, got {float(scale)}")
+
+    @property
+    def _working(self) -> torch.dtype:
+        return torch.float64 if self.source_dtype == torch.float64 else torch.float32
+
+    def __repr__(self) -> str:
+        return f"Packed({short_name(self.format)}, shape={self.shape}, {self.nbytes} bytes)"
+
+
+# Pickles name the public module, so that this file can move.
+Packed.__module__ = "qfast"
+
+
+def pack(
+    x: Tensor | NDArray[Any],
+    fmt: FormatSpec,
+    rounding: str = "nearest_even",
+    *,
+    overflow: str = "standard",
+    axis: int = -1,
+    scale: Any = None,
+    zero_point: Any = None,
+    random_bits: int = 32,
+    generator: torch.Generator | None = None,
+    seed: int | None = None,
+    offset: int = 0,
+    noise: Tensor | NDArray[Any] | None = None,
+    dtype: torch.dtype | None = None,
+    check: bool = True,
+) -> Packed:
+    """Round as `quantize` does, and keep dense codes and scales. Each has 32 bits at most.
+
+    A result that has no code raises ValueError, as in `encode`. So does a block that is NaN, if the
+    scale format has no NaN. With `check=False` either gets code 0, and nothing is read back from a
+    device.
+    """
+    fmt, tensor = get_format(fmt), plain_tensor("the input", x)
+    dtype = _torch_dtype(tensor.dtype if dtype is None else dtype)
+    if isinstance(fmt, Scaled):
+        code_dtype(fmt.scale)
+    sources = (generator, seed, offset, noise)
+    call, extras = prepare_encoding(
+        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point, check
+    )
+    grid = _grid(fmt, tensor.shape, axis) if isinstance(fmt, Scaled) else ()
+    found = tensor.new_zeros(2 * math.prod(grid) + 1, dtype=torch.int64)
+    codes = tensor.new_empty(tensor.shape, dtype=code_dtype(fmt))
+    write_codes(call, tensor, codes, extras._replace(block_scales=found), check)
+
+    data = tensor.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
+    call.pack_bits(codes, fmt.bits, data)
+    parts = {"scale": extras.scale, "zero_point": extras.zero_point}
+    if isinstance(fmt, Scaled):
+        working = torch.promote_types(tensor.dtype, torch.float32)
+        parts |= kept_parts(fmt, found, grid, working, check)._asdict()
+    return Packed(
+        format=fmt,
+        shape=tuple(tensor.shape),
+        axis=check_axis(axis),
+        dtype=dtype,
+        source_dtype=tensor.dtype,
+        data=data,
+        **{name: None if part is None else part.clone() for name, part in parts.items()},
+    )
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return torch_dtype(kernel_dtype("dtype", dtype))
+
+
+def _stream_bytes(count: int, fmt: Format) -> int:
+    return -(-count * fmt.bits // 8)
+
+
+def _grid(fmt: Scaled, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return grid_shape(shape, fmt._block_shape(shape, axis))

@@ -1,0 +1,170 @@
+"""Chooses the lanes and the passes for a call, and gathers its constants."""
+
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Float, Scaled, Table
+
+from .coding import Coding, coding_for
+from .dtypes import FLOAT32, FLOAT64, DType
+from .lanes import (
+    float32_serves,
+    float32_serves_codes,
+    float32_serves_scaled,
+    products_fit,
+    results_fit,
+)
+from .rounding import Options, Rounding, rounding_for
+from .scaling import Scaling, scaling_for
+from .tables import Search, search_for
+
+
+class Task(NamedTuple):
+    """What a call does beside rounding."""
+
+    scale: bool = False
+    zero_point: bool = False
+    reads_codes: int = 0  # their size in bytes
+    writes_codes: int = 0
+    narrow_codes: bool = False  # whether the backend's 32-bit lanes can serve codes
+
+
+class Plan(NamedTuple):
+    """csrc/call/plan.h describes the fields."""
+
+    input: DType
+    output: DType
+    work: DType
+    input_code_bytes: int
+    output_code_bytes: int
+    stores: bool
+    random_bits: int
+    rounding: Rounding
+    storing: Rounding
+    shifted: Rounding
+    to_scale: Rounding
+    scaling: Scaling
+    coding: Coding
+    table: Search | None
+
+    @property
+    def carrier(self) -> DType:
+        return FLOAT64 if self.work == FLOAT64 else FLOAT32
+
+    def packed(self) -> bytes:
+        """As the compiled modules read it."""
+        levels, arrays = (self.table.levels, self.table.packed()) if self.table else (-1, [b""])
+        return b"".join([pack_words((self[:-1], levels, len(arrays[0]))), *arrays])
+
+
+def pack_words(fields: tuple[Any, ...]) -> bytes:
+    words = [word % 2**64 for word in _words(fields)]
+    return struct.pack(f"={len(words)}Q", *words)
+
+
+def _words(value: Any) -> Iterator[int]:
+    if isinstance(value, DType):
+        yield value.code
+    elif isinstance(value, tuple):
+        for part in value:
+            yield from _words(part)
+    else:
+        yield value
+
+
+class _Passes(NamedTuple):
+    work: DType  # what the rounding runs on
+    held: DType  # what an element must fit once it is rounded
+    stores: bool  # whether a second rounding takes it to the output
+    single: bool = False  # whether 64-bit lanes stand in for float32 arithmetic
+    caps: bool = False  # whether the product with a scale is limited to the output's range
+
+
+@lru_cache(maxsize=256)
+def make_plan(options: Options, source: DType, output: DType, task: Task) -> Plan:
+    """With codes, `source` is still the dtype that sets a recipe's precision."""
+    fmt = options.fmt
+    element = (
+        options._replace(fmt=fmt.element, overflow="saturate")
+        if isinstance(fmt, Scaled)
+        else options
+    )
+    scaled = isinstance(fmt, Scaled) or task.scale
+    task = task._replace(narrow_codes=task.narrow_codes and float32_serves_codes(element, source))
+    if task.writes_codes:
+        narrow = task.narrow_codes and (
+            not scaled or float32_serves_scaled(fmt, element, FLOAT32, task.zero_point)
+        )
+        output = FLOAT32 if narrow else FLOAT64
+    if scaled:
+        passes = _scaled_passes(options, element, source, output, task)
+    else:
+        passes = _unscaled_passes(options, FLOAT64 if task.reads_codes else source, output)
+    carrier = FLOAT64 if passes.work == FLOAT64 else FLOAT32
+    working = FLOAT32 if passes.single else carrier
+
+    first = shifted = element
+    if task.zero_point and not task.reads_codes:
+        # The rule waits for the zero point. Wrapping early is harmless, and keeps the sum exact.
+        first = element._replace(overflow="wrap" if element.overflow == "wrap" else "ignore")
+        if element.rounding in STOCHASTIC_MODES:
+            shifted = element._replace(rounding="nearest_even")
+    storing = Options(
+        Float(output.exp_bits, output.man_bits), "nearest_even", "saturate_finite", 32
+    )
+    to_scale = (
+        storing._replace(fmt=fmt.scale, overflow="saturate") if isinstance(fmt, Scaled) else storing
+    )
+
+    table = None
+    if isinstance(element.fmt, Table):
+        table = search_for(
+            element.fmt, element.rounding, carrier, passes.held, bool(task.writes_codes)
+        )
+        # Of a table's `Rounding`, the kernel reads only the mode and the random bits.
+        first = shifted = element._replace(fmt=storing.fmt)
+
+    scaling = scaling_for(options, task.scale, carrier, working, bool(task.writes_codes))
+    return Plan(
+        FLOAT64 if task.reads_codes else source,
+        output,
+        passes.work,
+        task.reads_codes,
+        task.writes_codes,
+        passes.stores,
+        options.random_bits,
+        rounding_for(first, carrier, passes.held),
+        rounding_for(storing, carrier, carrier),
+        rounding_for(shifted, carrier, passes.held),
+        rounding_for(to_scale, carrier, working),
+        scaling._replace(largest=carrier.pattern(output.max)) if passes.caps else scaling,
+        coding_for(element.fmt, bool(task.writes_codes), carrier),
+        table,
+    )
+
+
+def _unscaled_passes(options: Options, source: DType, output: DType) -> _Passes:
+    carrier = FLOAT32 if float32_serves(options, source, output) else FLOAT64
+    if isinstance(options.fmt, Table):
+        return _Passes(carrier, output, stores=False)
+    stores = not results_fit(options, source, output)
+    narrow = source == output and carrier == FLOAT32 and not stores
+    return _Passes(source if narrow else carrier, output, stores)
+
+
+def _scaled_passes(
+    options: Options, element: Options, source: DType, output: DType, task: Task
+) -> _Passes:
+    fmt = options.fmt
+    exact = isinstance(fmt, Scaled) and fmt.rule in POWER_OF_TWO_RULES
+    wide = FLOAT64 in (source, output) or (task.reads_codes > 0 and not task.narrow_codes)
+    if not wide and float32_serves_scaled(fmt, element, output, task.zero_point):
+        # A code need not have come from an input, so nothing is assumed of its value.
+        fits = products_fit(fmt, FLOAT32 if task.reads_codes else source, output)
+        return _Passes(FLOAT32, FLOAT32, stores=output != FLOAT32 and not fits, caps=fits)
+    single = source != FLOAT64 and not exact
+    product = FLOAT32 if single else FLOAT64
+    held = FLOAT64 if task.writes_codes or task.zero_point else product
+    return _Passes(FLOAT64, held, not output.holds(product), single)

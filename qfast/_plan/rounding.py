@@ -1,0 +1,200 @@
+"""The constants of one rounding, which csrc/core/constants.h describes in the same order."""
+
+from typing import NamedTuple
+
+from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES, Fixed, Float, Format, Posit
+
+from .dtypes import DType, Dyadic
+from .extent import ZERO, extent_of
+
+NEVER = -1  # as an unsigned word, above every magnitude
+
+
+class Options(NamedTuple):
+    """A checked description of a rounding."""
+
+    fmt: Format
+    rounding: str
+    overflow: str
+    random_bits: int
+
+
+class _Kept(NamedTuple):
+    base: int
+    limit: int
+    regime_shift: int
+    parity: int
+
+
+class _Tiny(NamedTuple):
+    nothing: int
+    smallest: int
+    half_smallest: int
+    underflow: int
+
+
+class BySign(NamedTuple):
+    positive: int
+    negative: int
+
+
+class _Wrap(NamedTuple):
+    base: int = 0
+    mask: int = 0
+    offset: int = 0
+
+
+class Rounding(NamedTuple):
+    is_posit: bool
+    mode: int
+    normalizes: bool
+    wraps: bool
+    kept: _Kept
+    tiny: _Tiny
+    unused_bits: int
+    drawn_bits: int
+    cap: BySign
+    missing_zero: int
+    least_ordinary: int
+    ordinary: int
+    escape: BySign
+    beyond: BySign
+    zero: BySign
+    infinite: BySign
+    wrap: _Wrap
+
+
+class _End(NamedTuple):
+    """One end of the range."""
+
+    cap: int
+    escape: int
+    beyond: int
+    infinite: int
+
+
+def rounding_for(options: Options, carrier: DType, output: DType) -> Rounding:
+    """For patterns of `carrier` that end up in `output`."""
+    fmt = options.fmt
+    extent = extent_of(fmt)
+    has_zero = not isinstance(fmt, Float) or fmt.zero
+    signed_zero = isinstance(fmt, Float) and fmt.signed and fmt.specials not in ("fnuz", "p3109")
+
+    lowest = ZERO if has_zero else output.floor(Dyadic(1, extent.smallest))
+    underflow = carrier.pattern(lowest)
+
+    positive = _end(options, carrier, output, negative=False)
+    if isinstance(fmt, Float) and not fmt.signed:
+        refused = underflow if options.overflow.startswith("saturate") else carrier.nan
+        negative = _End(cap=0, escape=int(has_zero), beyond=refused, infinite=refused)
+    else:
+        negative = _end(options, carrier, output, negative=True)
+
+    ordinary = [end.escape - 1 for end in (positive, negative) if end.escape != NEVER]
+    wrap = _Wrap()
+    if isinstance(fmt, Fixed) and options.overflow == "wrap":
+        ordinary += map(carrier.pattern, extent.limits)
+        base = extent.quantum + carrier.bias + carrier.man_bits
+        wrap = _Wrap(base, (1 << fmt.width) - 1, fmt.signed << (fmt.width - 1))
+
+    least_ordinary = 1
+    if isinstance(fmt, Posit) and options.rounding in STOCHASTIC_MODES:
+        # This many regimes each side of 1 leave room for all the exponent bits.
+        reach = max(fmt.width - 2 - fmt.es, 0) << fmt.es
+        least_ordinary = max(carrier.pattern(Dyadic(1, -reach)), 1)
+        ordinary.append(carrier.pattern(Dyadic(1, reach)) - 1)
+
+    normalizes = _normalizes(fmt, carrier)
+    tiny = _tiny(fmt, carrier, lowest, normalizes)
+    unused_bits = carrier.bits - options.random_bits
+    return Rounding(
+        isinstance(fmt, Posit),
+        ROUNDING_MODES.index(options.rounding),
+        normalizes,
+        options.overflow == "wrap",
+        _kept(fmt, carrier),
+        tiny,
+        unused_bits,
+        -1 << unused_bits,
+        BySign(positive.cap, negative.cap | carrier.sign),
+        0 if signed_zero else carrier.sign,
+        least_ordinary,
+        -1 if normalizes else min([*ordinary, carrier.infinity - 1]),
+        BySign(positive.escape, negative.escape),
+        BySign(positive.beyond, negative.beyond),
+        BySign(underflow, underflow | carrier.sign * signed_zero),
+        BySign(positive.infinite, negative.infinite),
+        wrap,
+    )
+
+
+def _shares_subnormals(fmt: Format, carrier: DType) -> bool:
+    """Whether every pattern drops as many bits, subnormal or not, as float32's do for bfloat16."""
+    return isinstance(fmt, Float) and fmt.subnormals and fmt.bias == carrier.bias
+
+
+def _normalizes(fmt: Format, carrier: DType) -> bool:
+    """Whether the carrier's subnormals are too near the format's range to be treated alike."""
+    # On a grid, 32 random bits and a tie can see that far below the smallest value.
+    reach = 0 if isinstance(fmt, Posit) else 35
+    near = extent_of(fmt).smallest - reach < 1 - carrier.bias
+    return near and not _shares_subnormals(fmt, carrier)
+
+
+def _tiny(fmt: Format, carrier: DType, lowest: Dyadic, normalizes: bool) -> _Tiny:
+    if _shares_subnormals(fmt, carrier):
+        return _Tiny(0, 0, 0, 0)
+
+    def power(exponent: int) -> int:
+        return (exponent + carrier.bias) << carrier.man_bits
+
+    # A normalized zero lies far below every other pattern.
+    nothing = -(carrier.sign >> 1) if normalizes else 0
+    smallest = max(extent_of(fmt).smallest, carrier.quantum)
+    underflow = power(smallest) if lowest.steps else nothing
+    return _Tiny(nothing, power(smallest), power(smallest - 1), underflow)
+
+
+def _kept(fmt: Format, carrier: DType) -> _Kept:
+    bits, man_bits = carrier.bits, carrier.man_bits
+    if isinstance(fmt, Posit):
+        # With no exponent bits left, the last bit ends the regime: 0 after ones, 1 after zeros.
+        # Those two regimes, width - 3 and 2 - width, differ in parity, so one flip serves both.
+        shift = man_bits + fmt.es
+        return _Kept(
+            bits - shift + fmt.width - 3, bits - shift, shift, (fmt.width - 3) % 2 << shift
+        )
+    quantum = extent_of(fmt).quantum
+    # With the whole mantissa dropped, the exponent's last bit stands in for the code's. That is so
+    # in every binade of a float with no mantissa bits, and otherwise in the binade of code 1.
+    odd_binade = quantum
+    if isinstance(fmt, Float) and fmt.man_bits == 0:
+        odd_binade = 1 - fmt.bias
+    least = max(man_bits - fmt.man_bits, 0) if isinstance(fmt, Float) else 0
+    parity = (odd_binade + carrier.bias + 1) % 2 << man_bits
+    base = 0 if _shares_subnormals(fmt, carrier) else quantum + carrier.bias + man_bits
+    return _Kept(bits - base, bits - least, 0, parity)
+
+
+def _end(options: Options, carrier: DType, output: DType, negative: bool) -> _End:
+    fmt, rounding, overflow, _ = options
+    limit = extent_of(fmt).limits[negative]
+    # A limit that the output flushes to zero keeps one bit, and so its sign, until it is stored.
+    cap = carrier.pattern(output.floor(output.max if overflow == "ignore" else limit))
+    cap = max(cap, limit.steps > 0)
+    sign = carrier.sign * negative
+    end, infinity = cap | sign if cap else 0, carrier.infinity | sign
+    has_infinity = isinstance(fmt, Float) and fmt.specials in ("ieee", "p3109")
+
+    if isinstance(fmt, Posit) or overflow == "wrap":
+        return _End(cap, NEVER, end, carrier.nan)
+    if overflow == "ignore" or (overflow == "saturate_finite" and has_infinity):
+        return _End(cap, NEVER, end, infinity)
+    if overflow.startswith("saturate") or (overflow == "standard" and not has_infinity):
+        return _End(cap, NEVER, end, end)
+    beyond = infinity if has_infinity else carrier.nan
+    inward = ("toward_zero", "to_odd", "toward_positive" if negative else "toward_negative")
+    # No finite input lies past a limit that is at or above the carrier's own.
+    unreachable = carrier.pattern(limit) == carrier.infinity - 1
+    escape = NEVER if rounding in inward or unreachable else carrier.pattern(limit) + 1
+    return _End(cap, escape, beyond, beyond)

@@ -1,0 +1,1 @@
+"""Low precision in models: casts, `simulate`, `observe` and the optimizer."""

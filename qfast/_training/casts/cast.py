@@ -1,0 +1,169 @@
+"""`Cast`: a format and its rounding options, as one frozen value."""
+
+import warnings
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfast._backends.call import NO_EXTRAS, Extras
+from qfast._backends.choice import CPU
+from qfast._backends.prepare import checked_plan, prepare, task_for
+from qfast._ops.affine import as_tensor, checked_values
+from qfast._ops.quantize import quantize
+from qfast._ops.randomness import draw_key
+from qfast._plan.dtypes import FormatSpec, get_format
+from qfast._torch import increment_versions, is_plain, unobserved
+from qref._formats import STOCHASTIC_MODES, Format, Scaled, check_axis, check_rounding, display_name
+
+_DEFAULTS: dict[str, Any] = {
+    "overflow": "standard",
+    "axis": -1,
+    "scale": None,
+    "zero_point": None,
+    "random_bits": 32,
+    "generator": None,
+    "dtype": None,
+}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Cast:
+    """The arguments of a `quantize` that is made again and again. `cast(x)` makes it.
+
+    The options are `overflow`, `axis`, `scale`, `zero_point`, `random_bits`, `generator` and
+    `dtype`. Whatever takes a cast also takes a bare format or spec.
+    """
+
+    fmt: Format
+    rounding: str
+    overflow: str
+    axis: int
+    scale: Any
+    zero_point: Any
+    random_bits: int
+    generator: torch.Generator | None
+    dtype: torch.dtype | None
+
+    def __init__(self, fmt: FormatSpec, rounding: str = "nearest_even", **options: Any) -> None:
+        for name in options:
+            if name in ("seed", "noise", "offset"):
+                raise ValueError(
+                    f"a Cast takes no {name}, which would give each step the same random bits. "
+                    "Give it a generator, or call torch.manual_seed"
+                )
+            if name not in _DEFAULTS:
+                raise TypeError(f"a Cast has no option {name!r}. It has: {', '.join(_DEFAULTS)}")
+        vars(self).update(
+            _DEFAULTS | options, fmt=get_format(fmt), rounding=check_rounding(rounding)
+        )
+        self._check()
+
+    def _check(self) -> None:
+        check_axis(self.axis)
+        if not isinstance(self.generator, torch.Generator | None):
+            raise TypeError(f"generator must be a torch.Generator, got {self.generator!r}")
+        if not isinstance(self.dtype, torch.dtype | None):
+            raise TypeError(f"dtype must be a torch.dtype, got {self.dtype!r}")
+        options = (self.fmt, self.rounding, self.overflow, self.random_bits)
+        task = task_for(self.scale, self.zero_point)
+        checked_plan(*options, torch.float32, self.dtype or torch.float32, task)
+        # A tensor's values may yet change, so each call checks those.
+        scale, zero_point = (
+            None if isinstance(value, Tensor) else as_tensor(name, value, CPU)
+            for name, value in (("scale", self.scale), ("zero_point", self.zero_point))
+        )
+        checked_values(self.fmt, True, scale, zero_point)
+
+    def __call__(self, x: Tensor, **overrides: Any) -> Tensor:
+        """Round `x`. Any keyword argument of `quantize` takes the place of the cast's own."""
+        return quantize(x, **self._arguments() | overrides)
+
+    def _into(self, x: Tensor, out: Tensor | None, seed: int | None = None) -> Tensor:
+        """With no gradient, into `x` itself, memory apart from it, or with None a new tensor.
+
+        It is for many small calls, where the checks of `quantize` cost more than the rounding.
+        """
+        simple = self.scale is None and self.zero_point is None and not isinstance(self.fmt, Scaled)
+        like = x if out is None else out
+        plain = simple and is_plain(x) and (like is x or is_plain(like))
+        if not (plain and like.is_contiguous() and unobserved()):
+            return self(x, out=out, dtype=like.dtype, seed=seed)
+        dtype, device, extras = like.dtype, x.device, NO_EXTRAS
+        call = prepare(
+            self.fmt, self.rounding, self.overflow, self.random_bits, x.dtype, dtype, None, device
+        )
+        if call.stochastic:
+            extras = Extras(draw_key(self.generator, seed, device))
+        if out is not None:
+            increment_versions((out,))
+        return call.round(x, dtype, extras, out)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "fmt": self.fmt,
+            "rounding": self.rounding,
+            "overflow": self.overflow,
+            "axis": self.axis,
+            "scale": self.scale,
+            "zero_point": self.zero_point,
+            "random_bits": self.random_bits,
+            "generator": self.generator,
+            "dtype": self.dtype,
+        }
+
+    def _with(self, option: str, value: Any) -> "Cast":
+        """Unchecked, in steps that the compiler can follow."""
+        cast = object.__new__(Cast)
+        for name, each in (self._arguments() | {option: value}).items():
+            object.__setattr__(cast, name, each)
+        return cast
+
+    def __repr__(self) -> str:
+        parts = [repr(display_name(self.fmt))]
+        parts += [repr(self.rounding)] * (self.rounding != "nearest_even")
+        for field in fields(self)[2:]:
+            value = getattr(self, field.name)
+            if isinstance(value, Tensor):
+                parts.append(f"{field.name}=<tensor of shape {tuple(value.shape)}>")
+            elif value is not _DEFAULTS[field.name] and str(value) != str(_DEFAULTS[field.name]):
+                parts.append(f"{field.name}={value!r}")
+        return f"Cast({', '.join(parts)})"
+
+
+Cast.__module__ = "qfast"
+
+CastSpec = Cast | FormatSpec
+
+
+def as_cast(role: str, spec: CastSpec | None, keeps_dtype: bool = True) -> Cast | None:
+    try:
+        cast = spec if spec is None or isinstance(spec, Cast) else Cast(spec)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{role}: {error}") from None
+    if keeps_dtype and cast is not None and cast.dtype is not None:
+        raise ValueError(f"{role}: this tensor keeps its dtype, so its Cast takes no dtype")
+    return cast
+
+
+def warn_if_unsigned(role: str, cast: Cast | None) -> None:
+    """For a cast of weights, which are rarely all positive."""
+    if cast is not None and cast.fmt.min >= 0 and cast.zero_point is None:
+        warnings.warn(
+            f"{role}: {display_name(cast.fmt)} has no negative values, so every negative weight is "
+            "lost. Use a signed format, or an unscaled one with a zero_point",
+            stacklevel=3,
+        )
+
+
+def is_stochastic(cast: Cast | None) -> bool:
+    return cast is not None and cast.rounding in STOCHASTIC_MODES
+
+
+def round_maybe_sparse(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
+    """Gradients and optimizer states can be sparse, and `quantize` refuses those any scale."""
+    scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None
+    if torch.compiler.is_compiling() or x.layout == torch.strided or not scaled:
+        return cast(x, **overrides)
+    return cast(x.to_dense(), **overrides).sparse_mask(x.coalesce() if x.is_sparse else x)

@@ -1,0 +1,89 @@
+"""Where a rounding goes out of range: the one definition, which `clip_gradient`, `observe` and
+dynamic loss scaling share.
+
+A Float or a Fixed is rounded as if it had no ends, so it is out of range where the overflow rule
+then changes the result. That depends on the mode and on the random bits. Posits, tables and blocks
+have no value beyond their ends to round to, so they are out of range past the last value, at its
+scale.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfast._plan.dtypes import get_format
+from qfast._torch import evaluated_while_tracing
+from qref._formats import POWER_OF_TWO_RULES, Fixed, Float, Scaled
+
+from .cast import Cast, is_stochastic
+
+# A recipe's division and product may each be off by half a float32 step, which is no clipping.
+RECIPE_SLACK = 2.0**-21
+
+# Rounds one tensor, always with the same random bits. It takes options of `quantize`.
+Rounding = Callable[..., Tensor]
+
+
+def call(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
+    """`cast(x)`. The compiler of torch 2.10 and 2.11 hashes an object that is called, and fails if
+    that is a cast which was made while it traced."""
+    return Cast.__call__(cast, x, **overrides)
+
+
+def round_clipping_gradient(cast: Cast, x: Tensor) -> Tensor:
+    """The cast's result, whose derivative is 0 where the input was clipped."""
+    draws = shared_draws(cast, x)
+    return call(cast, torch.where(clipped(cast, x, **draws), x.detach(), x), **draws)
+
+
+def clipped(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
+    """Where `cast(x, **overrides)` is out of range. A stochastic cast needs its `seed` or `noise`
+    among them."""
+    plain = x.detach()
+    return out_of_range(cast, plain, partial(call, cast, plain, **overrides))
+
+
+def out_of_range(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
+    if not isinstance(cast.fmt, Float | Fixed):
+        return past_the_last_value(cast, x, rounding)
+    # Two results that differ may be stored alike in 16 bits.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    bounded = rounding(dtype=wide)
+    # A DTensor has no `!=` in torch 2.10 and 2.11.
+    changed = ~((rounding(dtype=wide, overflow="ignore") == bounded) | x.isnan())
+    # The division by a scale can overflow by itself, before any rule applies.
+    return changed if cast.scale is None else changed | (bounded.isinf() & x.isfinite())
+
+
+def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
+    """There, rounding toward an infinity moves an element the other way."""
+    fmt, wide = cast.fmt, torch.promote_types(x.dtype, torch.float32)
+    up = rounding(rounding="toward_positive", overflow="saturate", dtype=wide)
+    down = rounding(rounding="toward_negative", overflow="saturate", dtype=wide)
+    exact = fmt.rule in POWER_OF_TWO_RULES if isinstance(fmt, Scaled) else cast.scale is None
+    slack = 0 if exact else x.abs().to(wide) * RECIPE_SLACK
+    above, below = x - up > slack, down - x > slack
+    # A posit also moves what underflows away from zero. If a format has values of both signs, its
+    # top is positive and its bottom negative, which tells the two cases apart.
+    if _has_both_signs(str(fmt)):
+        above, below = above & (x > 0), below & (x < 0)
+    # A posit has no result for a quotient that has overflowed.
+    infinite = x.isinf() if cast.scale is None else x.isinf() | (up.isnan() & ~x.isnan())
+    return above | below | infinite
+
+
+@evaluated_while_tracing  # limits are fractions, which some versions of the compiler cannot follow
+def _has_both_signs(text: str) -> bool:
+    fmt = get_format(text)
+    return fmt.min < 0 < fmt.max
+
+
+def shared_draws(cast: Cast, x: Tensor) -> dict[str, Any]:
+    """The arguments under which several roundings of `x` draw alike."""
+    if not is_stochastic(cast):
+        return {}
+    source = {} if cast.generator is None else {"generator": cast.generator}
+    return {"generator": None, "noise": torch.randint(1 << 32, x.shape, device=x.device, **source)}  # type: ignore[call-overload]

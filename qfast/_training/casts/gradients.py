@@ -1,0 +1,96 @@
+"""Identities whose backward pass rounds the gradient, or looks at it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfast._ops.affine import as_tensor
+from qfast._ops.tracing import exporting_to_onnx, is_tracing
+from qfast._torch import transforms_active
+
+from .cast import Cast
+from .saturation import round_and_flag
+
+_library = torch.library.Library("qfast", "FRAGMENT")
+# A traced or exported graph cannot hold a Python function, so it gets this operator.
+_library.define(
+    "round_gradient(Tensor x, str fmt, str rounding, str overflow, int random_bits, int axis, "
+    "Tensor? scale, Tensor? zero_point) -> Tensor"
+)
+
+
+class _OnGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> Tensor:
+        return x.clone() if copies else x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.change, ctx.copies = inputs[1:]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.change(gradients[0]), None, None
+
+
+class _OnGradientWithTangent(_OnGradient):
+    """The compiler refuses a class that has a `jvp`, and forward mode one that has none."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _OnGradient.forward(tangents[0], ctx.change, ctx.copies)
+
+
+def on_gradient(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> Tensor:
+    """`x`, whose gradient goes through `change`. Unless it `copies`, nothing may write to it."""
+    if not torch.compiler.is_compiling() and transforms_active():
+        return _OnGradientWithTangent.apply(x, change, copies)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    return _OnGradient.apply(x, change, copies or x.layout != torch.strided)
+
+
+def round_gradient(cast: Cast, gradient: Tensor) -> Tensor:
+    """It is NaN if a dynamic loss scale watches this pass, and the rounding went out of range."""
+    return round_and_flag(cast, gradient)
+
+
+def rounding_gradient(x: Tensor, cast: Cast | None, copies: bool) -> Tensor:
+    """`x`, whose gradient is rounded."""
+    if cast is None or exporting_to_onnx():
+        return x
+    if not (is_tracing() or torch.compiler.is_exporting()):
+        return on_gradient(x, partial(round_gradient, cast), copies)
+    if cast.generator is not None:
+        raise ValueError(
+            "a traced graph cannot keep the generator of a backward cast. Leave it out"
+        )
+    scale = as_tensor("scale", cast.scale, x.device)
+    zero_point = as_tensor("zero_point", cast.zero_point, x.device)
+    options = (str(cast.fmt), cast.rounding, cast.overflow, cast.random_bits, cast.axis)
+    return torch.ops.qfast.round_gradient(x, *options, scale, zero_point)
+
+
+def _copy(x: Tensor, *_: object) -> Tensor:
+    return x.clone()
+
+
+def _keep_cast(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    names = ("fmt", "rounding", "overflow", "random_bits", "axis", "scale", "zero_point")
+    ctx.cast = Cast(**dict(zip(names, inputs[1:], strict=True)))
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return round_gradient(ctx.cast, gradient), *[None] * 7
+
+
+_library.impl("round_gradient", _copy, "CompositeExplicitAutograd")
+torch.library.register_fake("qfast::round_gradient", _copy, lib=_library)
+torch.library.register_autograd(
+    "qfast::round_gradient", _backward, setup_context=_keep_cast, lib=_library
+)

@@ -1,0 +1,74 @@
+"""Exponent histograms, with each format's range drawn under them."""
+
+import math
+from fnmatch import fnmatchcase
+from typing import Any
+
+from qref._formats import Scaled, display_name
+
+from .recorder import Key
+from .statistics import LOWEST_EXPONENT, Effect, Tally
+
+_COLUMNS, _MOST_PANELS = 3, 90
+
+
+def plot(tallies: list[tuple[Key, Tally]], path: Any, modules: str, roles: str) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError(
+            "plots need matplotlib, from the `plot` extra: pip install '.[plot]'"
+        ) from None
+    chosen = [
+        (key, tally)
+        for key, tally in tallies
+        if fnmatchcase(key.module, modules) and fnmatchcase(key.role, roles) and tally.largest
+    ]
+    if not 0 < len(chosen) <= _MOST_PANELS:
+        raise ValueError(
+            f"modules={modules!r} and roles={roles!r} choose {len(chosen)} tensors that are not "
+            f"all zero. A plot takes from 1 to {_MOST_PANELS}"
+        )
+    columns = min(len(chosen), _COLUMNS)
+    rows = math.ceil(len(chosen) / columns)
+    figure = Figure(figsize=(4.2 * columns, 2.4 * rows + 0.3), layout="constrained")
+    for index, (key, tally) in enumerate(chosen):
+        _panel(figure.add_subplot(rows, columns, index + 1), key, tally)
+    figure.supxlabel("log2 of the magnitude", fontsize="medium")
+    if path is not None:
+        figure.savefig(path)
+    return figure
+
+
+def _panel(axes: Any, key: Key, tally: Tally) -> None:
+    bins = tally.histogram.nonzero()[:, 0]
+    shares = (tally.histogram[bins] / tally.count).tolist()
+    exponents = (bins + LOWEST_EXPONENT).tolist()
+    axes.bar(exponents, shares, width=1, align="edge", color="0.45")
+    left, right = exponents[0] - 6, exponents[-1] + 10
+    for row, effect in enumerate(tally.effects):
+        height, (low, high, label) = -0.14 * max(shares) * (row + 1), _range(effect, tally)
+        axes.plot(
+            [low, high],
+            [height] * 2,
+            color=f"C{row}",
+            linewidth=7,
+            alpha=0.35,
+            solid_capstyle="butt",
+        )
+        axes.text(left + 0.3, height, label, fontsize=7, va="center", clip_on=True)
+    axes.set_xlim(left, right)
+    axes.set_ylim(-0.14 * max(shares) * (len(tally.effects) + 0.6), 1.05 * max(shares))
+    axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= max(shares)])
+    axes.set_title(f"{key.module or '(model)'}: {key.role}", fontsize="medium")
+
+
+def _range(effect: Effect, tally: Tally) -> tuple[float, float, str]:
+    cast, fmt = effect.cast, effect.cast.fmt
+    low, high = math.log2(fmt.smallest_subnormal), math.log2(max(fmt.max, -fmt.min))
+    label, shift = display_name(fmt)[:30] + " (in use)" * effect.in_use, 0.0
+    if isinstance(fmt, Scaled):
+        label, shift = f"{label}, largest block", math.log2(tally.largest) - high
+    elif cast.scale is not None:
+        shift = math.log2(float(cast.scale.max() if hasattr(cast.scale, "max") else cast.scale))
+    return low + shift, high + shift, label

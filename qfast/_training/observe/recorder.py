@@ -1,0 +1,159 @@
+"""The listener that feeds the tallies. It changes no value and draws from no generator."""
+
+import copy
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfast._ops.sharded import local_part
+from qfast._torch import backward_pass_id, modes_disabled
+from qfast.nn import Quantizer
+
+from ..casts.cast import Cast
+from ..casts.gradients import on_gradient
+from ..simulate.frames.attachment import assignment_of
+from ..simulate.frames.frame import Frame
+from ..simulate.frames.listener import Listener
+from ..simulate.frames.site import Site, is_dense_float
+from ..simulate.operands.geometry import C
+from ..simulate.operands.layout import Dims, has_tensor_scale
+from ..simulate.policies.policy import Policy
+from ..simulate.products.product import UNSIMULATED, Product
+from .statistics import Tally
+
+# With no gradient these may take a fused path, whose bits differ from those of their parts.
+_FUSING = (
+    torch.nn.MultiheadAttention,
+    torch.nn.TransformerEncoderLayer,
+    torch.nn.TransformerEncoder,
+)
+
+_lock = threading.RLock()  # for every tally: autograd and DataParallel add from their own threads
+
+
+class _Pass(threading.local):
+    """Which of its two runs a module that may fuse is in, if any."""
+
+    in_parts = fused = False
+
+
+_pass = _Pass()
+
+
+class Key(NamedTuple):
+    module: str
+    op: str
+    role: str
+
+
+class Recorder(Listener):
+    def __init__(self, candidates: list[Cast]) -> None:
+        self.candidates, self.has_tensor_scale = candidates, any(map(has_tensor_scale, candidates))
+        self.tallies: dict[Key, Tally] = {}
+        self.active = True
+
+    def read(self) -> dict[Key, Tally]:
+        """The tallies as they stand. Later calls do not change the result."""
+        with _lock:
+            settled = {}
+            for key, tally in self.tallies.items():
+                tally.settle()
+                settled[key] = copy.copy(tally)
+                settled[key].effects = list(map(copy.copy, tally.effects))
+            return settled
+
+    def reset(self) -> None:
+        with _lock:
+            self.tallies = {}
+
+    def run_module(
+        self, frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if _pass.fused:
+            return forward(*args, **kwargs)
+        if _may_fuse(frame):
+            return _run_both_ways(frame, forward, args, kwargs)
+        module, x = frame.module, args[0] if args else kwargs.get("x")
+        if not (isinstance(module, Quantizer) and isinstance(x, Tensor) and is_dense_float(x)):
+            return frame.run(forward, *args, **kwargs)
+        self._record(frame, "quantizer", "output", module.forward_cast, None, x)
+        y = frame.run(forward, *args, **kwargs)
+        return self._watch(frame, "quantizer", "grad_output", module.backward_cast, None, y, True)
+
+    def operand(
+        self, site: Site, op: str, product: Product, index: int, name: str, x: Tensor
+    ) -> Tensor:
+        self._record(site.frame, op, name, product.cast(index), product.geometry.dims(index, C), x)
+        cast = getattr(product.policy, f"grad_{product.roles[index]}")
+        return self._watch(site.frame, op, f"grad_{name}", cast, None, x, False)
+
+    def bias(self, site: Site, op: str, cast: Cast | None, bias: Tensor) -> None:
+        self._record(site.frame, op, "bias", cast, None, bias)
+
+    def result(self, site: Site, op: str, policy: Policy, y: Tensor, dims: Dims | None) -> Tensor:
+        self._record(site.frame, op, site.output, policy.output, None, y)
+        return self._watch(site.frame, op, f"grad_{site.output}", policy.grad_output, dims, y, True)
+
+    def fused_attention(self, site: Site, call: Callable[..., Tensor], qkv: list[Tensor]) -> Tensor:
+        for index, name in reversed(list(enumerate("QKV"))):
+            x, last = qkv[index], qkv[index].ndim - 1
+            summed, kept = (last - 1, last) if name == "V" else (last, last - 1)
+            self._record(site.frame, "attention", name, None, Dims((summed,), (kept,)), x)
+            qkv[index] = self._watch(site.frame, "attention", f"grad_{name}", None, None, x, False)
+        return self.result(site, "attention", UNSIMULATED, call(*qkv), None)
+
+    def _watch(
+        self,
+        frame: Frame,
+        op: str,
+        role: str,
+        cast: Cast | None,
+        dims: Dims | None,
+        x: Tensor,
+        copies: bool,
+    ) -> Tensor:
+        key = Key(frame.listener_name, op, role)
+        return on_gradient(x, partial(self._add, key, cast, dims), copies)
+
+    def _record(
+        self, frame: Frame, op: str, role: str, cast: Cast | None, dims: Dims | None, x: Tensor
+    ) -> None:
+        # A forward pass that runs inside a backward pass is a checkpoint's recomputation.
+        if backward_pass_id() == -1:
+            self._add(Key(frame.listener_name, op, role), cast, dims, x)
+
+    def _add(self, key: Key, cast: Cast | None, dims: Dims | None, x: Tensor) -> Tensor:
+        if not self.active or x.layout != torch.strided:
+            return x
+        with _lock, torch.no_grad(), modes_disabled():
+            if key not in self.tallies:
+                self.tallies[key] = Tally()
+            self.tallies[key].add(local_part(x.detach()), dims, cast, self.candidates)
+        return x
+
+
+def _may_fuse(frame: Frame) -> bool:
+    module = frame.module
+    if _pass.in_parts or not isinstance(module, _FUSING) or module.training:
+        return False
+    if any(map(assignment_of, module.modules())):
+        return False
+    return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+
+
+def _run_both_ways(
+    frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Once in parts, for the tallies, and once unseen, for the result."""
+    try:
+        _pass.in_parts = True
+        frame.run(forward, *args, **kwargs)
+        _pass.fused = True
+        with modes_disabled():
+            return forward(*args, **kwargs)
+    finally:
+        _pass.in_parts = _pass.fused = False

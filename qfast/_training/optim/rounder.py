@@ -1,0 +1,32 @@
+"""The optimizer's roundings. Their random bits depend only on its seed and on where they fall."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfast._ops.randomness import key_tensor
+
+from ..casts.cast import Cast, is_stochastic, round_maybe_sparse
+
+
+class Rounder:
+    def __init__(self, seed: int | None) -> None:
+        self.seed = seed
+
+    def __call__(self, cast: Cast, x: Tensor, place: tuple[Any, ...], out: Tensor) -> Tensor:
+        """`place` is the step, the parameter's index and the role. Sparse results skip `out`."""
+        seed = self.key(place) if is_stochastic(cast) else None
+        if x.layout != torch.strided:
+            return round_maybe_sparse(cast, x, seed=seed)
+        return cast._into(x, out, seed)
+
+    def key(self, place: tuple[Any, ...]) -> int:
+        if self.seed is None:
+            # Ranks are often seeded apart, and replicas must round alike with no message between
+            # them.
+            together = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self.seed = 0 if together else int(key_tensor(None, None, "cpu")) % 2**64
+        text = " ".join(map(str, (self.seed, *place)))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

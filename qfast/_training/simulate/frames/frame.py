@@ -1,0 +1,118 @@
+"""One call of a module."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.utils.parametrize import ParametrizationList
+
+from qfast._torch import (
+    first_in_this_graph,
+    hide_this_graph_from_traced_modes,
+    never_compiled_alone,
+    own_parameters,
+    with_side_effects,
+)
+
+from ..policies.rules import Assignment, label
+from .attachment import Attachment, attachment_of
+from .held import hold_all
+from .origins import Held, Origin, origin_of
+
+if TYPE_CHECKING:
+    from .listener import Listener
+
+
+class Frame:
+    _traced_table: Held
+
+    def __init__(
+        self,
+        module: Module,
+        assignment: Assignment | None,
+        outer: "Frame | None",
+        held: Held,
+        runner: Callable[..., Any],
+    ) -> None:
+        """`runner` is interceptor.py's `run_in`."""
+        self.module, self.assignment, self.outer = module, assignment, outer
+        self._held, self._runner = held, runner
+        self.policy = None if assignment is None else assignment.policy
+        self.listener: Listener | None = None if outer is None else outer.listener
+        self.listener_name: str = ""
+        if outer is not None and outer.listener is not None:
+            self.listener_name = outer.listener_name
+        self.opener = ""  # the kind of wrapper that made this frame
+        self.in_hooks = False
+        self.in_parametrization: bool = type(module) is ParametrizationList or (
+            outer is not None and outer.in_parametrization
+        )
+        self.projection: Tensor | None = None  # its last weight, inside multi-head attention
+        self.traced, self.had_gradients = is_dynamo_compiling(), is_grad_enabled()
+
+    @never_compiled_alone(calls=False)
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function`, with its operators intercepted as this module's."""
+        return self._runner(self, function, *args, **kwargs)
+
+    def listen(self, attachment: Attachment | None) -> None:
+        """Takes the module's own listener. Without one it is heard as part of its caller."""
+        if attachment is not None and attachment.listener is not None:
+            self.listener, self.listener_name = attachment.listener, attachment.listener_name
+
+    def inside(self, module: Module, assignment: Assignment | None) -> "Frame":
+        return Frame(module, assignment, self, self.held(), self._runner)
+
+    def in_attention(self, projection: Tensor) -> "Frame":
+        frame = self.inside(self.module, self.assignment)
+        frame.projection = projection
+        return frame
+
+    def held(self) -> Held:
+        if self.traced or not is_dynamo_compiling():
+            return self._held
+        held = self.traced_table()
+        if first_in_this_graph("own tensors"):
+            with_side_effects(hold_all, held, list(self.module.modules()))
+        return held
+
+    def traced_table(self) -> Held:
+        """For a graph that starts inside this eager call, and so cannot use the call's own."""
+        if first_in_this_graph("table"):
+            hide_this_graph_from_traced_modes()
+            with_side_effects(setattr, self, "_traced_table", {})
+        return self._traced_table
+
+    def origin(self, x: Tensor) -> Origin:
+        return origin_of(x, self.held())
+
+    def label(self) -> str:
+        name = self.listener_name if self.assignment is None else self.assignment.name
+        return label(name, self.module)
+
+    def owner(self, parameter: Tensor) -> tuple[Assignment, str] | None:
+        """The nearest simulated module that has this parameter, and its name there."""
+        found = _own(self.module, parameter)
+        if found is not None:
+            return found
+        for module in self.module.modules():
+            found = _own(module, parameter)
+            if found is not None:
+                return found
+        return None if self.outer is None else self.outer.owner(parameter)
+
+
+def _own(module: Module, parameter: Tensor) -> tuple[Assignment, str] | None:
+    attachment = attachment_of(module)
+    assignment = None if attachment is None else attachment.current()
+    if attachment is None or assignment is None:
+        return None
+    for name, each in own_parameters(module).items():
+        if each is parameter:
+            return assignment, name
+    for name in attachment.replicated:
+        if getattr(module, name, None) is parameter:
+            return assignment, name
+    return None

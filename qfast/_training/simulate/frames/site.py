@@ -1,0 +1,251 @@
+"""One operator as it runs: whether its policy covers it, and who is listening."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfast._plan.dtypes import dtype_name
+from qfast._torch import in_autograd_function, with_side_effects
+from qfast._training.casts.gradients import rounding_gradient
+
+from ..operands import jagged
+from ..operands.geometry import A, B, C, Geometry
+from ..policies.coverage import Sighting
+from ..policies.policy import PRODUCTS, Policy
+from ..policies.record import OPERATOR, UNROUNDED
+from ..products.precision import result_dtype
+from ..products.product import UNSIMULATED, Product, run_product
+from .frame import Frame
+from .origins import SELECTED, TERMS, WEIGHT, mark, tensors_in
+
+Roles = tuple[str, str]
+
+
+class Site:
+    def __init__(
+        self, frame: Frame, name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        self.frame, self.function = frame, name
+        self.call, self.args, self.kwargs = call, args, kwargs
+        self.listener = frame.listener
+        self.output = "output"  # a name for its result
+        self.accounted = False  # whether it has been recorded, as covered or as left out
+
+    def original(self) -> Any:
+        """Makes the call as the model wrote it."""
+        return self.call(*self.args, **self.kwargs)
+
+    def no_product(self) -> Any:
+        """Runs a function that can multiply matrices, and that this time does not."""
+        self.accounted = True
+        return self.original()
+
+    def roles(self, a: Tensor, b: Tensor) -> Roles:
+        first, second = self.frame.origin(a).kind, self.frame.origin(b).kind
+        least = max(first, second, SELECTED)
+        return "weight" if first >= least else "input", "weight" if second >= least else "input"
+
+    def layer_roles(self, input: Tensor, weight: Tensor) -> Roles:
+        """For a function that names its operands, which is believed unless they are swapped."""
+        swapped = (
+            self.frame.origin(input).kind == WEIGHT and self.frame.origin(weight).kind <= TERMS
+        )
+        return ("weight", "input") if swapped else ("input", "weight")
+
+    def parts(self, x: Tensor, function: Callable[..., Any], *args: Any) -> Sequence[Tensor]:
+        """Splits an operand with `function`. The mode is off in here, and would not follow that."""
+        parts, origin = function(x, *args), self.frame.origin(x)
+        if origin.kind >= SELECTED:
+            for part in parts:
+                mark(part, origin, self.frame.held())
+            if self.listener is not None:
+                self.listener.derived(list(parts), function, (x, *args), {})
+        return parts
+
+    def op_for(self, roles: Roles) -> str:
+        if "weight" in roles:
+            return "linear"
+        return "matmul" if self.frame.projection is None else "attention"
+
+    def matrices(self) -> list[Tensor]:
+        """The call's operands that are made from parameters and have two dimensions or more."""
+        operands = tensors_in([*self.args, *self.kwargs.values()])
+        return [x for x in operands if x.ndim > 1 and self.frame.origin(x).sources]
+
+    def covers(self, op: str) -> bool:
+        policy = self.frame.policy
+        return policy is not None and op in policy.ops and not self._makes_a_weight()
+
+    def _makes_a_weight(self) -> bool:
+        """As spectral norm does. The layer's weight is then exact until its product rounds it."""
+        frame = self.frame
+        if not frame.in_hooks:
+            return frame.in_parametrization
+        kinds = [frame.origin(x).kind for x in tensors_in([*self.args, *self.kwargs.values()])]
+        return min([*kinds, WEIGHT]) > TERMS
+
+    def policy_for(self, op: str, weights: Sequence[Tensor] = ()) -> Policy | None:
+        """None, with the reason recorded, if the operator is left out."""
+        policy, assignment = self.frame.policy, self.frame.assignment
+        if self.covers(op):
+            return policy
+        if assignment is None:
+            self.accounted = True
+        elif policy is None or self._makes_a_weight():
+            self._leave_out(op, "", weights)
+        elif op in policy.skip:
+            self._leave_out(op, "its policy skips it", weights)
+        else:
+            reason = f"the policy's ops do not include {op!r}"
+            reason += ", without which qfast cannot see inside it" if op == "recurrent" else ""
+            advice = "" if op not in PRODUCTS else f"To round it, add {op!r} to ops. "
+            self._leave_out(op, reason, weights, advice and advice + _skipping(policy, op))
+        return None
+
+    def unsupported(self, reason: str, op: str | None = None) -> Any:
+        """Runs a product that qfast cannot round."""
+        self.cannot_round(reason, op)
+        return self.original()
+
+    def cannot_round(self, reason: str, op: str | None = None) -> None:
+        weights, policy = self.matrices(), self.frame.policy
+        op = op or ("linear" if weights else "matmul")
+        advice = ""
+        if policy is not None and op not in policy.skip and self.function not in policy.skip:
+            advice = "To leave it out on purpose, give its module the policy None"
+            if self.function not in PRODUCTS:  # or skipping it would skip all of that kind
+                advice = _skipping(policy, self.function)
+        self._leave_out(op, reason, weights, advice)
+
+    def _leave_out(self, op: str, reason: str, weights: Sequence[Tensor], advice: str = "") -> None:
+        """It is deliberate if there is no `advice`."""
+        assignment, self.accounted = self.frame.assignment, True
+        if assignment is None:
+            return
+        if self._makes_a_weight():
+            reason, advice, weights = "it makes a weight, in a hook or a parametrization", "", ()
+        elif assignment.rule is None:
+            reason = reason or "no pattern matches its module"
+            advice = "Give its module a policy, or None to leave it out on purpose"
+        if advice and op in PRODUCTS and assignment.rules.strict:
+            with_side_effects(setattr, assignment.rules, "judged", True)
+            raise ValueError(
+                f"strict=True, but {self.function} in {self.frame.label()} is not covered: "
+                f"{reason}. {advice}"
+            )
+        assignment.record.add(OPERATOR, op, self.function, reason or "its pattern gives None")
+        self._note_unrounded(op, weights)
+
+    def _note_unrounded(self, op: str, weights: Sequence[Tensor]) -> None:
+        for parameter in [p for x in weights for p in self.frame.origin(x).sources]:
+            owner = self.frame.owner(parameter)
+            if owner is None:
+                continue
+            for policy in (self.frame.policy, owner[0].policy):
+                asks = policy is not None and policy.weight is not None
+                if asks and op not in policy.skip and self.function not in policy.skip:  # type: ignore[union-attr]
+                    owner[0].record.add(UNROUNDED, owner[1])
+
+    def _note_covered(self, sighting: Sighting, rounds: bool) -> None:
+        assignment, self.accounted = self.frame.assignment, True
+        assert assignment is not None
+        assignment.record.add(OPERATOR, *sighting)
+        if rounds:
+            with_side_effects(setattr, assignment.rule, "rounded", True)
+
+    def _has_own_backward(self) -> bool:
+        """Whether this is the forward pass of a custom Function, whose gradients are its own."""
+        turned_off = self.frame.had_gradients and not torch.is_grad_enabled()
+        return turned_off and in_autograd_function()
+
+    def product(
+        self,
+        op: str,
+        geometry: Geometry,
+        native: Callable[..., Tensor],
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        roles: Roles = ("input", "weight"),
+        names: Roles | None = None,
+    ) -> Tensor | None:
+        """None if the call should run as the model wrote it. `names` are the operands' own."""
+        operands, listener = [a, b], self.listener
+        if not (is_dense_float(a) and is_dense_float(b)):
+            self.cannot_round("its operands are not dense and real", op)
+            return None
+        weights = [operands[i] for i in (A, B) if roles[i] == "weight"]
+        policy = self.policy_for(op, weights)
+        if policy is None and listener is None:
+            return None
+        product = Product(geometry, native, roles, policy or UNSIMULATED)
+        if policy is not None:
+            self._note_product(op, product, a, bias, names or roles)
+            if policy.weight is None:
+                self._note_unrounded(op, weights)
+
+        # The second first, so that their gradients are delivered in the usual order.
+        for i in (B, A):
+            x = rounding_gradient(operands[i], getattr(product.policy, f"grad_{roles[i]}"), False)
+            if listener is not None:
+                name = (names or roles)[i]
+                x = listener.operand(self, op, product, i, name, x)
+            operands[i] = x
+        if bias is not None and listener is not None:
+            listener.bias(self, op, product.policy.bias, bias)
+        if bias is not None and product.policy.bias is not None:
+            bias = product.policy.bias(bias)
+        output = product.policy.output
+        if listener is None:
+            return run_product(product, operands[A], operands[B], bias, output)
+        y = run_product(product, operands[A], operands[B], bias, None)
+        y = listener.result(self, op, product.policy, y, geometry.dims(C, A))
+        return y if output is None else output(y)
+
+    def _note_product(
+        self, op: str, product: Product, a: Tensor, bias: Tensor | None, names: Roles
+    ) -> None:
+        policy, roles, forward_only = product.policy, product.roles, self._has_own_backward()
+        if forward_only:
+            advice = "Write it without that Function, or give its module the policy None"
+            reason = "its backward pass is that of a custom autograd.Function"
+            self._leave_out(op, reason, (), advice)
+        axes = product.geometry.summed_axes()[: 2 if forward_only else None]
+        rounds = policy._rounds_product(roles, bias is not None)
+        facts = (roles, names, axes, bias is not None, dtype_name(result_dtype(a)))
+        self._note_covered(Sighting(op, self.function, "", *facts), rounds)
+
+    def result(self, op: str, compute: Callable[[], Any]) -> Any:
+        """An operator that is not a product. Of several results, the first is the one to round."""
+        policy, results = self.policy_for(op), compute()
+        assignment = self.frame.assignment
+        if policy is None and assignment is not None and not torch.compiler.is_compiling():
+            if not self._makes_a_weight():
+                assignment.passed_over.add(self.function)
+            return results
+        first = results[0] if isinstance(results, tuple) else results
+        if policy is None or not (isinstance(first, Tensor) and first.is_floating_point()):
+            return results
+        y = first.values() if jagged.is_jagged(first) else first
+        if not is_dense_float(y):
+            self._leave_out(op, "its result is not dense and real", ())
+            return results
+        rounds = policy.output is not None or policy.grad_output is not None
+        self._note_covered(Sighting(op, self.function, ""), rounds)
+        y = rounding_gradient(y, policy.grad_output, copies=policy.output is None)
+        if self.listener is not None:
+            y = self.listener.result(self, op, policy, y, None)
+        y = y if policy.output is None else policy.output(y)
+        y = jagged.from_values(y, first) if first.is_nested else y
+        return (y, *results[1:]) if isinstance(results, tuple) else y
+
+
+def _skipping(policy: Policy, name: str) -> str:
+    return f"To leave it out on purpose, give the policy skip={(*policy.skip, name)}"
+
+
+def is_dense_float(x: object) -> bool:
+    dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return dense and x.is_floating_point() and x.itemsize > 1  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""Wraps modules, so that their operators are intercepted."""

@@ -1,0 +1,140 @@
+"""The torch function mode that sees each operator of a simulated or observed module."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from qfast._torch import (
+    TracedMode,
+    evaluated_while_tracing,
+    function_modes,
+    in_traced_backward,
+    never_compiled_alone,
+    run_under,
+    with_side_effects,
+)
+
+from ..frames import origins
+from ..frames.frame import Frame
+from ..frames.site import Site
+from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
+from ..policies import names
+from ..policies.record import USED
+
+# Their operators move or round tensors, and multiply none.
+_HARMLESS = ("c10d", "_c10d_functional", "fsdp", "profiler", "prims", "_dtensor", "qfast")
+_FACTORIES = ("arange", "eye", "rand", "randn", "ones_like", "empty_like", "full_like")
+_CHECKPOINT = "tag_activation_checkpoint"  # the compiler's form of one
+
+
+@cache
+def _by_name(namespace: str, name: str) -> tuple[str, str, bool]:
+    name = name.partition(".")[0]  # an operator of torch.ops has its overload after a dot
+    foreign = namespace not in ("aten", "higher_order")
+    name = f"{namespace}::{name}" if foreign else name
+    is_product = names.is_product(name)
+    if name in HANDLERS or is_product:
+        return name, name if name in HANDLERS else OPAQUE, is_product
+    return name, FOREIGN if foreign and namespace not in _HARMLESS else "", False
+
+
+@evaluated_while_tracing
+def _describe(function: Any) -> tuple[str, str, bool]:
+    """Its name, the key of its handler if it has one, and whether it is a product."""
+    name = getattr(function, "__name__", "")
+    namespace = getattr(function, "namespace", None)
+    if not isinstance(namespace, str):  # all of an operator's overloads, or a plain function
+        module = getattr(function, "__module__", None) or ""
+        namespace = module.rpartition(".")[2] if ".ops." in f"{module.replace('_', '')}" else "aten"
+    return _by_name(namespace, name)
+
+
+def is_needed(name: str) -> bool:
+    """Whether the mode must see the function with this name: to round it, or to follow it."""
+    return name in HANDLERS or names.is_product(name) or name in _FACTORIES
+
+
+class Interceptor(TracedMode):
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+
+    @never_compiled_alone(calls=True)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, frame = kwargs or {}, self.frame
+        name, key, is_product = _describe(func)
+        if is_dynamo_compiling():
+            if name == "unflatten" and not kwargs:
+                func = torch.unflatten  # under a mode, the compiler cannot follow the method
+            if in_traced_backward():
+                return func(*args, **kwargs)
+            if name == _CHECKPOINT:
+                return func(partial(run_in, frame, args[0]), *args[1:], **kwargs)
+        elif frame.assignment is not None and name in frame.assignment.passed_over:
+            key = ""
+        if key:
+            result = handle(key, Site(frame, name, func, args, kwargs), is_product)
+        else:
+            result = func(*args, **kwargs)
+        _follow(frame, name, is_product, func, args, kwargs, result)
+        return result
+
+
+def _follow(
+    frame: Frame, name: str, is_product: bool, func: Any, args: Any, kwargs: Any, result: Any
+) -> None:
+    """Gives the tensors that a call has made or written to their origin."""
+    made = [result] if type(result) is torch.Tensor else origins.tensors_in([result])
+    if not made and name != "__setitem__":
+        return
+    held, inputs = frame.held(), origins.inputs_of(name, args, kwargs)
+    known = [origins.origin_of(x, held) for x in inputs]
+    writes = origins.is_in_place(name) or kwargs.get("out") is not None
+    if len(known) == 1 and known[0] is origins.OF_ACTIVATION and not writes:
+        return  # the commonest case
+    origin = origins.combined(name, is_product, inputs, known)
+    if origin.kind < origins.SELECTED:
+        for i, each in enumerate(known):
+            if each.kind >= origins.SELECTED:
+                _note_use(frame, each.sources)
+                if frame.listener is not None and not is_product:
+                    frame.listener.mixed(frame, inputs[i])
+    elif frame.listener is not None:
+        frame.listener.derived(made, func, args, kwargs)
+    if writes:
+        for x in origins.tensors_in([kwargs.get("out")]) or origins.tensors_in(args[:1]):
+            origins.mark_written(x, origin, held)
+    if origin.kind != origins.ACTIVATION:
+        for x in made:
+            if origins.origin_of(x, held).kind != origin.kind:  # it may be an input, as it was
+                origins.mark(x, origin, held)
+
+
+def _note_use(frame: Frame, parameters: tuple[torch.Tensor, ...]) -> None:
+    for parameter in parameters:
+        owner = frame.owner(parameter) if parameter.ndim > 1 else None
+        if owner is not None:
+            owner[0].record.add(USED, owner[1])
+
+
+@never_compiled_alone(calls=True)
+def active_mode() -> Interceptor | None:
+    for mode in function_modes():
+        if isinstance(mode, Interceptor):
+            return mode
+    return None
+
+
+@never_compiled_alone(calls=False)
+def run_in(frame: Frame, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode = active_mode()
+    if mode is None:
+        return run_under(Interceptor(frame), function, *args, **kwargs)
+    outer = mode.frame
+    try:
+        with_side_effects(setattr, mode, "frame", frame)
+        return function(*args, **kwargs)
+    finally:
+        with_side_effects(setattr, mode, "frame", outer)

@@ -1,0 +1,1 @@
+"""The shapes of a product, and how its operands are laid out for rounding."""

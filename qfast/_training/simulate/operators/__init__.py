@@ -1,0 +1,1 @@
+"""Describes each torch operator that `simulate` knows as products."""

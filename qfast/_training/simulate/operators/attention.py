@@ -1,0 +1,98 @@
+"""Opens torch's fused attention operators up into their products."""
+
+import math
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qfast._torch import dense_mask
+
+from ..frames.site import Site, is_dense_float
+from ..operands import jagged
+from ..operands.contraction import contraction, matmul_labels
+from ..products.precision import result_dtype
+
+_INPUTS = ("input", "input")
+
+
+def _without_overrides(function: Any) -> Any:
+    """The same code, but it does not hand itself back to a torch function mode."""
+    names = vars(functional) | {"has_torch_function": lambda _: False}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+_multi_head = _without_overrides(functional.multi_head_attention_forward)
+
+
+def multi_head(site: Site, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own steps, each of which the mode then sees."""
+    projection = args[11] if len(args) > 11 else kwargs["out_proj_weight"]
+    return site.frame.in_attention(projection).run(_multi_head, *args, **kwargs)
+
+
+def scaled_dot_product(
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    attn_mask = dense_mask(attn_mask, query.device)
+    options = (attn_mask, dropout_p, is_causal)
+    keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    dense = is_dense_float(query) and is_dense_float(key) and is_dense_float(value)
+    if site.policy_for("attention") is None:
+        if site.listener is None or not dense:
+            return None
+        # Opening it up would change the result, so a listener sees it from outside.
+        return site.listener.fused_attention(
+            site, lambda *qkv: site.call(*qkv, *options, **keywords), [query, key, value]
+        )
+    if jagged.is_jagged(query) and jagged.is_jagged(key) and jagged.is_jagged(value):
+        each = zip(*map(jagged.sequences, (query, key, value)), strict=True)
+        results = [scaled_dot_product(site, q, k, v, *options, **keywords) for q, k, v in each]
+        return jagged.from_sequences(results, query)
+    if not dense:
+        return site.unsupported("its operands are not dense and real", "attention")
+
+    dtype = result_dtype(query)
+    # As in torch's kernels, the scores and the probabilities are never narrower than float32.
+    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (query, key, value))
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
+        site.output = "scores"
+        scores = _product(site, q, k.mT, ("Q", "K"))
+        site.output = "output"
+        scores = scores * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+        if is_causal:
+            future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+            scores = scores.masked_fill(future, -math.inf)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = torch.where(attn_mask, scores, -math.inf)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        # A row that is wholly masked gives zeros.
+        unseen = (scores == -math.inf).all(-1, keepdim=True)
+        p = scores.masked_fill(unseen, 0).softmax(-1).masked_fill(unseen, 0)
+        p = functional.dropout(p, dropout_p) if dropout_p else p
+        return _product(site, p, v, ("P", "V")).to(dtype)
+
+
+def _product(site: Site, a: Tensor, b: Tensor, names: tuple[str, str]) -> Any:
+    geometry = contraction(a, b, matmul_labels(a, b))
+    return site.product("attention", geometry, _matmul, a, b, None, _INPUTS, names)
+
+
+def _matmul(a: Tensor, b: Tensor, _: None) -> Tensor:
+    return a @ b

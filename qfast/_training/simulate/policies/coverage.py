@@ -1,0 +1,167 @@
+"""What a simulation has rounded, and what it has left out."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from qfast._training.casts.cast import Cast
+from qfast._training.text_table import text_table
+from qref._formats import Scaled, display_name
+
+from ..operands.geometry import A, B, C, others
+from .caveats import caveats
+from .policy import Policy
+from .record import ALONE, OPERATOR, RAN, UNROUNDED, USED
+from .rules import Assignment
+
+
+class Sighting(NamedTuple):
+    """One operator in a module's record."""
+
+    op: str
+    function: str
+    reason: str  # why it was left out, or empty
+    roles: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    axes: tuple[tuple[int, ...], ...] = ()  # of both operands, in each pass that is covered
+    has_bias: bool = False
+    dtype: str = ""  # in which it multiplies
+
+
+@dataclass(frozen=True)
+class Covered:
+    """One tensor of one operator."""
+
+    module: str
+    op: str
+    function: str  # torch's name for it
+    product: str  # "forward", or the gradient that is being made
+    operand: str
+    cast: Cast | None  # None if the policy leaves this role alone
+    axis: tuple[int, ...]  # the dimensions that the product sums over, or a result's own axis
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    module: str
+    op: str
+    function: str
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Coverage:
+    """What the calls so far have run. It prints as two tables, and any notes."""
+
+    covered: tuple[Covered, ...]
+    left_out: tuple[LeftOut, ...]
+    unrounded: tuple[str, ...] = ()  # weights that a policy asks to round, and that ran unrounded
+    notes: tuple[str, ...] = ()  # what else to know before trusting a result
+
+    def __repr__(self) -> str:
+        rounded = [
+            [*_where(entry), entry.product, entry.operand, *_how(entry.cast, entry.axis)]
+            for entry in self.covered
+            if entry.cast is not None or (entry.product == "forward" and entry.axis)
+        ]
+        headings = ["Module", "Op", "Function", "Product", "Operand", "Format", "Rounding", "Axis"]
+        parts = [text_table(headings, rounded) if rounded else "Nothing has been rounded."]
+        if self.left_out:
+            rows = [[*_where(entry), entry.reason] for entry in self.left_out]
+            parts.append(text_table(["Left out", "Op", "Function", "Why"], rows))
+        if self.unrounded:
+            parts.append(f"These weights ran unrounded: {', '.join(self.unrounded)}.")
+        return "\n\n".join(parts + [f"Note: {note}." for note in self.notes])
+
+
+def _where(entry: Covered | LeftOut) -> list[str]:
+    return [entry.module or "(model)", entry.op, entry.function]
+
+
+def _how(cast: Cast | None, axis: tuple[int, ...]) -> list[str]:
+    how = ["not rounded", ""] if cast is None else [display_name(cast.fmt), cast.rounding]
+    return [*how, ",".join(map(str, axis))]
+
+
+def coverage_of(
+    members: Iterable[tuple[str, Module | None, Assignment]], notes: Iterable[str]
+) -> Coverage:
+    """`members` have their names. A module is None if it no longer exists."""
+    covered: dict[tuple[Any, ...], Covered] = {}
+    left_out: list[LeftOut] = []
+    unrounded: list[str] = []
+    remarks, alone = list(notes), []
+    for name, module, assignment in members:
+        policy, record = assignment.policy, assignment.record
+        sightings = [Sighting(*fields) for fields in record.facts(OPERATOR)]
+        for sighting in sightings:
+            where = (name, sighting.op, sighting.function)
+            if sighting.reason or policy is None:
+                left_out.append(LeftOut(*where, sighting.reason))
+                continue
+            for product, operand, cast, axis in _tensors(sighting, policy):
+                entry = Covered(*where, product, operand, cast, axis)
+                covered[*where, product, operand, axis] = entry
+            remarks += caveats(policy, sighting.op, sighting.roles, sighting.dtype)
+        alone += [name] * len(record.facts(ALONE))
+        weights = [own for (own,) in record.facts(UNROUNDED)]
+        if module is not None:
+            if isinstance(module, torch.jit.ScriptModule):
+                left_out.append(LeftOut(name, "", "", "qfast cannot see inside TorchScript"))
+            elif matrices_of(module) and not sightings and not record.facts(USED):
+                left_out.append(LeftOut(name, "", "", "no known operator has run in it yet"))
+            weights += _unseen_weights(module, assignment)
+        unrounded += [f"{name}.{own}" if name else own for own in weights]
+    if alone:
+        remarks.append(
+            f"modules were called from outside the model's forward, first {alone[0]}. Operators "
+            "that ran between such calls were not seen"
+        )
+    distinct = (tuple(dict.fromkeys(each)) for each in (left_out, unrounded, remarks))
+    return Coverage(tuple(covered.values()), *distinct)  # type: ignore[arg-type]
+
+
+def matrices_of(module: Module) -> list[str]:
+    return [
+        name
+        for name, parameter in module.named_parameters(recurse=False)
+        if not torch.nn.parameter.is_lazy(parameter) and parameter.ndim > 1
+    ]
+
+
+def _unseen_weights(module: Module, assignment: Assignment) -> list[str]:
+    """Those of a module that ran, yet was seen to use none: as by TorchScript or its own kernel."""
+    policy, record = assignment.policy, assignment.record
+    ran = record.facts(RAN) or isinstance(module, torch.jit.ScriptModule)
+    asks = policy is not None and policy.weight is not None
+    return matrices_of(module) if asks and ran and not record.facts(USED) else []
+
+
+def _tensors(
+    sighting: Sighting, policy: Policy
+) -> Iterator[tuple[str, str, Cast | None, tuple[int, ...]]]:
+    def result(product: str, role: str) -> tuple[str, str, Cast | None, tuple[int, ...]]:
+        cast = getattr(policy, role)
+        has_axis = cast is not None and isinstance(cast.fmt, Scaled)
+        return product, role, cast, (cast.axis,) if has_axis else ()
+
+    if not sighting.roles:
+        yield from (result("forward", "output"), result("backward", "grad_output"))
+        return
+    roles, names, axes = (
+        (*sighting.roles, "grad_output"),
+        (*sighting.names, "grad_output"),
+        iter(sighting.axes),
+    )
+    for made in (C, A, B)[: len(sighting.axes) // 2]:
+        product = "forward" if made == C else f"{names[made]} gradient"
+        if made != C and roles[made] == "weight" and policy.hadamard:
+            product += f", Hadamard {policy.hadamard}"
+        for operand in others(made):
+            yield product, names[operand], getattr(policy, roles[operand]), next(axes)
+        if made == C and sighting.has_bias:
+            yield result(product, "bias")
+        yield result(product, "output" if made == C else f"grad_{roles[made]}")

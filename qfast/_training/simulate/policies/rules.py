@@ -1,0 +1,133 @@
+"""Which policy each module has, and the check that each pattern has an effect."""
+
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar
+
+from torch.compiler import is_dynamo_compiling
+from torch.jit import ScriptModule
+from torch.nn import Module
+
+from qfast._torch import evaluated_while_tracing, with_side_effects
+
+from .policy import Policies, Policy
+from .record import Record
+
+
+class Rule:
+    """A pattern and its policy."""
+
+    def __init__(self, pattern: str, policy: Policy | None) -> None:
+        self.pattern, self.policy = pattern, policy
+        self.has_casts = policy is not None and bool(policy._casts() or policy.accumulator)
+        self.ran = self.rounded = self.reported = False
+
+    def is_idle(self) -> bool:
+        return self.has_casts and self.ran and not self.rounded
+
+    def complaint(self) -> str:
+        return _idle(self.pattern, self.policy.ops if self.policy else ())
+
+
+@evaluated_while_tracing
+def _idle(pattern: str, ops: tuple[str, ...]) -> str:
+    return (
+        f"the pattern {pattern!r} has rounded nothing: its modules ran no operator that is in "
+        f"ops={ops} and has a role with a cast. coverage() shows what they ran. Change its ops or "
+        "roles, give it None, or put a Quantizer after what is written out in arithmetic"
+    )
+
+
+@evaluated_while_tracing
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+class Rules:
+    """All that the modules of one simulation share."""
+
+    # membership.py's, which it sets. It is called from below, by a model that has gained a module.
+    adopt: "ClassVar[Callable[[Module, Assignment, str], None]]"
+
+    def __init__(self, rules: list[Rule], strict: bool) -> None:
+        self.rules, self.strict = rules, strict
+        self.judged = False  # whether the whole model has been called, or a product refused
+        self.warned = False  # whether a strict run has looked for unrounded weights
+        self.token = uuid.uuid4().hex  # the same in a copy
+        self.members: list[tuple[weakref.ref[Module], Assignment]] = []
+        self.removed: list[weakref.ref[Module]] = []  # taken out alone, and to stay out
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of one module must not take the whole model with it."""
+        return vars(self) | {"members": [], "removed": []}
+
+    def for_newcomer(self, name: str, inherited: Rule | None) -> Rule | None:
+        """The rule of a module that was added under one whose rule is `inherited`."""
+        matching = (r for r in self.rules[::-1] if r is inherited or fnmatchcase(name, r.pattern))
+        return next(matching, inherited)
+
+    def check(self) -> None:
+        """Reports each pattern that is idle: once in a warning, or each time if strict."""
+        for rule in self.rules:
+            if not rule.is_idle():
+                continue
+            if self.strict:
+                raise ValueError(f"strict=True, but {rule.complaint()}")
+            # A compiled graph that read the flag would be compiled again once it was set.
+            if is_dynamo_compiling() or not rule.reported:
+                with_side_effects(setattr, rule, "reported", True)
+                warn(rule.complaint())
+
+
+class Assignment:
+    """One module's place in a simulation. It has no rule if no pattern matches the module."""
+
+    def __init__(self, rules: Rules, rule: Rule | None, name: str) -> None:
+        self.rules, self.rule, self.name = rules, rule, name
+        self.policy = None if rule is None else rule.policy
+        self.is_root = False  # of the model that was given to `simulate`
+        self.is_removed = False  # taken out alone, from a model that is still simulated
+        self.record = Record()
+        # Functions that are no products and are recorded as left out, so need not be looked at.
+        self.passed_over: set[str] = set()
+
+
+def is_opaque(module: Module, rule: Rule | None) -> bool:
+    """Whether it is TorchScript, and has not been left out on purpose."""
+    return isinstance(module, ScriptModule) and (rule is None or rule.policy is not None)
+
+
+def label(name: str, module: Module) -> str:
+    return f"{name or 'the model'} ({type(module).__name__})"
+
+
+def match(model: Module, policies: Policies) -> tuple[list[Rule], dict[Module, Rule]]:
+    """The rules, and that of each module which a pattern matches by its name or an ancestor's."""
+    if not isinstance(model, Module):
+        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+    given = {"*": policies} if isinstance(policies, Policy) else policies
+    if not isinstance(given, Mapping) or not given:
+        raise TypeError(f"give a Policy, or a dict from patterns to policies, not {policies!r}")
+    named = list(model.named_modules(remove_duplicate=False))
+    rules: list[Rule] = []
+    matched: dict[Module, Rule] = {}
+    for pattern, policy in given.items():
+        if not isinstance(pattern, str) or not isinstance(policy, Policy | None):
+            raise TypeError(
+                f"a rule maps a string to a Policy or None, got {pattern!r}: {policy!r}"
+            )
+        matches = [module for name, module in named if fnmatchcase(name, pattern)]
+        if not matches:
+            names = [name for name, _ in named if name]
+            near = get_close_matches(pattern, names, 5, cutoff=0.3) or names[:5]
+            raise ValueError(
+                f"the pattern {pattern!r} matches no module. Patterns match the names in "
+                f"named_modules(), such as: {', '.join(map(repr, ['*', *near]))}"
+            )
+        rules.append(Rule(pattern, policy))
+        matched |= {inner: rules[-1] for module in matches for inner in module.modules()}
+    return rules, matched

@@ -1,0 +1,1 @@
+"""Runs the three passes of a product on rounded operands."""

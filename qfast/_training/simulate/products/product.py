@@ -1,0 +1,182 @@
+"""A product whose three passes each round their own operands, from the originals."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfast._ops.tracing import is_tracing
+from qfast._torch import is_plain, unobserved
+from qfast._training.casts.cast import Cast, is_stochastic
+from qfast._training.casts.gradients import round_gradient
+from qref._formats import Scaled
+
+from ..operands.contraction import Contraction, matmul_labels
+from ..operands.geometry import A, B, C, Geometry, others
+from ..operands.layout import round_operand
+from ..policies.policy import Policy
+from .hadamard import rotate, signed_hadamard
+from .precision import in_full_precision, is_reduced, result_dtype
+from .summed import summed
+
+# The policy of a product that is only observed, and so must keep its bits.
+UNSIMULATED = Policy()
+
+
+class Product(NamedTuple):
+    geometry: Geometry
+    native: Callable[..., Tensor]  # of a, b and any bias
+    roles: tuple[str, str]  # of a and b: "input" or "weight"
+    policy: Policy
+
+    def cast(self, operand: int) -> Cast | None:
+        return (
+            self.policy.grad_output if operand == C else getattr(self.policy, self.roles[operand])
+        )
+
+    def _shares_gradient(self) -> bool:
+        """Whether every pass would round the gradient to the same bits."""
+        cast = self.cast(C)
+        return cast is None or not (isinstance(cast.fmt, Scaled) or is_stochastic(cast))
+
+    def needs_no_passes(self, a: Tensor) -> bool:
+        """Whether torch's own backward pass will do, once the gradient is rounded."""
+        if self.policy is UNSIMULATED:
+            return True
+        untouched = self.cast(A) is None and self.cast(B) is None and not self.policy.hadamard
+        plain = untouched and self.policy.accumulator is None and self._shares_gradient()
+        return plain and not is_reduced(self.geometry.kernel, a)
+
+    def rotates(self, made: int) -> bool:
+        return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"
+
+    def rounded(
+        self, operand: int, made: int, x: Tensor, geometry: Geometry | None = None
+    ) -> Tensor:
+        cast = self.cast(operand)
+        if cast is None:
+            return x
+        return round_operand(cast, x, (geometry or self.geometry).dims(operand, made), operand == C)
+
+    def forward(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        if self.policy is UNSIMULATED:
+            return self.native(a, b, bias)
+        if self.policy.accumulator is None:
+            a, b = self.rounded(A, C, a), self.rounded(B, C, b)
+            return in_full_precision(self.geometry.kernel, self.native, a, b, bias)
+        y = self._pass(self.geometry, C, [a, b, a], result_dtype(a), None)
+        return y if bias is None else self.geometry.add_bias(y, bias)
+
+    def backward(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, gradient: Tensor, needed: tuple[bool, ...]
+    ) -> list[Tensor | None]:
+        shares = self._shares_gradient() and self.policy.accumulator is None
+        shared = self.rounded(C, A, gradient) if shares else None
+        results: list[Tensor | None] = [None, None, None]
+        for made in (A, B):
+            # Under autocast, the products run in the gradient's dtype.
+            if needed[made] and self.rotates(made):
+                results[made] = self._rotated_pass(made, [a, b, gradient])
+            elif needed[made]:
+                results[made] = self._pass(
+                    self.geometry, made, [a, b, gradient], gradient.dtype, shared
+                )
+        if bias is not None and needed[2]:
+            # Blocks belong to a product, and the bias's sum is none.
+            if shared is None:
+                blocked = isinstance(getattr(self.cast(C), "fmt", None), Scaled)
+                shared = gradient if blocked else self.rounded(C, A, gradient)
+            results[2] = self.geometry.bias_gradient(shared, bias)
+        return results
+
+    def _pass(
+        self,
+        geometry: Geometry,
+        made: int,
+        tensors: list[Tensor],
+        dtype: torch.dtype,
+        shared: Tensor | None,
+    ) -> Tensor:
+        """`shared` is the gradient, if it has been rounded."""
+        casts = [self.cast(A), self.cast(B), self.cast(C)]
+        if self.policy.accumulator is not None:
+            return summed(self.policy.accumulator, geometry, made, tensors, casts, dtype)
+        rounded = list(tensors)
+        for i in others(made):
+            given = shared if i == C else None
+            rounded[i] = self.rounded(i, made, tensors[i], geometry) if given is None else given
+        return in_full_precision(
+            geometry.kernel,
+            lambda *each: geometry.gradient(made, list(each)),
+            *[x.to(dtype) for x in rounded],
+        )
+
+    def _rotated_pass(self, made: int, tensors: list[Tensor]) -> Tensor:
+        left, right, first, finish = self.geometry.lower(made, tensors)
+        second, policy = sum(others(made)) - first, self.policy
+        signs = signed_hadamard(policy.hadamard or 1, policy.hadamard_seed, left.device)
+        rotated = list(tensors)
+        rotated[first], rotated[second] = rotate(left, signs), rotate(right.mT, signs).mT
+        labels = matmul_labels(left, right)
+        by_tensor = [labels[0 if i == first else 1 if i == second else 2] for i in (A, B, C)]
+        return finish(self._pass(Contraction(by_tensor), made, rotated, tensors[C].dtype, None))
+
+
+class _Rounded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        y = product.forward(a, b, bias)
+        if torch.compiler.is_compiling():
+            # torch 2.11 gives zero gradients if the last step was one that changed nothing, as
+            # `contiguous` may be.
+            return y.clone()
+        # Autograd lets nobody write to a view made in here, and an in-place ReLU may follow.
+        return y.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:3])
+        ctx.product = inputs[3]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, bias = ctx.saved_tensors
+        return *ctx.product.backward(a, b, bias, gradients[0], ctx.needs_input_grad), None
+
+
+class _RoundedResult(torch.autograd.Function):
+    """For a result that nobody else holds, so that it can be rounded where it lies."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, output: Cast | None, grad_output: Cast | None) -> Tensor:
+        ctx.cast, y = grad_output, y.detach()
+        return y if output is None else output._into(y, y)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return round_gradient(ctx.cast, gradients[0]) if ctx.cast else gradients[0], None, None
+
+
+def run_product(
+    product: Product, a: Tensor, b: Tensor, bias: Tensor | None, output: Cast | None
+) -> Tensor:
+    """The result, rounded by `output`."""
+    eager = not torch.compiler.is_compiling() and is_plain(a) and is_plain(b) and unobserved()
+    grad_output = None
+    # A trace cannot hold a Python function. Its gradient is then straight-through.
+    if not torch.is_grad_enabled() or is_tracing():
+        y = product.forward(a, b, bias)
+    elif product.needs_no_passes(a) and (eager or product.cast(C) is None):
+        y, grad_output = product.forward(a, b, bias), product.cast(C)
+    else:  # the compiler refuses one tensor in two places
+        y = _Rounded.apply(a, b.view_as(b) if a is b else b, bias, product)
+    if output is not None and not (eager and output.scale is None):
+        if grad_output is not None:  # a learned scale gets the gradient as it was
+            y = _RoundedResult.apply(y, None, grad_output)
+        return output(y)
+    if output is None and grad_output is None:
+        return y
+    return _RoundedResult.apply(y, output, grad_output)

@@ -1,0 +1,121 @@
+"""One pass of a product, summed by a policy's accumulator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfast._ops.matmul.operator import describe, evaluated_on, run_described
+from qfast._plan.dtypes import dtype_name, get_format
+from qfast._training.casts.cast import Cast
+from qref._formats import Accumulator, Summing, display_name
+
+from ..operands.geometry import C, Geometry, others
+from ..operands.layout import round_operand
+from .unscaled import Unscaled, element_format, split
+
+
+def summed(
+    how: Summing,
+    geometry: Geometry,
+    made: int,
+    tensors: list[Tensor],
+    casts: list[Cast | None],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`tensors` are the originals, and `casts` theirs."""
+    pair, rounded = others(made), list(tensors)
+    if isinstance(how, Accumulator):
+        for i in pair:
+            rounded[i] = round_operand(casts[i], tensors[i], geometry.dims(i, made), i == C)
+        left, right, _, finish = geometry.lower(made, rounded)
+        return finish(run_described(left, right, describe(how, "", ""), dtype))
+
+    parts = {i: split(casts[i], tensors[i], geometry.dims(i, made), i == C) for i in pair}
+    for i in pair:
+        rounded[i] = parts[i].elements
+    left, right, first, finish = geometry.lower(made, rounded)
+    order = (first, pair[0] + pair[1] - first)
+    names = [_input_name(casts[i], tensors[i]) for i in order]
+    for i in order:
+        _check_blocks(parts[i], casts[i], geometry, i, made, how.promote)
+    scales = [_lowered_scales(geometry, made, rounded, i, parts[i]) for i in order]
+
+    def scaled(y: Tensor, k: int) -> Tensor:
+        """By the scales of the products from k on."""
+        of_left, of_right = scales
+        of_left = of_left if of_left is None or not of_left.ndim else of_left[..., k : k + 1]
+        of_right = (
+            of_right if of_right is None or not of_right.ndim else of_right[..., k : k + 1, :]
+        )
+        factors = [scale for scale in (of_left, of_right) if scale is not None]
+        return y * (factors[0] * factors[1] if len(factors) == 2 else factors[0]) if factors else y
+
+    core, length = evaluated_on(_core, how, *names), left.shape[-1]
+    step = how.promote if how.promote and any(parts[i].period for i in pair) else max(length, 1)
+    total = None
+    for k in range(0, max(length, 1), step):
+        y = run_described(left[..., k : k + step], right[..., k : k + step, :], core, torch.float32)
+        y = scaled(y, k) if length else y
+        total = y if total is None else total + y
+    assert total is not None
+    return finish(total.to(dtype))
+
+
+def _input_name(cast: Cast | None, x: Tensor) -> str:
+    return dtype_name(x.dtype) if cast is None else str(element_format(cast))
+
+
+def _core(how: Any, *names: str) -> tuple[str, bool]:
+    formats = tuple(map(get_format, names))
+    if getattr(how, "inputs", None) not in (None, formats):
+        wanted, given = (" by ".join(map(display_name, pair)) for pair in (how.inputs, formats))
+        raise ValueError(
+            f"this tensor core multiplies {wanted}, but the casts give {given}. "
+            "Leave its inputs as None to take them from the casts"
+        )
+    try:
+        return describe(how._taking(formats), "", "")
+    except ValueError as error:
+        raise ValueError(f"{error}. Give a cast to input, weight and grad_output") from None
+
+
+def _check_blocks(
+    part: Unscaled,
+    cast: Cast | None,
+    geometry: Geometry,
+    operand: int,
+    made: int,
+    promote: int | None,
+) -> None:
+    if part.scales is None or part.scales.ndim == 0 or cast is None:
+        return
+    # A convolution's weight can have a scale for each output channel, which spans its kernel.
+    spans_kernel = (
+        bool(geometry.dims(operand, made).window)
+        and getattr(cast.fmt, "block", "channel") == "channel"
+    )
+    outside = part.period is None and (geometry.keeps_blocks(operand, made) or spans_kernel)
+    lines_up = (
+        promote
+        and part.period
+        and part.period % promote == 0
+        and geometry.keeps_blocks(operand, made)
+    )
+    if not (outside or lines_up):
+        raise ValueError(
+            "a tensor core applies scales after the sum or at each promotion, and those of "
+            f"{cast!r} change inside the sum (promote={promote}). Use blocks that are a multiple "
+            "of promote, or one scale for each channel or tensor"
+        )
+
+
+def _lowered_scales(
+    geometry: Geometry, made: int, tensors: list[Tensor], operand: int, part: Unscaled
+) -> Tensor | None:
+    if part.scales is None or part.scales.ndim == 0:
+        return part.scales
+    lowered = geometry.lower(
+        made, [part.scales if i == operand else x for i, x in enumerate(tensors)]
+    )
+    return lowered.left if lowered.first == operand else lowered.right

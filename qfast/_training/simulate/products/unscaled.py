@@ -1,0 +1,87 @@
+"""A cast's elements and its scales apart, as a tensor core takes them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qfast._backends.call import NO_EXTRAS
+from qfast._backends.prepare import prepare
+from qfast._ops.affine import as_tensor, on_device
+from qfast._ops.codes.block_scales import BlockScales, factors
+from qfast._ops.codes.elements import decode
+from qfast._ops.codes.packed import pack
+from qfast._plan.dtypes import FLOAT64, get_format
+from qfast._training.casts.cast import Cast
+from qfast._training.casts.clipping import shared_draws
+from qfast._training.casts.saturation import flag_saturation
+from qref._formats import Format, Scaled
+
+from ..operands.layout import Dims, arrange, round_operand
+
+_library = torch.library.Library("qfast", "FRAGMENT")
+_library.define(
+    "split_blocks(Tensor x, str fmt, str rounding, int random_bits, Tensor? noise, int axis) "
+    "-> (Tensor, Tensor)"
+)
+
+
+class Unscaled(NamedTuple):
+    elements: Tensor
+    scales: Tensor | None  # one for all, or one for each element
+    period: int | None  # how many summed elements in a row share a scale. None is all of them
+
+
+def element_format(cast: Cast) -> Format:
+    return cast.fmt.element if isinstance(cast.fmt, Scaled) else cast.fmt
+
+
+def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool) -> Unscaled:
+    if cast is None or not (isinstance(cast.fmt, Scaled) or cast.scale is not None):
+        return Unscaled(round_operand(cast, x, dims, is_gradient), None, None)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if not isinstance(cast.fmt, Scaled):
+        given: Any = as_tensor("scale", cast.scale, x.device)
+        scale = on_device(given.to(wide), x.device)
+        sizes = [1] * (x.ndim - scale.ndim) + list(scale.shape)
+        varies = any(
+            sizes[d] > 1 for d in dims._replace(summed=dims.summed + dims.window).unsplit()
+        )
+        scales = scale.reshape(()) if scale.numel() == 1 else scale.expand(x.shape)
+        elements = round_operand(cast._with("scale", None), x.to(wide) / scale, dims, is_gradient)
+        return Unscaled(elements, scales, 1 if varies else None)
+
+    block, arranged = cast.fmt.block, arrange(cast, x.detach(), dims)
+    noise = shared_draws(cast, arranged.tensor).get("noise")
+    options = (str(arranged.cast.fmt), cast.rounding, cast.random_bits, noise, arranged.cast.axis)
+    elements, scales = torch.ops.qfast.split_blocks(arranged.tensor, *options)
+    scales = flag_saturation(cast, x, scales) if is_gradient else scales
+    scales = scales.flatten()[:1].sum() if block == "tensor" else arranged.restore(scales, x)
+    period = block[1] if isinstance(block, tuple) else block if isinstance(block, int) else None
+    return Unscaled(arranged.restore(elements, x), scales, period)
+
+
+def _split_blocks(
+    x: Tensor, text: str, rounding: str, random_bits: int, noise: Tensor | None, axis: int
+) -> tuple[Tensor, Tensor]:
+    fmt, wide = get_format(text), torch.promote_types(x.dtype, torch.float32)
+    assert isinstance(fmt, Scaled)
+    packed: Any = pack(
+        x, fmt, rounding, axis=axis, random_bits=random_bits, noise=noise, check=False
+    )
+    blocks = BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks)
+    bits = factors(fmt, blocks, wide, FLOAT64, check=False)
+    exact = prepare("float64", "nearest_even", "standard", 32, torch.float64, wide, None, x.device)
+    scales = exact.round(bits, wide, NO_EXTRAS)
+    for d, length in enumerate(fmt._block_shape(x.shape, axis)):
+        scales = scales.index_select(d, torch.arange(x.shape[d], device=x.device) // length)
+    return decode(packed.codes(), fmt.element, wide, check=False), scales.contiguous()
+
+
+def _fake(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return x.new_empty(x.shape, dtype=wide), x.new_empty(x.shape, dtype=wide)
+
+
+_library.impl("split_blocks", _split_blocks, "CompositeExplicitAutograd")
+torch.library.register_fake("qfast::split_blocks", _fake, lib=_library)

@@ -1,0 +1,124 @@
+"""`simulate`, and the handle that it returns."""
+
+import weakref
+from typing import Any, Self
+
+from torch.nn import Module
+
+from .frames.attachment import assignment_of
+from .modules.calls import survey
+from .modules.membership import dismiss, enrol
+from .modules.scope import lock
+from .policies.coverage import Coverage, coverage_of
+from .policies.policy import Policies
+from .policies.rules import Assignment, Rules, is_opaque, label, match
+
+
+class Simulation:
+    """What `simulate` returns. As a context manager, it removes itself on exit."""
+
+    def __init__(self, model: Module, rules: Rules) -> None:
+        self._model, self._rules = model, rules
+        self._final: Coverage | None = None
+
+    def coverage(self) -> Coverage:
+        """Each operator that has run, with its operands' casts and axes or why it has none."""
+        if self._final is not None:
+            return self._final
+        survey(self._model)
+        # Another tool may have moved a module since, as PEFT does.
+        names = {module: name for name, module in self._model.named_modules()}
+        members = [(names.get(m, own.name), m, own) for m, own in self._members()]
+        idle = [rule.complaint() for rule in self._rules.rules if rule.is_idle()]
+        return coverage_of(members, idle)
+
+    def remove(self) -> None:
+        """Restore the model. Doing so again does nothing."""
+        if self._end() and not self._rules.judged:  # only parts of the model were called
+            self._rules.check()
+
+    def _end(self) -> bool:
+        """Returns whether it was still on."""
+        with lock:
+            if self._final is not None:
+                return False
+            try:
+                self._final = self.coverage()
+            finally:
+                mine = [
+                    m for m, own in self._members() if m is not None and assignment_of(m) is own
+                ]
+                for module in mine:
+                    dismiss(module)
+            return bool(mine)
+
+    def _members(self) -> list[tuple[Module | None, Assignment]]:
+        return [(member(), assignment) for member, assignment in list(self._rules.members)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *exception: Any) -> None:
+        if kind is None:
+            self.remove()
+        else:
+            self._end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"members": self._members()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _from_version_1(state) if "_scopes" in state else dict(state)
+        members = state.pop("members")
+        vars(self).update(state)
+        self._rules.members = [(weakref.ref(m), own) for m, own in members if m is not None]
+
+
+Simulation.__module__ = "qfast"
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    scopes = state["_scopes"]
+    members = [(scope.args[0], scope.args[1].assignment) for scope in scopes]
+    members = [(module, assignment) for module, assignment in members if assignment is not None]
+    rules = members[0][1].rules if members else Rules([], False)
+    for _, assignment in members:
+        assignment.rules = rules
+    model = scopes[0].args[0] if scopes else Module()
+    return {"_model": model, "_rules": rules, "_final": state["_final"], "members": members}
+
+
+def simulate(model: Module, policies: Policies, *, strict: bool = False) -> Simulation:
+    """Round the operators that run inside `model`, from now until the result is removed.
+
+    `policies` maps patterns to a `Policy`, or to None for no rounding. A pattern is a glob over the
+    names in `named_modules()`, and covers the modules inside those that it matches. Later patterns
+    win. One policy alone means {"*": policy}.
+
+    With `strict`, a product that no policy covers raises ValueError when it runs, unless its policy
+    skips it or is None. So does a pattern whose casts round nothing, which otherwise warns.
+    """
+    patterns, matched = match(model, policies)
+    rules = Rules(patterns, strict)
+    with lock:
+        for name, module in model.named_modules():
+            if (own := assignment_of(module)) and not own.is_removed:
+                raise ValueError(
+                    f"{label(own.name, module)} is already simulated. Remove that simulation "
+                    "first, with its remove() or with qfast.remove_simulation(model)"
+                )
+            if strict and is_opaque(module, matched.get(module)):
+                raise ValueError(f"strict=True, but {name or 'the model'} is TorchScript")
+        for name, module in model.named_modules():
+            enrol(module, Assignment(rules, matched.get(module), name))
+        # What `torch.compile` returns only wraps the model.
+        for _, assignment in rules.members:
+            if assignment.name in ("", "_orig_mod"):
+                assignment.is_root = True
+    return Simulation(model, rules)
+
+
+def remove_simulation(model: Module) -> None:
+    """Restore a model whose `Simulation` is not at hand, such as a copy or one that was loaded."""
+    for module in model.modules():
+        dismiss(module)
