@@ -13,15 +13,15 @@ from qfast._cli.terminal import UsageError, checking_usage, progress_bar, result
 from qfast._plan.dtypes import dtype_name
 from qref._formats import check_int
 
-from .calls import SEED
-from .compare import Baseline
 from .launch import measure
-from .page import page
-from .peers import COMPILING
-from .report import print_report
-from .row import Row
-from .rows import rows
+from .reports.compare import Baseline
+from .reports.page import page
+from .reports.report import print_report
+from .rows.row import Row
+from .rows.targets import rows
 from .settings import Outcome
+from .work.calls import SEED
+from .work.peers import COMPILING
 
 
 def main(arguments: Namespace) -> int:

@@ -13,11 +13,11 @@ from typing import Any
 import pytest
 import torch
 
-from . import work
-from .calls import SEED, Call
-from .row import Row
-from .rows import rows
+from .rows.row import Row
+from .rows.targets import rows
 from .settings import Outcome, Settings
+from .work import rounding as work
+from .work.calls import SEED, Call
 
 _SETTINGS = Settings.from_environment()
 

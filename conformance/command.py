@@ -17,14 +17,14 @@ from qfast._cli.reports.documents import write
 from qfast._cli.terminal import UsageError, checking_usage, progress_bar, results_console
 from qref._formats import check_choice, check_random_bits
 
-from .examination import Examination, GuestExamination, check_guest_selection
-from .guests.judge import hosted
-from .journal import Journal
+from .cases.selection import Selection, checked_selection
 from .oracles import ORACLES, Oracle
-from .page import page
-from .report import print_report
-from .selection import Selection, checked_selection
-from .subjects import Subject, backend_subject, check_device
+from .reports.page import page
+from .reports.report import print_report
+from .runner.journal import Journal
+from .runner.run import Examination, GuestExamination, check_guest_selection
+from .subjects.judge import hosted
+from .subjects.subject import Subject, backend_subject, check_device
 
 _TIMEOUT_SECONDS = 30.0
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from qref._formats import check_random_bits
 
-from .examination import GuestExamination, check_guest_selection
-from .guests.judge import hosted
-from .report import paragraphs, verdict
-from .selection import checked_selection
+from .cases.selection import checked_selection
+from .reports.report import paragraphs, verdict
+from .runner.run import GuestExamination, check_guest_selection
+from .subjects.judge import hosted
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
-from qfast.conformance.cases import brief_cases
+from qfast.conformance.cases.inputs import brief_cases
 from qref import Fixed, Float, Posit, Scaled, Table, get_format
 from qref._formats import RULES
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from qfast._cli import main
-from qfast.bench import command, launch, rows
-from qfast.bench.calls import SEED
+from qfast.bench import command, launch
+from qfast.bench.rows import targets as rows
+from qfast.bench.work.calls import SEED
 
 pytest.importorskip("pytest_benchmark")
 

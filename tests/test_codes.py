@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import qfast
 import qref
-from qfast.conformance.cases import around, element_points
+from qfast.conformance.cases.inputs import around, element_points
 from qref._formats import overflow_rules
 
 from . import strategies

@@ -14,13 +14,13 @@ from qfast._backends.prepare import _cached
 from qfast._cli import main
 from qfast._plan import rounding as _constants
 from qfast._plan.plan import make_plan
-from qfast.conformance import reference
-from qfast.conformance.direct import ask_qref
+from qfast.conformance.cases.direct import ask_qref
+from qfast.conformance.cases.selection import Selection
+from qfast.conformance.cases.suite import Suite
+from qfast.conformance.expected import reference
 from qfast.conformance.oracles import ORACLES
-from qfast.conformance.run import Run
-from qfast.conformance.selection import Selection
-from qfast.conformance.subjects import backend_subject
-from qfast.conformance.suite import Suite
+from qfast.conformance.runner.schedule import Run
+from qfast.conformance.subjects.subject import backend_subject
 from qref._formats import names, overflow_rules
 from qref._scale_rules import rules as _scale_rules
 

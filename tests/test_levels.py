@@ -8,9 +8,11 @@ import pytest
 import qfast
 import qref
 from qfast._cli import main
-from qfast.conformance import examination, exhaustive, run
-from qfast.conformance.selection import Selection
-from qfast.conformance.steps import as_floats, steps_for
+from qfast.conformance.cases.selection import Selection
+from qfast.conformance.expected.steps import as_floats, steps_for
+from qfast.conformance.runner import exhaustive
+from qfast.conformance.runner import run as examination
+from qfast.conformance.runner import schedule as run
 
 from .helpers import assert_same_bits
 

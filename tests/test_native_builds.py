@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import qfast
-from qfast.conformance.run import Run
-from qfast.conformance.selection import Selection
-from qfast.conformance.subjects import Subject, backend_subject
+from qfast.conformance.cases.selection import Selection
+from qfast.conformance.runner.schedule import Run
+from qfast.conformance.subjects.subject import Subject, backend_subject
 
 from .helpers import COMPILED, DTYPES, assert_same_bits, normal
 from .native.remote import remote_build

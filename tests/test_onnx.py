@@ -9,9 +9,9 @@ import qfast
 from qfast import Cast
 from qfast._ops.onnx import round_for_onnx
 from qfast._ops.operator import Arguments
-from qfast.conformance.block_cases import block_rows
-from qfast.conformance.cases import brief_cases, every_16_bit_input
-from qfast.conformance.selection import Selection
+from qfast.conformance.cases.block_inputs import block_rows
+from qfast.conformance.cases.inputs import brief_cases, every_16_bit_input
+from qfast.conformance.cases.selection import Selection
 from qfast.nn import Quantizer
 from qref._formats import overflow_rules
 

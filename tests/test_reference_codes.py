@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 import qref
-from qfast.conformance.cases import some_codes
+from qfast.conformance.cases.inputs import some_codes
 
 from . import strategies
 from .helpers import assert_same_bits

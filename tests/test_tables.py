@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import qfast
 import qref
 from qfast import Table
-from qfast.conformance.cases import around, element_points
+from qfast.conformance.cases.inputs import around, element_points
 
 from . import strategies
 from .helpers import assert_same_bits, normal, reference

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import NamedTuple
 
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Suite
+from ..cases.selection import Selection
+from ..cases.suite import Suite
+from ..expected.results import Comparison
 
 
 @contextmanager

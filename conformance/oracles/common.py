@@ -9,11 +9,11 @@ import torch
 import qref
 from qref import Format, Scaled
 
-from ..block_cases import block_rows
-from ..cases import Codes, Floats, generator_for, some_codes
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Inputs, Question, Suite
+from ..cases.block_inputs import block_rows
+from ..cases.inputs import Codes, Floats, generator_for, some_codes
+from ..cases.selection import Selection
+from ..cases.suite import Inputs, Question, Suite
+from ..expected.results import Comparison
 
 _OPERAND_SETS = 48
 _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "dot": 8}

@@ -13,10 +13,10 @@ from gfloat.types import Domain, Signedness
 import qref
 from qref import Float, Format, Scaled
 
-from ..cases import Floats
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Question, Suite
+from ..cases.inputs import Floats
+from ..cases.selection import Selection
+from ..cases.suite import Question, Suite
+from ..expected.results import Comparison
 from .common import compare_blocks, compare_codes, compare_rounding
 
 _MODES = {

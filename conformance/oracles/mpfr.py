@@ -10,9 +10,9 @@ import gmpy2
 
 from qref import Fixed, Float
 
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Question, Suite
+from ..cases.selection import Selection
+from ..cases.suite import Question, Suite
+from ..expected.results import Comparison
 from .common import compare_operation, compare_rounding
 
 _MODES = {

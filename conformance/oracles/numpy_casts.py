@@ -8,9 +8,9 @@ import numpy as np
 
 from qref import Float
 
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Suite
+from ..cases.selection import Selection
+from ..cases.suite import Suite
+from ..expected.results import Comparison
 from .common import compare_codes, compare_rounding, names_of
 
 

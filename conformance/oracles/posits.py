@@ -10,9 +10,9 @@ import softposit
 
 from qref import Format, Posit
 
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Suite
+from ..cases.selection import Selection
+from ..cases.suite import Suite
+from ..expected.results import Comparison
 from .common import compare_codes, compare_operation, compare_rounding
 
 

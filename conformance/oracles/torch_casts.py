@@ -6,10 +6,10 @@ import torch
 
 from qref import Fixed, Float
 
-from ..code_questions import affine_questions
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Suite
+from ..cases.codes import affine_questions
+from ..cases.selection import Selection
+from ..cases.suite import Suite
+from ..expected.results import Comparison
 from .common import compare_codes, compare_rounding, names_of
 
 

@@ -12,9 +12,9 @@ import qref
 from qref import Scaled
 from qref._formats import POWER_OF_TWO_RULES
 
-from ..results import Comparison
-from ..selection import Selection
-from ..suite import Suite
+from ..cases.selection import Selection
+from ..cases.suite import Suite
+from ..expected.results import Comparison
 from .common import compare_blocks
 
 _ELEMENTS = {

@@ -9,7 +9,7 @@ import torch
 import qref
 from qref import Format, Table
 
-from ..cases import around, element_points, full_cases, generator_for, some_codes
+from ..cases.inputs import around, element_points, full_cases, generator_for, some_codes
 from .operation import Operation, decoded
 
 Row = tuple[int, ...]

@@ -16,7 +16,7 @@ from qfast._backends import cuda as _cuda
 from qfast._backends import prepare as _prepare
 from qfast._cli import main
 from qfast.conformance import command
-from qfast.conformance.subjects import backend_subject
+from qfast.conformance.subjects.subject import backend_subject
 
 VARIABLE = "QFAST_TEST_EMULATOR"
 MODULE = os.environ.get(VARIABLE)

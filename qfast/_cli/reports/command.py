@@ -15,7 +15,8 @@ def main(arguments: Namespace) -> int:
     check_apart(arguments.file, html=arguments.html)
     document = read(arguments.file)
     report, page = (
-        importlib.import_module(f"qfast.{document['report']}.{name}") for name in ("report", "page")
+        importlib.import_module(f"qfast.{document['report']}.reports.{name}")
+        for name in ("report", "page")
     )
     console = results_console()
     try:

@@ -1,0 +1,202 @@
+"""What is timed, and the targets. The targets are for 2 threads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import qfast
+
+from ..work import peers, products, training
+from ..work import rounding as work
+from ..work.calls import Work
+from ..work.rounding import ours
+from . import surveys
+from .row import Row, Versus
+
+HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
+
+_FAMILIES = ("e4m3", "fixed(8,4)", "posit8")
+
+
+def rows(quick: bool, threads: int = 2) -> list[Row]:
+    return [
+        *_modes(quick),
+        *_dtypes(quick),
+        *_scaled(quick),
+        *_allocating(),
+        *surveys.layouts(quick),
+        *_peers(),
+        *_scaled_peers(),
+        *_codes(),
+        *_portable(),
+        *surveys.halves(),
+        *surveys.formats(quick, threads),
+        *surveys.layers(quick),
+        *_training(),
+        *_products(quick),
+        *_small(),
+        *surveys.sizes(quick, "cpu"),
+        *((*gpu_rows(quick), *surveys.sizes(True, "cuda")) if "cuda" in qfast.backends() else ()),
+    ]
+
+
+def _modes(quick: bool) -> Iterator[Row]:
+    for fmt in _FAMILIES:
+        for mode in ("nearest_even", "stochastic") if quick else qfast.ROUNDING_MODES:
+            versus = Versus("copy_", work.copy, at_most=1.6 if "stochastic" in mode else 1.25)
+            run = ours(fmt, mode, allocates=False)
+            yield Row("2^24 float32, out=", f"{fmt} {mode}", run, LARGE, versus)
+
+
+def _dtypes(quick: bool) -> Iterator[Row]:
+    for fmt in _FAMILIES[:1] if quick else _FAMILIES:
+        for mode in ("nearest_even",) if quick else ("nearest_even", "stochastic"):
+            run = ours(fmt, mode, allocates=False)
+            for dtype, bound in ((torch.float16, 1), (torch.bfloat16, 1), (torch.float64, 3)):
+                name = f"{fmt} {mode}, {str(dtype).removeprefix('torch.')}"
+                versus = Versus("float32", run, at_most=bound, dtype=torch.float32)
+                yield Row("2^24 other dtypes, out=", name, run, LARGE, versus, dtype)
+
+
+def _scaled(quick: bool) -> Iterator[Row]:
+    def row(name: str, fmt: str, bound: float | None, **options: Any) -> Row:
+        run = ours(fmt, allocates=False, **options)
+        return Row("4096 x 4096 float32, out=", name, run, LARGE, Versus("copy_", work.copy, bound))
+
+    def fp8(block: str) -> str:
+        return f"scaled(e4m3,{block},scale=float32,rule=absmax)"
+
+    for name in ("mxfp4",) if quick else ("mxfp4", "mxfp6_e3m2", "mxfp8", "mxint8"):
+        yield row(f"{name}, last axis", name, 1.3)
+        yield row(f"{name}, first axis", name, 1.6, axis=0)
+    yield row("nvfp4", "nvfp4", 2)
+    yield row("e4m3 per tensor", fp8("tensor"), 2)
+    yield row("nf4, a table of 16", "nf4", 2)
+    if not quick:
+        yield row("mxfp4 stochastic", "mxfp4", None, rounding="stochastic")
+        yield row("nvfp4 16 x 16", "scaled(e2m1,(16,16),scale=e4m3,rule=two_level)", None)
+        yield row("e4m3 per channel", fp8("channel"), None, axis=0)
+        yield row("e4m3 1 x 128", fp8("128"), None)
+        yield row("e4m3 128 x 128", fp8("(128,128)"), None)
+        yield row("nf4 in blocks of 64", "scaled(nf4,64,scale=float32,rule=absmax)", None)
+        yield row("uint8, given scale", "uint8", None, scale=0.02, zero_point=128)
+        for size in (256, 65536):
+            values = ",".join(str(8 * (i / size) - 4) for i in range(size))
+            yield row(f"a table of {size}", f"table([{values}])", None)
+
+
+def _scaled_peers() -> Iterator[Row]:
+    section = "1024 x 1024 float32, allocating"
+    for fmt, times in (("mxfp4", 50), ("nvfp4", 40)):
+        yield Row(section, f"qfast {fmt}", ours(fmt), MEDIUM, Versus("clone", work.clone))
+        versus = Versus("qfast", ours(fmt), at_least=times)
+        yield Row(
+            section, f"torchao {fmt}", peers.torchao_round_trip(fmt), MEDIUM, versus, peer="torchao"
+        )
+
+
+def _codes() -> Iterator[Row]:
+    for function, fmt in (
+        ("encode", "e4m3"),
+        ("decode", "e4m3"),
+        ("pack", "mxfp4"),
+        ("unpack", "mxfp4"),
+    ):
+        versus = Versus("quantize", ours(fmt))
+        yield Row(
+            "2^20 float32, codes", f"{function} {fmt}", work.codes(function, fmt), MEDIUM, versus
+        )
+
+
+def _allocating() -> Iterator[Row]:
+    for mode in ("nearest_even", "stochastic"):
+        versus = Versus("clone", work.clone, at_most=1)
+        yield Row("2^24 float32, allocating", f"e4m3 {mode}", ours("e4m3", mode), LARGE, versus)
+
+
+def _peers() -> Iterator[Row]:
+    section = "2^20 float32, allocating"
+    nearest, stochastic, posit = ours("e4m3"), ours("e4m3", "stochastic"), ours("posit(8,1)")
+
+    def peer(package: str, name: str, theirs: Work, mine: Work, times: float | None = None) -> Row:
+        versus = Versus("qfast", mine, at_least=times)
+        return Row(section, f"{package} {name}", theirs, MEDIUM, versus, peer=package)
+
+    for name, run in (("e4m3", nearest), ("e4m3 stochastic", stochastic), ("posit(8,1)", posit)):
+        yield Row(section, f"qfast {name}", run, MEDIUM, Versus("clone", work.clone))
+    yield peer("torch", "e4m3 round trip", peers.torch_round_trip("e4m3"), nearest, 10)
+    for package in peers.COMPILING:
+        for mode, mine, times in (("nearest", nearest, 30), ("stochastic", stochastic, 60)):
+            theirs = peers.qpytorch(package, "e4m3", mode)
+            yield peer(package, f"(4,3) {mode}", theirs, mine, times)
+    yield peer("qtorch_plus", "posit(8,1)", peers.qpytorch("qtorch_plus", "posit(8,1)"), posit, 100)
+
+
+def _products(quick: bool) -> Iterator[Row]:
+    def row(name: str, run: Work, bound: float | None = None) -> Row:
+        versus = Versus("torch.mm", products.torch_mm, bound)
+        return Row("512 x 512 x 512 matmul", name, run, 512 * 512, versus, streams=False)
+
+    yield row("float16 accumulator", products.ours(qfast.Accumulator("float16")), 40)
+    yield row("H100 float16", products.ours(qfast.tensor_core("h100", "float16")), 40)
+    if not quick:
+        yield row(
+            "H100 e4m3", products.ours(qfast.tensor_core("h100", "e4m3", promote=128), "e4m3")
+        )
+        yield row("float16 stochastic", products.ours(qfast.Accumulator("float16", "stochastic")))
+        versus = Versus("qfast", products.ours(qfast.tensor_core("h100", "float16")))
+        peer = ("mmasim H100 float16", products.mmasim_h100, 128 * 128, versus)
+        yield Row("128 x 128 x 128 matmul", *peer, peer="mmasim", streams=False)
+
+
+def _training() -> Iterator[Row]:
+    for name, step, bound in (
+        ("FP8, by simulate", training.step(training.simulated_fp8), 1.3),
+        ("FP8, by quantizers", training.step(training.hand_placed_fp8), None),
+        (
+            "MXFP8 operands, by simulate",
+            training.step(training.simulated_mxfp8, training.multiplies_in_mxfp8),
+            None,
+        ),
+    ):
+        versus = Versus("float32", training.step(training.in_float32), bound)
+        section = "A training step, one thread"
+        yield Row(section, name, step, training.PIXELS, versus, threads=1, streams=False)
+
+
+def _portable() -> Iterator[Row]:
+    section = "2^20 float32, portable backend"
+    nearest = work.on_backend("portable", ours("e4m3"))
+    for fmt, mode in (("e4m3", "nearest_even"), ("e4m3", "stochastic"), ("mxfp4", "nearest_even")):
+        run = work.on_backend("portable", ours(fmt, mode))
+        yield Row(section, f"{fmt} {mode}", run, MEDIUM, Versus("compiled", ours(fmt, mode)))
+    theirs = peers.qpytorch("qtorch", "e4m3")
+    versus = Versus("portable", nearest, at_least=1)
+    yield Row(section, "qtorch nearest", theirs, MEDIUM, versus, peer="qtorch")
+
+
+def gpu_rows(quick: bool) -> Iterator[Row]:
+    """The targets are 90% of a copy's bandwidth, and 75% for a stochastic mode."""
+
+    def row(name: str, run: Work, share: float | None, dtype: torch.dtype = torch.float32) -> Row:
+        versus = Versus("copy_", work.copy, share and 1 / share)
+        return Row("2^26 on the GPU, out=", name, run, HUGE, versus, dtype, device="cuda")
+
+    modes = ("nearest_even", "stochastic")
+    for fmt in _FAMILIES:
+        for mode in modes if quick else qfast.ROUNDING_MODES:
+            share = 0.75 if "stochastic" in mode else 0.9
+            yield row(f"{fmt} {mode}", ours(fmt, mode, allocates=False), share)
+    for dtype in (torch.float16, torch.bfloat16, torch.float64):
+        for fmt, mode in (*(("e4m3", mode) for mode in modes), ("mxfp4", modes[0])):
+            name = f"{fmt} {mode}, {str(dtype).removeprefix('torch.')}"
+            yield row(name, ours(fmt, mode, allocates=False), None, dtype)
+    for fmt in ("mxfp4", "nvfp4", "nf4", "scaled(e4m3,tensor,scale=float32,rule=absmax)"):
+        yield row(fmt, ours(fmt, allocates=False), None)
+    yield row("mxfp4, first axis", ours("mxfp4", allocates=False, axis=0), None)
+
+
+def _small() -> Iterator[Row]:
+    versus = Versus("torch", peers.torch_round_trip("e4m3"), at_most=1.5)
+    yield Row("64 float32, allocating", "e4m3 nearest_even", ours("e4m3"), SMALL, versus)

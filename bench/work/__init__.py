@@ -1,0 +1,1 @@
+"""The calls that are timed, each with a check of its result."""

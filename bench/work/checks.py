@@ -1,0 +1,123 @@
+"""Holds a sample of a row's result against qref."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import qfast
+import qref
+from qfast._ops.randomness import key_tensor
+from qfast.conformance.expected.reference import same_bits
+from qref._core.exact import exact
+from qref._formats import STOCHASTIC_MODES
+from qref._matrix.accumulate import accumulate
+from qref._rounding.modes import Draw
+from qref._rounding.philox import seeded_draws
+
+from .calls import SEED, Agreement
+
+Check = Callable[[Any], Agreement]
+
+_SAMPLED, _SAMPLED_SUMS = 128, 4
+
+
+def _sample(count: int, size: int = _SAMPLED) -> list[int]:
+    """Row-major indices, with both ends."""
+    return [0, count - 1, *np.random.default_rng(SEED).integers(0, count, size - 2).tolist()]
+
+
+def _at(x: Any, indices: list[int]) -> Any:
+    places = np.unravel_index(indices, x.shape)
+    if isinstance(x, np.ndarray):
+        return x[places].astype(np.float64)
+    return x[tuple(map(torch.from_numpy, places))].detach().cpu().double().numpy()
+
+
+def _key(device: torch.device) -> int:
+    """The one that a stochastic call draws first."""
+    torch.manual_seed(SEED)
+    return int(key_tensor(None, None, device)) % 2**64
+
+
+def rounded(x: Tensor, spec: str, rounding: str = "nearest_even", **options: Any) -> Check:
+    """The result is `quantize`'s. With rounding="either", it is one of the two neighbours."""
+
+    def check(result: Any) -> Agreement:
+        indices = _sample(x.numel())
+        got = _at(result.reshape(x.shape), indices)
+        if rounding != "either":
+            return same_bits(_expected(x, indices, spec, rounding, **options), got)
+        down, up = (
+            _expected(x, indices, spec, f"toward_{way}", **options)
+            for way in ("negative", "positive")
+        )
+        return (got == down) | (got == up)
+
+    return check
+
+
+def _expected(
+    x: Tensor, indices: list[int], spec: str, rounding: str, axis: int = -1, **options: Any
+) -> Any:
+    fmt, values = qfast.get_format(spec), _at(x, indices)
+    options = {"dtype": x.dtype} | options
+    noise = np.zeros(len(indices), np.int64)
+    if rounding in STOCHASTIC_MODES:
+        key = _key(x.device)
+        noise = np.array([next(seeded_draws(key, index, 32)) for index in indices])
+    precision = np.float64 if x.dtype == torch.float64 else np.float32
+    if not isinstance(fmt, qfast.Scaled):
+        return qref.quantize(
+            values.astype(precision), fmt, rounding, noise=noise, **options
+        ).astype(np.float64)
+
+    # An element's result depends only on its block's amax and the tensor's, so a pair stands in.
+    lengths, largest = fmt._block_shape(x.shape, axis), float(x.abs().max())
+    pairs = [(largest, largest)]
+    for value, *place in zip(values, *np.unravel_index(indices, x.shape), strict=True):
+        block = tuple(slice(i - i % n, i - i % n + n) for i, n in zip(place, lengths, strict=True))
+        pairs.append((value, largest if fmt.block == "tensor" else float(x[block].abs().max())))
+    small = qfast.Scaled(fmt.element, 2, scale=fmt.scale, rule=fmt.rule)
+    noises = np.append(0, noise)[:, None].repeat(2, 1)
+    results = qref.quantize(np.array(pairs, precision), small, rounding, noise=noises, **options)
+    return results[1:, 0].astype(np.float64)
+
+
+def encoded(x: Tensor, spec: str) -> Check:
+    indices = _sample(x.numel())
+    return lambda codes: qref.encode(_at(x, indices), spec) == _at(codes, indices)
+
+
+def values_of(spec: str) -> Check:
+    """The result is finite, not all zero, and in the format."""
+
+    def check(result: Tensor) -> Agreement:
+        got = _at(result, _sample(result.numel()))
+        return same_bits(qref.quantize(got, spec), got) & np.isfinite(got) & got.any()
+
+    return check
+
+
+def multiplied(a: Tensor, b: Tensor, accumulator: Any) -> Check:
+    def check(result: Tensor) -> Agreement:
+        indices = _sample(result.numel(), _SAMPLED_SUMS)
+        expected = [_sum(a, b, index, accumulator) for index in indices]
+        return same_bits(np.array(expected), _at(result, indices))
+
+    return check
+
+
+def _sum(a: Tensor, b: Tensor, index: int, accumulator: Any) -> float:
+    row, column = a[index // b.shape[1]].tolist(), b[:, index % b.shape[1]].tolist()
+    if accumulator.rounding not in STOCHASTIC_MODES:
+        return float(qref.matmul(row, column, accumulator))
+    key, count = _key(a.device), len(a) * b.shape[1]
+    pairs = [(exact(x), exact(y)) for x, y in zip(row, column, strict=True)]
+
+    def draw(number: int) -> Draw:
+        return Draw(next(seeded_draws(key, number * count + index, 32)))
+
+    return float(accumulate(pairs, None, accumulator, draw))

@@ -1,0 +1,1 @@
+"""The calls that each level makes, with inputs taken from the format's own edges."""

@@ -1,0 +1,68 @@
+"""Whole blocks for a scaled format, with amax at and around each boundary of its rule."""
+
+import numpy as np
+import torch
+
+from qref import Float, Scaled
+from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES
+
+from .inputs import around, element_points, generator_for
+
+# Most of a block's elements are zero, which qref rounds quickly. These many are not.
+_FILLED = 6
+_LONGEST_ROW = 128
+
+
+def block_length(fmt: Scaled) -> int:
+    """A longer block is cut short by the end of its row."""
+    block = fmt.block[1] if isinstance(fmt.block, tuple) else fmt.block
+    return min(block, _LONGEST_ROW) if isinstance(block, int) else 20
+
+
+def block_rows(fmt: Scaled, dtype: torch.dtype, seed: int) -> list[torch.Tensor]:
+    """Matrices with a block in each row. A two-level rule gets tensors of several sizes."""
+    random = generator_for(seed, fmt, dtype, "blocks")
+    info, points = torch.finfo(dtype), element_points(fmt.element, 8, random)
+    edges = around(_boundaries(fmt, random), dtype, random, noise=2).double().numpy()
+    amaxes = [*edges[np.isfinite(edges) & (edges > 0)], 0.0, np.inf, np.nan]
+
+    rows = np.zeros((len(amaxes), block_length(fmt)))
+    for row, amax in zip(rows, amaxes, strict=True):
+        # The element's values and boundaries, under the scales that the rules may choose.
+        ratio = amax / fmt.max if 0 < amax < np.inf else float(amax != 0)
+        scales = [ratio, *np.ldexp(1.0, np.frexp(ratio)[1] - np.arange(2))]
+        others = random.choice(points, _FILLED) * random.choice(scales, _FILLED)
+        others[0] = amax * 2.0 ** -float(random.integers(8, 200)) if amax < np.inf else 1
+        places = random.permutation(len(row))[: _FILLED + 1]
+        row[places] = np.append(amax, np.where(np.abs(others) > amax, 0, others))[: len(places)]
+    x = torch.from_numpy(rows * random.choice([-1, 1], rows.shape)).to(dtype)
+    if fmt.rule not in TWO_LEVEL_RULES:
+        return [x]
+    # The first has a tensor scale of 1, so that the boundaries are those of the scale format.
+    reach = min(fmt.max * fmt.scale.max, info.max)
+    moderate = x[~(x.abs().amax(1) > reach)]
+    few = moderate[:: len(moderate) // 6 + 1]
+    return [
+        moderate,
+        x[-8:],
+        few * 0.37,
+        few * (info.smallest_normal / 64),
+        torch.zeros_like(x[:2]),
+    ]
+
+
+def _boundaries(fmt: Scaled, random: np.random.Generator) -> np.typing.NDArray[np.float64]:
+    if fmt.rule not in POWER_OF_TWO_RULES:
+        # Where the scale is a value of its format, or halfway between two.
+        scales = element_points(fmt.scale, 2, random)
+        return (
+            np.abs(np.append(random.choice(scales, 6), [fmt.scale.max, fmt.scale.tiny])) * fmt.max
+        )
+    mantissa = {"rceil": fmt.max, "even": 2 - fmt.eps / 2 if isinstance(fmt.element, Float) else 1}
+    binade = 2.0 ** np.floor(np.log2(fmt.max))
+    boundary = np.frexp(mantissa.get(fmt.rule, 1.0))[0] * 2 * binade
+    least, most = fmt.scale.smallest_subnormal, min(fmt.scale.max, 2.0**900)
+    scales = np.array(
+        [least / 2, least, least * 2, 2.0**-8, 1, 2.0 ** random.integers(2, 9), most, most * 2]
+    )
+    return boundary * scales

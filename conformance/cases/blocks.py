@@ -1,0 +1,59 @@
+"""The calls that level 1 makes for a scaled format."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from qref import Scaled
+from qref._formats import STOCHASTIC_MODES
+
+from .block_inputs import block_length, block_rows
+from .direct import answered
+from .inputs import Floats, generator_for
+from .selection import Selection
+from .suite import Question
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def block_questions(fmt: Scaled, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+    overflow = selection.overflows(fmt)[0]
+    for rounding in selection.modes():
+        random = generator_for(selection.seed, fmt, rounding)
+        seed = int(random.integers(2**63)) if rounding in STOCHASTIC_MODES else None
+        # The rule does not depend on the mode, so one mode gets every block and the rest a share.
+        whole = rounding == "nearest_even"
+        for dtype in _DTYPES if whole else (_DTYPES[0], _DTYPES[random.integers(1, 4)]):
+            for rows in block_rows(fmt, dtype, selection.seed)[: None if whole else 1]:
+                rows = rows if whole else rows[random.permutation(len(rows))[:3]]
+                for x, axis in _arrangements(fmt, rows, whole and dtype == torch.float32):
+                    question = Question(x, fmt, rounding, overflow, dtype, seed=seed, axis=axis)
+                    yield from _by_every_route(question, whole)
+
+
+def _arrangements(
+    fmt: Scaled, rows: torch.Tensor, more: bool
+) -> Iterator[tuple[torch.Tensor, int]]:
+    """Tensors whose blocks are those rows, each with its axis."""
+    if isinstance(fmt.block, tuple) or fmt.block == "tensor":
+        yield from ((row[None], -1) for row in rows)
+    else:
+        yield rows, 0 if fmt.block == "channel" else -1
+    if more:
+        # Along the first axis, and with a short last block.
+        length = block_length(fmt)
+        yield rows[:18].t().contiguous(), -1 if fmt.block == "channel" else 0
+        yield rows[-5:].flatten().repeat(2)[: 2 * (length + 3)].view(2, -1), -1
+
+
+def _by_every_route(question: Question, scales_too: bool) -> Iterator[tuple[Question, Floats]]:
+    _, answers = answered(question)
+    yield question, answers
+    fmt = question.fmt
+    if isinstance(fmt, Scaled) and max(fmt.bits, fmt.scale.bits) <= 32:
+        if not (fmt.has_nan or question.x.isfinite().all()):
+            return
+        yield replace(question, via="pack"), answers
+        if scales_too and question.dtype == torch.float32:
+            yield answered(replace(question, via="scales"))

@@ -1,0 +1,92 @@
+"""The calls that level 1 makes for tables, codes and given scales."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import qref
+from qref import Fixed, Format, Table
+from qref._formats import STOCHASTIC_MODES, overflow_rules
+
+from .direct import answered
+from .inputs import Floats, around, element_points, generator_for, some_codes
+from .selection import Selection
+from .suite import Question, Suite
+
+Questions = Iterator[tuple[Question, Floats]]
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_TABLE_GAPS = 64
+
+
+def table_questions(table: Table, selection: Selection) -> Questions:
+    """Each value, midpoint and threshold with its neighbours, sampled in a large table."""
+    overflow = selection.overflows(table)[0]
+    for dtype in _DTYPES:
+        random = generator_for(selection.seed, table, dtype)
+        x = around(np.abs(element_points(table, _TABLE_GAPS, random)), dtype, random)
+        for rounding in selection.modes():
+            question = Question(x, table, rounding, overflow, dtype)
+            if rounding not in STOCHASTIC_MODES:
+                yield answered(question)
+                continue
+            for bits in (3, 32) if dtype == torch.float32 else (32,):
+                for noise in around_the_threshold(table, x.double().numpy(), bits):
+                    yield answered(replace(question, random_bits=bits, noise=noise))
+
+
+def around_the_threshold(
+    table: Table, x: Floats, bits: int
+) -> Iterator[np.typing.NDArray[np.int64]]:
+    """Three draws in a row. The last that goes down and the first that goes up are among them."""
+    values = np.array(table.values())
+    above = np.searchsorted(values, x, "right")
+    lo, hi = (values[np.clip(index, 0, len(values) - 1)] for index in (above - 1, above))
+    with np.errstate(all="ignore"):
+        v = np.clip(np.nan_to_num((x / 2 - lo / 2) / (hi / 2 - lo / 2)), 0, 1)
+    first_up = (1 << bits) - np.floor(v * 2**bits).astype(np.int64)
+    for below in range(3):
+        yield np.clip(first_up - below, 0, (1 << bits) - 1)
+
+
+def code_questions(suite: Suite, selection: Selection) -> Questions:
+    fmt = suite.fmt
+    if fmt.bits > 32 or not selection.covers("nearest_even", "standard"):
+        return
+    codes = torch.from_numpy(some_codes(fmt, suite.seed).astype(np.int64))
+    decoding, values = answered(
+        Question(codes, fmt, "nearest_even", "standard", torch.float64, via="decode")
+    )
+    yield decoding, values
+    x = torch.from_numpy(values if fmt.has_nan else values[~np.isnan(values)])
+    yield answered(replace(decoding, x=x, via="encode"))
+    yield answered(replace(decoding, x=x[:64].float(), dtype=torch.bfloat16, via="pack"))
+
+
+def affine_questions(fmt: Format, selection: Selection) -> Questions:
+    """A scale for each row, and for a Fixed a zero point too, on the format's boundaries."""
+    # Scaling does not depend on the mode, and meets the overflow rule only at a zero point.
+    shifts = isinstance(fmt, Fixed) and fmt.width <= 52
+    options = [(mode, "standard") for mode in ("stochastic", "toward_negative")]
+    options += [
+        ("nearest_even", rule) for rule in (overflow_rules(fmt) if shifts else ["standard"])
+    ]
+    for rounding, overflow in options:
+        if not selection.covers(rounding, overflow):
+            continue
+        random = generator_for(selection.seed, fmt, rounding, overflow, "affine")
+        scale = np.array([[0.25], [random.uniform(0.01, 3)]])
+        points = np.append(
+            random.choice(element_points(fmt, 4, random), 12), [fmt.max * 2, np.inf, np.nan]
+        )
+        x = torch.from_numpy(scale * points * random.choice([-1, 1], len(points)))
+        zero_point = None
+        if shifts:
+            zero_point = torch.from_numpy(
+                qref.quantize(random.uniform(-0.5, 0.5, (2, 1)) * fmt.max, fmt)
+            )
+        for dtype in (torch.float32, _DTYPES[random.integers(1, 4)]):
+            question = Question(x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed)
+            yield answered(replace(question, scale=torch.from_numpy(scale), zero_point=zero_point))

@@ -1,0 +1,43 @@
+"""Answers from qref's own front door."""
+
+import numpy as np
+import torch
+
+import qref
+from qref._core.exact import exact
+from qref._operations.blocks import round_blocks
+from qref._rounding.precision import Working
+from qref._rounding.request import Request
+
+from .inputs import Floats
+from .suite import Question
+
+
+def ask_qref(question: Question) -> Floats:
+    q, options = question, question.options()
+    if q.via == "decode":
+        return qref.quantize(qref.decode(q.x.numpy(), q.fmt), q.fmt, dtype=q.dtype).astype(
+            np.float64
+        )
+    if q.via == "matmul":
+        options |= {name: options[name].double().numpy() for name in ("b", "c")}
+        return qref.matmul(q.x.double().numpy(), dtype=q.dtype, **options)
+    # A recipe's precision follows the input's dtype, and float32 holds both of the narrower ones.
+    x = q.x.to(torch.promote_types(q.x.dtype, torch.float32)).numpy()
+    if q.via == "encode":
+        del options["scale"], options["zero_point"]
+        return qref.encode(x, q.fmt, q.rounding, **options).astype(np.float64)
+    if q.via == "scales" and isinstance(q.fmt, qref.Scaled):
+        numbers = [exact(number) for number in x.ravel().tolist()]
+        draws = Request(q.fmt.element, "nearest_even").draws(x.shape)
+        blocks = round_blocks(
+            numbers, x.shape, q.fmt, q.axis, "toward_zero", draws, Working(x.dtype.name)
+        )
+        return np.array([float(scale) for scale in blocks.scales])
+    return qref.quantize(x, q.fmt, q.rounding, axis=q.axis, dtype=q.dtype, **options).astype(
+        np.float64
+    )
+
+
+def answered(question: Question) -> tuple[Question, Floats]:
+    return question, ask_qref(question)

@@ -1,0 +1,136 @@
+"""Inputs that come from the target format, and not from a distribution that misses its edges."""
+
+import zlib
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qref import Fixed, Float, Format, Table
+
+from ..expected.intervals import gap_at, two_steps_past
+
+Floats = NDArray[np.float64]
+Codes = NDArray[np.uint64]
+
+_LISTED_CODES = 1024
+_SAMPLED_CODES = 600
+
+
+def generator_for(seed: int, *labels: object) -> np.random.Generator:
+    """A stream that depends on nothing else in the run, so that one check can be replayed."""
+    return np.random.default_rng([seed, zlib.crc32(" ".join(map(str, labels)).encode())])
+
+
+@cache
+def every_16_bit_input() -> list[torch.Tensor]:
+    patterns = torch.arange(-(1 << 15), 1 << 15).to(torch.int16)
+    return [patterns.view(torch.float16), patterns.view(torch.bfloat16)]
+
+
+def full_cases(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
+    """Each value and decision boundary with its neighbours, in float32 and in float64.
+
+    A format with more than `most_codes` magnitudes is sampled.
+    """
+    random = generator_for(seed, fmt, "full")
+    count = most_codes if fmt._top_code < most_codes else min(most_codes, _SAMPLED_CODES)
+    points = _points(fmt, magnitude_codes(fmt, count, random), random)
+    return [around(points, dtype, random) for dtype in (torch.float32, torch.float64)]
+
+
+def brief_cases(fmt: Format, seed: int) -> list[torch.Tensor]:
+    """The ends of the range and a few values between, in each dtype."""
+    random = generator_for(seed, fmt, "brief")
+    points = _points(fmt, magnitude_codes(fmt, 16, random), random)
+    dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    return [around(points, dtype, random) for dtype in dtypes]
+
+
+def magnitude_codes(fmt: Format, count: int, random: np.random.Generator) -> list[int]:
+    """All the codes with no sign if there are `count` at most. Otherwise the edges and a sample."""
+    top = fmt._top_code
+    if top < count:
+        return list(range(top + 1))
+    # Binades and regimes begin at powers of two, counted from either end.
+    powers = [1 << bit for bit in range(top.bit_length())]
+    edges = [*powers, *(top + 1 - power for power in powers)]
+    chosen = [edges[i] for i in random.permutation(len(edges))[: count // 2]]
+    if isinstance(fmt, Float):
+        chosen.append(fmt._first_positive_code)
+    sample = random.integers(0, top, count, endpoint=True, dtype=np.uint64).tolist()
+    near = [code + step for code in (1, top - 1, *chosen) for step in (-1, 0, 1)]
+    return sorted({code for code in near + sample if 0 <= code <= top})
+
+
+def some_codes(fmt: Format, seed: int) -> Codes:
+    """Every code of a format of up to 10 bits. Otherwise the edges and a sample."""
+    bits = fmt.bits
+    if isinstance(fmt, Table):
+        return np.arange(0, fmt._top_code + 1, fmt._top_code // _LISTED_CODES + 1, dtype=np.uint64)
+    if 1 << bits <= _LISTED_CODES:
+        return _in_use(fmt, np.arange(1 << bits, dtype=np.uint64))
+    top, half = fmt._top_code, 1 << (bits - 1)
+    edges = [
+        (base + step) % (2 * half) for base in (0, top, half, half + top) for step in range(-2, 3)
+    ]
+    random = generator_for(seed, fmt, "codes")
+    sample = random.integers(0, 2 * half, _LISTED_CODES // 4, np.uint64)
+    return _in_use(fmt, np.concatenate([np.array(edges, np.uint64), sample]))
+
+
+def _in_use(fmt: Format, codes: Codes) -> Codes:
+    return (
+        codes[codes != 1 << (fmt.bits - 1)] if isinstance(fmt, Fixed) and fmt.symmetric else codes
+    )
+
+
+def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floats:
+    """About `count` values, and the boundary above each."""
+    codes = magnitude_codes(fmt, count, random)
+    if not isinstance(fmt, Table):
+        gaps = [gap_at(fmt, float(fmt._magnitude(code))) for code in codes]
+        return np.array([point for gap in gaps for point in (gap.lo, gap.lo + gap.half)])
+    values = np.array(fmt.values())
+    below = [code for code in codes if code < fmt._top_code]
+    midpoints = values[below] / 2 + values[1:][below] / 2
+    thresholds = midpoints if fmt.thresholds is None else np.array(fmt.thresholds)[below]
+    return np.concatenate([values[codes], midpoints, thresholds])
+
+
+def _points(fmt: Format, codes: list[int], random: np.random.Generator) -> Floats:
+    values = [float(fmt._magnitude(code)) for code in codes]
+    # The two values that would follow the largest bound overflow.
+    values += [gap_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
+    if isinstance(fmt, Fixed):
+        values += [((laps << fmt.width) // 2 - 1) * fmt.eps for laps in (2, 3, 4, 7)]
+    gaps = [gap_at(fmt, value) for value in values if value < np.inf]
+    points = [point for gap in gaps for point in (gap.lo, gap.lo + gap.half)]
+    # Inside a gap, for stochastic modes: anywhere, and where 3 random bits round v on a tie.
+    for gap in (gaps[i] for i in (0, -1, *random.integers(0, len(gaps), len(codes) // 64 + 8))):
+        shares = (random.random(), (2 * int(random.integers(8)) + 1) / 16)
+        points += [gap.lo + share * gap.step for share in shares]
+    # Far below the smallest value, down past the last that 32 random bits can see.
+    shares_of_smallest = [odd / 2**shift for shift in (1, 2, 9, 25, 33, 34) for odd in (1, 3)]
+    shares_of_smallest += [(2 * int(k) + 1) / 2**33 for k in random.integers(0, 1 << 22, 4)]
+    return np.array(points + [share * fmt.smallest_subnormal for share in shares_of_smallest])
+
+
+def around(
+    points: Floats, dtype: torch.dtype, random: np.random.Generator, noise: int = 32
+) -> torch.Tensor:
+    """The points and their neighbours in `dtype`, its own extremes, and noise, with both signs."""
+    info = torch.finfo(dtype)
+    integers = {16: torch.int16, 32: torch.int32, 64: torch.int64}[info.bits]
+    extremes = [0.0, info.smallest_normal, 1.0, info.max, np.inf, np.nan]
+    centres = torch.from_numpy(np.append(points, extremes)).to(dtype).view(integers).numpy()
+    largest = np.iinfo(centres.dtype).max
+    patterns = [
+        centres - 1,
+        centres,
+        centres + 1,
+        random.integers(0, largest, noise, centres.dtype),
+    ]
+    magnitudes = np.unique(np.concatenate(patterns) & largest)
+    return torch.from_numpy(np.concatenate([magnitudes, magnitudes | ~largest])).view(dtype)

@@ -1,0 +1,109 @@
+"""One format's inputs, with qref's answers for them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from qref import Format
+from qref._formats import STOCHASTIC_MODES
+
+from ..expected.reference import Integers, Reference
+from .inputs import Floats, brief_cases, every_16_bit_input, full_cases, generator_for
+
+
+@dataclass(frozen=True)
+class Question:
+    """A call of the function `via`. "pack" unpacks again, and "scales" gives a pack's scales."""
+
+    x: torch.Tensor
+    fmt: Format
+    rounding: str
+    overflow: str
+    dtype: torch.dtype
+    random_bits: int = 32
+    noise: Integers | None = None
+    seed: int | None = None
+    offset: int = 0
+    looked_up: bool = False  # its answers came from a `Reference`
+    axis: int = -1
+    scale: torch.Tensor | None = None
+    zero_point: torch.Tensor | None = None
+    via: Literal["quantize", "encode", "decode", "pack", "scales", "matmul"] = "quantize"
+    b: torch.Tensor | None = None  # with these three, the call is x @ b + c
+    c: torch.Tensor | None = None
+    accumulator: Any = None
+    out: torch.Tensor | None = None  # memory that a backend may use again, for "quantize"
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that qref and qfast share."""
+        if self.via == "matmul":
+            return {name: getattr(self, name) for name in ("b", "c", "accumulator", "seed")}
+        names = ("overflow", "random_bits", "seed", "offset", "scale", "zero_point")
+        noise = None if self.noise is None else torch.from_numpy(self.noise)
+        return {name: getattr(self, name) for name in names} | {"noise": noise}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Inputs of one dtype."""
+
+    x: torch.Tensor
+    reference: Reference
+    part: slice
+    seed: int
+
+    @property
+    def values(self) -> Floats:
+        return self.reference.x[self.part]
+
+    def questions(
+        self, rounding: str, overflow: str, bits: int = 32, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[Question, Floats]]:
+        """Calls with their answers. A stochastic mode gets one on each side of every threshold."""
+        fmt, dtype = self.reference.fmt, dtype or self.x.dtype
+        noises: list[Integers | None] = [None]
+        if rounding in STOCHASTIC_MODES:
+            first_up = (1 << bits) - self.reference.chances(rounding, bits)[self.part]
+            # Sides are mixed within a call, so that a subject cannot pass by always going one way.
+            side = generator_for(self.seed, fmt, "sides").integers(0, 2, len(first_up), np.int8)
+            noises = [np.clip(first_up - below, 0, (1 << bits) - 1) for below in (side, 1 - side)]
+        for noise in noises:
+            answers = self.reference.results(self.part, rounding, overflow, dtype, bits, noise)
+            yield (
+                Question(self.x, fmt, rounding, overflow, dtype, bits, noise, looked_up=True),
+                answers,
+            )
+
+
+class Suite:
+    """A `thorough` suite has every float16 and bfloat16 input, and samples only above 16 bits.
+
+    Any other samples about `codes` values of a format that has more.
+    """
+
+    def __init__(self, fmt: Format, seed: int, thorough: bool, codes: int = 2048) -> None:
+        self.fmt, self.seed, self._thorough = fmt, seed, thorough
+        self._codes = 1 << 16 if thorough else codes
+
+    @cached_property
+    def full(self) -> list[Inputs]:
+        """Float32 first, then float64. Not for `wrap` and `ignore`, which `brief` serves."""
+        extra = every_16_bit_input() if self._thorough else []
+        cases = full_cases(self.fmt, self.seed, self._codes)
+        return self._with_reference([*cases, *extra], far=False)
+
+    @cached_property
+    def brief(self) -> list[Inputs]:
+        return self._with_reference(brief_cases(self.fmt, self.seed), far=True)
+
+    def _with_reference(self, tensors: list[torch.Tensor], far: bool) -> list[Inputs]:
+        reference = Reference(self.fmt, torch.cat([x.double() for x in tensors]).numpy(), far)
+        ends = np.cumsum([len(x) for x in tensors]).tolist()
+        return [
+            Inputs(x, reference, slice(end - len(x), end), self.seed)
+            for x, end in zip(tensors, ends, strict=True)
+        ]

@@ -1,0 +1,1 @@
+"""qref's answers for many inputs at once, and their comparison with other answers."""

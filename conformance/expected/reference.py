@@ -1,0 +1,184 @@
+"""qref's answers for millions of inputs.
+
+qref takes tens of microseconds a number, but its steps repeat: inputs share their neighbours,
+their place between them and their overflow. This calls each step once for each distinct argument,
+and only looks up and compares in between. The run audits a sample against `qref.quantize`.
+"""
+
+from bisect import bisect_left
+from fractions import Fraction
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qref import Format
+from qref._core.exact import Exact, exact
+from qref._formats import power_of_two
+from qref._rounding.modes import Draw, chances, round_unbounded, takes_hi
+from qref._rounding.overflow import apply_overflow
+from qref._rounding.store import store
+
+from ..cases.inputs import Floats
+from .intervals import gap_at, two_steps_past
+
+Integers = NDArray[np.int64]
+
+
+_SPECIALS = (0.0, -0.0, np.inf, -np.inf, np.nan)
+
+# K never falls as v grows, and is 0 at 2^-40, so no smaller v needs asking about.
+_LEAST_SHARE = -40
+
+
+class Reference:
+    """qref's results for the inputs `x`, in one format.
+
+    Unless `far` is set, all magnitudes well past the range count as one. That is right for every
+    overflow rule but `wrap` and `ignore`.
+    """
+
+    def __init__(self, fmt: Format, x: Floats, far: bool) -> None:
+        self.fmt, self.x, self._far = fmt, x, far
+        self._negative = np.signbit(x)
+        self._special_keys = np.zeros(len(x), np.int8)
+        for key in range(-len(_SPECIALS), 0):
+            self._special_keys[same_bits(x, np.array(_SPECIALS[key]))] = key
+        self._special = self._special_keys != 0
+        self._overflowed = cache(self._apply_overflow)
+        magnitudes = np.abs(np.where(self._special, 0, x))
+        if not far:
+            above, below = (two_steps_past(fmt, abs(limit)) for limit in (fmt.max, fmt.min))
+            magnitudes = np.minimum(magnitudes, np.where(self._negative, below, above))
+        distinct, self._which = np.unique(magnitudes, return_inverse=True)
+
+        # Rung 2g is the lo of gap g, and rung 2g + 1 its hi.
+        self._rungs: list[Fraction] = []
+        rows, counts, ordered, start = [], [], distinct.tolist(), 0
+        while start < len(ordered):
+            found = gap_at(fmt, ordered[start])
+            end = bisect_left(ordered, found.hi, start + 1)
+            self._rungs += found.exact[:2]
+            rows.append((*found[1:], found.exact.code % 2))
+            counts.append(end - start)
+            start = end
+        table = np.array(rows)
+        self._rung_values = table[:, :2].ravel()
+        gap = np.repeat(np.arange(len(rows)), counts)
+        self._lo_rung = 2 * gap[self._which]
+
+        lo, _, half, self._step, odd = table[gap].T
+        # Exact, since lo is the magnitude with low bits cleared.
+        self._rest = np.where(self._step == 0, 0, distinct - lo)
+        side = np.where(self._rest == 0, 0, 2 + np.sign(self._rest - half))
+        self._place = (4 * side + 2 * odd).astype(np.int8)[self._which] + self._negative
+        self._chances: dict[tuple[str, int], Integers] = {}
+
+    def chances(self, rounding: str, bits: int) -> Integers:
+        """Each input's K."""
+        if (rounding, bits) not in self._chances:
+            shares, which = self._shares
+            table = np.array([_chances(rounding, *share, bits) for share in shares])
+            self._chances[rounding, bits] = table[which]
+        return self._chances[rounding, bits]
+
+    def results(
+        self,
+        part: slice,
+        rounding: str,
+        overflow: str,
+        dtype: torch.dtype,
+        bits: int = 32,
+        noise: Integers | None = None,
+    ) -> Floats:
+        """What `qref.quantize` gives for `x[part]`, stored in `dtype`.
+
+        A stochastic mode needs `noise`, and any other takes none.
+        """
+        if overflow in ("wrap", "ignore") and not self._far:
+            raise ValueError(f"overflow={overflow!r} needs a reference with far=True")
+        if noise is not None:
+            up = self.chances(rounding, bits)[part] + noise >= 1 << bits
+        else:
+            up = _decisions(rounding)[self._place[part]]
+        rungs = self._lo_rung[part] + up
+        results = np.copysign(self._rung_values[rungs], self.x[part])
+
+        # The overflow rule leaves a nonzero result alone if it is in range.
+        special = self._special[part]
+        others = ((results == 0) | (results < self.fmt.min) | (results > self.fmt.max)) & ~special
+        keys = 2 * rungs + self._negative[part]
+        keys[special] = self._special_keys[part][special]
+        others |= special
+        distinct, which = np.unique(keys[others], return_inverse=True)
+        ends = [self._overflowed(key, rounding, overflow) for key in distinct.tolist()]
+        results[others] = np.array(ends)[which]
+
+        # Storing leaves a result alone if the dtype holds it.
+        unheld = ~same_bits(torch.from_numpy(results).to(dtype).double().numpy(), results)
+        distinct, which = np.unique(results[unheld], return_inverse=True)
+        stored = [_stored(self.fmt, result, overflow, dtype) for result in distinct.tolist()]
+        results[unheld] = np.array(stored)[which]
+        return results
+
+    def _apply_overflow(self, key: int, rounding: str, overflow: str) -> float:
+        """A key is twice a rung plus the sign, or an index from the end of `_SPECIALS`."""
+        if key < 0:
+            unbounded = round_unbounded(exact(_SPECIALS[key]), self.fmt, rounding, Draw())
+        else:
+            unbounded = Exact(bool(key % 2), self._rungs[key // 2])
+        result = apply_overflow(unbounded, self.fmt, rounding, overflow)
+        try:
+            return float(result)
+        except OverflowError:  # `ignore` has kept 2^1024
+            return float(store(result, self.fmt, overflow, "float64"))
+
+    @cached_property
+    def _shares(self) -> tuple[list[tuple[float, int, float]], Integers]:
+        """Each distinct v, as rest 2^exponent / step, and which one each input has."""
+        rest, rest_exponent = np.frexp(self._rest)
+        step, step_exponent = np.frexp(np.where(self._rest == 0, 1, self._step))
+        columns = np.stack([rest, rest_exponent - step_exponent, step])
+        columns[:, columns[1] < _LEAST_SHARE] = [[1], [_LEAST_SHARE], [1]]
+        order = np.lexsort(columns)
+        first = np.append(True, (np.diff(columns[:, order]) != 0).any(axis=0))
+        which = np.empty_like(order)
+        which[order] = np.cumsum(first) - 1
+        shares = [(a, int(e), b) for a, e, b in columns[:, order[first]].T.tolist()]
+        return shares, which[self._which]
+
+
+def same_bits(a: Floats, b: Floats) -> NDArray[np.bool_]:
+    """Equal bit for bit, so that 0 is not -0. Every NaN counts as one."""
+    same: NDArray[np.bool_] = (a.view(np.int64) == b.view(np.int64)) | (np.isnan(a) & np.isnan(b))
+    return same
+
+
+@cache
+def _decisions(rounding: str) -> NDArray[np.bool_]:
+    """Indexed by 4 side + 2 odd + negative, where side 0 is exact and 2 is on the boundary."""
+    flags = (False, True)
+    return np.array(
+        [
+            side > 0 and takes_hi(rounding, side - 2, odd, negative)
+            for side in range(4)
+            for odd in flags
+            for negative in flags
+        ]
+    )
+
+
+@lru_cache(maxsize=1 << 16)
+def _stored(fmt: Format, result: float, overflow: str, dtype: torch.dtype) -> float:
+    return float(store(exact(result), fmt, overflow, str(dtype).removeprefix("torch.")))
+
+
+@cache
+def _share(rest: float, exponent: int, step: float) -> Fraction:
+    return Fraction(rest) * power_of_two(exponent) / Fraction(step)
+
+
+@cache
+def _chances(rounding: str, rest: float, exponent: int, step: float, bits: int) -> int:
+    return chances(rounding, _share(rest, exponent, step), bits)

@@ -1,0 +1,142 @@
+"""What a run found."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qref import Format
+from qref._formats import display_name
+
+from ..cases.inputs import Floats
+from .reference import Integers, same_bits
+
+KEPT_MISMATCHES = 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """qref's answers beside someone else's, for the same operands."""
+
+    fmt: Format
+    operands: tuple[Floats, ...]
+    expected: Floats
+    got: Floats
+    operation: str = "quantize"
+    rounding: str = "nearest_even"
+    overflow: str = "standard"
+    detail: str = ""
+    noise: Integers | None = None
+    random_bits: int = 32
+
+    @property
+    def x(self) -> Floats:
+        return self.operands[0]
+
+    def differs(self) -> NDArray[np.bool_]:
+        return ~same_bits(self.expected, self.got)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Numbers are as `float.hex` writes them, since JSON has no NaN or infinity."""
+
+    operation: str
+    overflow: str
+    detail: str
+    operands: list[str]
+    noise: int | None
+    expected: str
+    got: str
+    kind: str | None = None  # of a subject's
+
+    @staticmethod
+    def at(c: Comparison, i: int, kind: str | None = None) -> "Mismatch":
+        operands = [float(operand[i]).hex() for operand in c.operands]
+        noise = None if c.noise is None else int(c.noise[i])
+        expected, got = float(c.expected[i]).hex(), float(c.got[i]).hex()
+        return Mismatch(c.operation, c.overflow, c.detail, operands, noise, expected, got, kind)
+
+
+@dataclass
+class Cell:
+    """One format in one mode."""
+
+    format: str
+    name: str
+    rounding: str
+    cases: int = 0
+    mismatches: int = 0
+    known: int = 0
+    first: list[Mismatch] = field(default_factory=list)
+
+    def add(self, other: "Cell") -> None:
+        self.cases += other.cases
+        self.mismatches += other.mismatches
+        self.known += other.known
+        self.first = (self.first + other.first)[: max(KEPT_MISMATCHES, len(other.first))]
+
+
+@dataclass
+class Tally:
+    """Everything that was asked of one oracle, backend or subject."""
+
+    role: Literal["oracle", "backend", "subject", "audit"]
+    name: str
+    note: str = ""  # its version, or where it ran
+    unavailable: str | None = None  # why it did not run
+    device: str = "cpu"
+    cells: dict[tuple[str, str], Cell] = field(default_factory=dict)
+    known: Counter[str] = field(default_factory=Counter)  # known differences, by reason
+    errors: list[str] = field(default_factory=list)  # why a subject gave no answer
+
+    @property
+    def cases(self) -> int:
+        return sum(cell.cases for cell in self.cells.values())
+
+    @property
+    def failed(self) -> int:
+        return sum(cell.mismatches for cell in self.cells.values())
+
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        return [mismatch for cell in self.cells.values() for mismatch in cell.first]
+
+    def cell(self, fmt: Format, rounding: str) -> Cell:
+        key = (str(fmt), rounding)
+        if key not in self.cells:
+            self.cells[key] = Cell(key[0], display_name(fmt), rounding)
+        return self.cells[key]
+
+    def add(self, other: "Tally") -> None:
+        for key, cell in other.cells.items():
+            self.cells.setdefault(key, Cell(cell.format, cell.name, cell.rounding)).add(cell)
+        self.known += other.known
+        for error in other.errors:
+            self.record_error(error)
+
+    def record(self, comparison: Comparison, wrong: NDArray[np.bool_]) -> None:
+        cell, count = self.cell(comparison.fmt, comparison.rounding), int(np.count_nonzero(wrong))
+        cell.cases += len(wrong)
+        cell.mismatches += count
+        if count and len(cell.first) < KEPT_MISMATCHES:
+            cell.first.append(Mismatch.at(comparison, int(wrong.argmax())))
+
+    def record_error(self, error: str) -> None:
+        self.errors = list(dict.fromkeys([*self.errors, error]))[:KEPT_MISMATCHES]
+
+    def as_dict(self) -> dict[str, Any]:
+        cells = [asdict(cell) for cell in self.cells.values()]
+        return vars(self) | {"known": dict(self.known), "cells": cells}
+
+    @staticmethod
+    def from_dict(stored: dict[str, Any]) -> "Tally":
+        cells = {
+            (cell["format"], cell["rounding"]): Cell(
+                **cell | {"first": [Mismatch(**mismatch) for mismatch in cell["first"]]}
+            )
+            for cell in stored["cells"]
+        }
+        return replace(Tally(**stored), known=Counter(stored["known"]), cells=cells)

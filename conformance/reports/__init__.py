@@ -1,0 +1,1 @@
+"""A run's report, in the terminal and as a page."""

@@ -1,0 +1,136 @@
+"""One conformance run, from its options to its report."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from qfast._cli.reports.documents import Document, new_document
+from qref._formats import STOCHASTIC_MODES
+
+from ..cases.selection import Selection
+from ..expected.results import Tally
+from ..oracles import Oracle
+from ..subjects.judge import Diagnosis, Guest, as_subject, judge
+from ..subjects.setting import Setting
+from ..subjects.subject import Subject
+from .journal import Journal
+from .schedule import Progress, Run
+from .workers import default_workers
+
+
+class Examination:
+    """Of backends and oracles. `document` tells what has been done so far."""
+
+    def __init__(
+        self, selection: Selection, subjects: Sequence[Subject], oracles: Sequence[Oracle] = ()
+    ) -> None:
+        self.selection, self.run = selection, Run(selection, subjects, oracles)
+        self.complete, self._start = False, time.perf_counter()
+
+    def identity(self) -> object:
+        """What a run must share with this one, to go on from its journal."""
+        return self.selection, [tally.as_dict() for tally in self.run.tallies]
+
+    def finish(self, progress: Progress, journal: Journal | None) -> None:
+        self.run.finish(progress, default_workers(), journal)
+        self.complete = True
+
+    def tallies(self) -> list[Tally]:
+        return self.run.tallies
+
+    def document(self) -> Document:
+        selection, tallies = self.selection, self.tallies()
+        packages = [oracle.package for oracle in self.run.oracles]
+        clean = not any(tally.failed or tally.errors for tally in tallies)
+        return new_document("conformance", selection.seed, packages) | {
+            "level": selection.level,
+            "shard": list(selection.shard),
+            "seconds": round(time.perf_counter() - self._start, 2),
+            "complete": self.complete,
+            "tasks": {
+                "all": len(self.run.tasks),
+                "done": self.run.done,
+                "resumed": self.run.resumed,
+            },
+            "passed": self.complete and clean,
+            "cases": sum(tally.cases for tally in tallies),
+            "mismatches": sum(tally.failed for tally in tallies),
+            "checks": list(map(self._check, tallies)),
+            "diagnosis": None,
+        }
+
+    def _check(self, tally: Tally) -> dict[str, Any]:
+        check: dict[str, Any] = tally.as_dict() | {"cases": tally.cases, "mismatches": tally.failed}
+        for cell in check["cells"]:
+            for mismatch in cell["first"]:
+                mismatch["replay"] = self._replay(tally, cell, mismatch)
+        return check
+
+    def _replay(self, tally: Tally, cell: dict[str, Any], mismatch: dict[str, Any]) -> str | None:
+        selection = self.selection
+        command = ["qfast", "conformance", "--format", cell["format"]]
+        command += ["--rounding", cell["rounding"], "--overflow", mismatch["overflow"]]
+        command += ["--seed", str(selection.seed)]
+        if selection.level > 1:
+            command += ["--level", str(selection.level)]
+        if selection.level == 3 and selection.shard[1] > 1:
+            command += ["--shard", "{}/{}".format(*selection.shard)]
+        if tally.role != "audit":
+            command += [f"--{tally.role}", tally.name]
+        if tally.device not in ("cpu", tally.name):
+            command += ["--device", tally.device]
+        return shlex.join(command)
+
+
+class GuestExamination(Examination):
+    """Of someone else's function."""
+
+    def __init__(self, selection: Selection, guest: Guest, device: str, bits: int) -> None:
+        note = "(every float32 input)" if selection.shard[1] == 1 else "(a shard of the inputs)"
+        super().__init__(selection, [as_subject(guest, device, note)])
+        self._guest, self._bits = guest, bits
+        self._judged: list[Tally] = []
+        self._diagnosis = Diagnosis()
+        if selection.level == 1:
+            self.run.tasks, self.run.tallies = [], []
+
+    def identity(self) -> object:
+        return super().identity(), getattr(self._guest, "stamp", None)
+
+    def finish(self, progress: Progress, journal: Journal | None) -> None:
+        selection, (subject,) = self.selection, self.run.subjects
+        found = self.run.finish(progress, 1, journal)[0].mismatches if self.run.tasks else []
+        suspects = [float.fromhex(mismatch.operands[0]) for mismatch in found]
+        progress(subject.name, self.run.done, self.run.done + 1)
+        target = Setting(
+            selection.formats[0], selection.roundings[0], selection.overflow or "standard"
+        )
+        tally, self._diagnosis = judge(subject, target, self._bits, selection.seed, suspects)
+        self._judged, self.complete = [tally], True
+
+    def tallies(self) -> list[Tally]:
+        return self._judged + self.run.tallies
+
+    def document(self) -> Document:
+        return super().document() | {"diagnosis": asdict(self._diagnosis)}
+
+    def _replay(self, tally: Tally, cell: dict[str, Any], mismatch: dict[str, Any]) -> str | None:
+        if not hasattr(self._guest, "stamp"):  # a function object has no name to import it by
+            return None
+        stochastic = cell["rounding"] in STOCHASTIC_MODES
+        return (
+            f"{super()._replay(tally, cell, mismatch)}{f' --random-bits {self._bits}' * stochastic}"
+        )
+
+
+def check_guest_selection(selection: Selection) -> None:
+    if len(selection.formats) != 1 or len(selection.roundings) != 1:
+        raise ValueError(
+            "a subject is told no format or mode, so give one --format and at most one --rounding"
+        )
+    if selection.level == 2:
+        raise ValueError("level 2 sweeps formats, which a subject cannot follow. Use level 1 or 3")
+    if selection.level == 1 and selection.shard != (1, 1):
+        raise ValueError("a subject's run can be split only at level 3")

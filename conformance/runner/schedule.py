@@ -1,0 +1,191 @@
+"""Runs the checks, a task at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from qref import Format
+from qref._formats import display_name
+
+from ..cases.direct import ask_qref
+from ..cases.inputs import Floats, generator_for
+from ..cases.levels import pick, questions, sweep_questions
+from ..cases.selection import Selection
+from ..cases.suite import Question, Suite
+from ..expected.results import Comparison, Tally
+from ..oracles import Oracle
+from ..oracles.known_differences import explain
+from ..subjects.subject import Subject
+from .exhaustive import Piece, exhaust, pieces
+from .journal import Journal
+from .workers import map_in_workers
+
+# Of each call, how many inputs also go through `qref.quantize`.
+_AUDITED = 2
+_SWEPT_CODES = 64
+
+Progress = Callable[[str, int, int], None]
+
+
+class Visit(NamedTuple):
+    """One format, with level 1's cases or with the sweep's."""
+
+    fmt: Format
+    swept: bool = False
+
+    def __str__(self) -> str:
+        return display_name(self.fmt)
+
+
+@dataclass
+class Run:
+    """It has a tally for each oracle, for each subject, and for the audit of the reference."""
+
+    selection: Selection
+    subjects: Sequence[Subject]
+    oracles: Sequence[Oracle] = ()
+
+    def __post_init__(self) -> None:
+        self.tallies = [Tally("oracle", oracle.name, *oracle.status()) for oracle in self.oracles]
+        self.tallies += [Tally(s.role, s.name, s.note, device=s.device) for s in self.subjects]
+        self.tallies += [Tally("audit", "lookup tables")] if self.subjects else []
+        self.tasks, self.done, self.resumed = self._tasks(), 0, 0
+
+    def _tasks(self) -> Sequence[Visit | Piece]:
+        selection, (index, count) = self.selection, self.selection.shard
+        if selection.level == 3:
+            return list(pieces(selection))
+        formats = selection.oracle_formats() if self.oracles else selection.kernel_formats()
+        visits = [Visit(fmt) for fmt in formats]
+        if selection.level == 2:
+            visits += [Visit(fmt, swept=True) for fmt in selection.swept_formats()]
+        return visits[index - 1 :: count]
+
+    def finish(
+        self,
+        progress: Progress = lambda task, done, total: None,
+        workers: int = 1,
+        journal: Journal | None = None,
+    ) -> list[Tally]:
+        """If it is interrupted, the tallies hold the tasks that were done."""
+        blank = deepcopy(self.tallies)
+        check = partial(_check, self.selection, self.subjects, self.oracles, blank)
+        kept = journal.finished() if journal else {}
+        left = [index for index in range(len(self.tasks)) if index not in kept]
+        for tallies in kept.values():
+            self._add(tallies)
+        self.resumed = len(kept)
+        forks = all(subject.device == "cpu" for subject in self.subjects)
+        with map_in_workers(check, [self.tasks[i] for i in left], workers, forks) as results:
+            for index in left:
+                progress(str(self.tasks[index]), self.done, len(self.tasks))
+                tallies = next(results)
+                if journal and not any(tally.errors for tally in tallies):
+                    journal.keep(index, tallies)
+                self._add(tallies)
+        if journal:
+            journal.discard()
+        return self.tallies
+
+    def _add(self, tallies: list[Tally]) -> None:
+        for total, tally in zip(self.tallies, tallies, strict=True):
+            total.add(tally)
+        self.done += 1
+
+
+def _check(
+    selection: Selection,
+    subjects: Sequence[Subject],
+    oracles: Sequence[Oracle],
+    blank: list[Tally],
+    task: Visit | Piece,
+) -> list[Tally]:
+    tallies = deepcopy(blank)
+    pairs = list(zip(subjects, tallies[len(oracles) :], strict=False))
+    with np.errstate(all="ignore"):  # cases overflow and hold NaN on purpose
+        if isinstance(task, Piece):
+            exhaust(task, pairs, tallies[-1], selection.seed)
+        elif task.swept:
+            suite = Suite(task.fmt, selection.seed, thorough=False, codes=_SWEPT_CODES)
+            if subjects:
+                _judge(sweep_questions(suite, selection), suite, pairs, audit=tallies[-1])
+        else:
+            for_kernels = task.fmt in selection.kernel_formats()
+            suite = Suite(task.fmt, selection.seed, thorough=for_kernels)
+            for oracle, tally in zip(oracles, tallies, strict=False):
+                if not tally.unavailable:
+                    _consult(oracle, suite, selection, tally)
+            if subjects and for_kernels:
+                _judge(questions(suite, selection), suite, pairs, audit=tallies[-1])
+    return tallies
+
+
+def _consult(oracle: Oracle, suite: Suite, selection: Selection, tally: Tally) -> None:
+    for comparison in oracle.comparisons(suite, selection):
+        wrong = comparison.differs()
+        for reason, explained in explain(oracle.name, comparison) if wrong.any() else ():
+            count = int(np.count_nonzero(wrong & explained))
+            tally.known += Counter({reason: count})
+            tally.cell(comparison.fmt, comparison.rounding).known += count
+            wrong &= ~explained
+        tally.record(comparison, wrong)
+
+
+def _judge(
+    calls: Iterator[tuple[Question, Floats]],
+    suite: Suite,
+    subjects: list[tuple[Subject, Tally]],
+    audit: Tally,
+) -> None:
+    for question, expected in calls:
+        # A block's scale or a sum has no one input, so it is shown beside its index.
+        values = (
+            question.x.double().numpy().ravel()
+            if question.via not in ("scales", "matmul")
+            else np.arange(float(expected.size))
+        )
+        expected = expected.ravel()
+        for subject, tally in subjects:
+            if (got := subject.answer(question)) is not None:
+                comparison = _compare(question, values, expected, got.double().numpy().ravel())
+                tally.record(comparison, comparison.differs())
+        if question.looked_up:
+            labels = (suite.fmt, question.rounding, question.overflow, _detail(question))
+            indices = generator_for(suite.seed, *labels).integers(0, len(expected), _AUDITED)
+            sample = pick(question, indices)
+            comparison = _compare(sample, values[indices], ask_qref(sample), expected[indices])
+            audit.record(comparison, comparison.differs())
+
+
+def _compare(question: Question, values: Floats, expected: Floats, got: Floats) -> Comparison:
+    return Comparison(
+        question.fmt,
+        (values,),
+        expected,
+        got,
+        operation=question.via,
+        rounding=question.rounding,
+        overflow=question.overflow,
+        detail=_detail(question),
+        noise=None if question.noise is None else question.noise.ravel(),
+    )
+
+
+def _detail(question: Question) -> str:
+    parts = [f"{question.x.dtype} to {question.dtype}".replace("torch.", "")]
+    if question.noise is not None or question.seed is not None:
+        parts.append(f"random_bits={question.random_bits}")
+    if question.seed is not None:
+        parts.append(f"seed={question.seed}, offset={question.offset}")
+    if question.x.ndim > 1:
+        parts.append(f"shape={tuple(question.x.shape)}, axis={question.axis}")
+    if question.accumulator is not None:
+        parts.append(f"{question.accumulator}, where the input is an element's index")
+    if question.scale is not None:
+        parts.append("with scale" if question.zero_point is None else "with scale and zero_point")
+    return ", ".join(parts)

@@ -1,0 +1,121 @@
+"""Puts a guest through its calls, and explains what it got wrong."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from numbers import Real
+
+import numpy as np
+from torch import Tensor
+
+from ..cases.suite import Question
+from ..expected.reference import same_bits
+from ..expected.results import Comparison, Mismatch, Tally
+from .calling import Function
+from .cases import guest_questions
+from .closest_match import likenesses
+from .kinds import sort_mismatches
+from .process import GuestProcess
+from .setting import Setting, Trial
+from .subject import Subject, SubjectError, check_device
+from .thread import GuestThread
+
+Guest = GuestProcess | GuestThread
+
+_LONGEST_TIMEOUT = 1e6
+
+
+@dataclass
+class Diagnosis:
+    kinds: dict[str, int] = field(default_factory=dict)
+    matches: list[str] = field(default_factory=list)  # settings that it equals in every case
+    closest: str | None = None  # if there is none, one that it is nearer to than to the target
+    closest_kinds: dict[str, int] = field(default_factory=dict)
+    repeatable: bool = True
+
+
+@contextmanager
+def hosted(subject: str | Function, device: str, timeout: float) -> Iterator[Guest]:
+    if not isinstance(timeout, Real) or not 0 < timeout <= math.inf:
+        raise ValueError(f"the timeout must be a positive number of seconds, got {timeout!r}")
+    if not (isinstance(subject, str) or callable(subject)):
+        raise TypeError(f"a subject is a function or 'module:function', got {subject!r}")
+    check_device(device)
+    timeout = min(timeout, _LONGEST_TIMEOUT)
+    guest = (
+        GuestProcess(subject, device, timeout)
+        if isinstance(subject, str)
+        else GuestThread(subject, device, timeout)
+    )
+    with closing(guest):
+        yield guest
+
+
+def as_subject(guest: Guest, device: str, note: str = "") -> Subject:
+    def answer(question: Question) -> Tensor:
+        return guest(question.x, question.options()["noise"])
+
+    return Subject(guest.name, answer, note, device, "subject")
+
+
+def judge(
+    subject: Subject, target: Setting, bits: int, seed: int, suspects: Sequence[float] = ()
+) -> tuple[Tally, Diagnosis]:
+    tally, calls = Tally("subject", subject.name, device=subject.device), []
+
+    def ask(question: Question) -> np.typing.NDArray[np.float64] | None:
+        try:
+            answer = subject.answer(question)
+        except SubjectError as error:
+            tally.record_error(str(error))
+            return None
+        assert answer is not None
+        return answer.numpy().astype(np.float64)
+
+    with np.errstate(all="ignore"):
+        for question, expected in guest_questions(target, bits, seed, suspects):
+            if (got := ask(question)) is not None:
+                calls.append((question, expected, got))
+        if not calls:
+            return tally, Diagnosis()
+        trial, cell = Trial(calls), tally.cell(target.fmt, target.rounding)
+        cell.cases = len(trial.x)
+        cell.mismatches = int(np.count_nonzero(~same_bits(trial.expected, trial.got)))
+        if not cell.mismatches:
+            return tally, Diagnosis()
+        diagnosis, cell.first = _diagnose(trial, target, bits)
+        again = ask(calls[0][0])
+        diagnosis.repeatable = again is None or bool(same_bits(again, calls[0][2]).all())
+    return tally, diagnosis
+
+
+def _diagnose(trial: Trial, target: Setting, bits: int) -> tuple[Diagnosis, list[Mismatch]]:
+    settings, distance = likenesses(trial, target)
+    best = settings[0]
+    kinds = sort_mismatches(trial, target, trial.expected, best)
+    diagnosis = Diagnosis({kind: int(mask.sum()) for kind, mask in kinds.items()})
+    if not distance:
+        diagnosis.matches = list(map(str, settings))
+    elif distance <= sum(diagnosis.kinds.values()) * 0.9:
+        rest = sort_mismatches(trial, best, trial.answers(best), best)
+        diagnosis.closest = str(best)
+        diagnosis.closest_kinds = {kind: int(mask.sum()) for kind, mask in rest.items()}
+    detail = "" if trial.noise is None else f"random_bits={bits}"
+    comparison = Comparison(
+        target.fmt,
+        (trial.x,),
+        trial.expected,
+        trial.got,
+        "quantize",
+        *target[1:3],
+        detail,
+        trial.noise,
+    )
+    # The input nearest to 1 is the easiest to read.
+    oddness = np.nan_to_num(np.abs(np.log2(np.abs(trial.x))), nan=1e4, posinf=1e4)
+    examples = [
+        Mismatch.at(comparison, int(np.where(mask, oddness, np.inf).argmin()), kind)
+        for kind, mask in kinds.items()
+    ]
+    return diagnosis, examples

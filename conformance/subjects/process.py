@@ -1,0 +1,153 @@
+"""A guest in a process of its own, where it can hang or crash and take nothing else with it.
+
+Requests and replies are lines of JSON, and tensors pass through a mapped file. Run as a module,
+this is the guest's side.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qfast._cli.processes import how_it_ended, stop
+
+from ..runner.journal import stamps
+from .calling import invoke, load, split_spec
+from .subject import SubjectError
+
+MOST_ELEMENTS = 1 << 20
+_LOADING_ALLOWANCE = 4  # times the limit on a call, since an import may compile
+
+# The input, the noise and the result each have room for that many elements of 8 bytes.
+_INPUT, _NOISE, _RESULT = range(3)
+
+
+class _Memory:
+    def __init__(self, path: str, mode: Any) -> None:
+        self._bytes = np.asarray(np.memmap(path, np.uint8, mode, shape=(3, 8 * MOST_ELEMENTS)))
+
+    def tensor(self, part: int, dtype: str, shape: list[int]) -> Tensor:
+        return torch.from_numpy(self._bytes[part].view(dtype)[: math.prod(shape)].reshape(shape))
+
+
+class GuestProcess:
+    def __init__(self, spec: str, device: str, timeout: float) -> None:
+        split_spec(spec)
+        self.name, self._timeout, self._ending = spec, timeout, ""
+        self._folder = tempfile.TemporaryDirectory(prefix="qfast-", ignore_cleanup_errors=True)
+        path = str(Path(self._folder.name, "tensors"))
+        self._memory = _Memory(path, "w+")
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, spec, device, path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            start_new_session=True,
+        )
+        try:
+            self.stamp: str = self._exchange(None, max(timeout * _LOADING_ALLOWANCE, 60))["stamp"]
+        except BaseException as error:
+            self.close()
+            if isinstance(error, SubjectError):
+                raise ValueError(f"the subject {spec} did not load: {error}") from None
+            raise
+
+    def __call__(self, x: Tensor, noise: Tensor | None) -> Tensor:
+        """The result lasts until the next call."""
+        shape = list(x.shape)
+        # Through NumPy, whose copy leaves no thread spinning while the guest works.
+        self._memory.tensor(_INPUT, "float32", shape).numpy()[...] = x.numpy()
+        if noise is not None:
+            self._memory.tensor(_NOISE, "int64", shape).numpy()[...] = noise.numpy()
+        reply = self._exchange({"shape": shape, "noise": noise is not None}, self._timeout)
+        return self._memory.tensor(_RESULT, reply["dtype"], shape)
+
+    def _exchange(self, request: Any, timeout: float) -> Any:
+        if self._ending:
+            raise SubjectError(self._ending)
+        child, late = self._child, threading.Event()
+        assert child.stdin
+        assert child.stdout
+
+        def give_up() -> None:
+            late.set()
+            stop(child)
+
+        timer = threading.Timer(timeout, give_up)
+        timer.start()
+        try:
+            if request is not None:
+                os.write(child.stdin.fileno(), json.dumps(request).encode() + b"\n")
+            line = child.stdout.readline()
+            if not line:
+                child.wait()
+        except BrokenPipeError:
+            line = b""
+            child.wait()
+        finally:
+            timer.cancel()
+        if not line or late.is_set():
+            hung = f"gave no answer in {timeout:g} s, and was stopped."
+            self._ending = hung if late.is_set() else f"{how_it_ended(child)}."
+            raise SubjectError(self._ending)
+        reply = json.loads(line)
+        if "error" in reply:
+            raise SubjectError(reply["error"])
+        return reply
+
+    def close(self) -> None:
+        with self._child:
+            stop(self._child)
+        self._folder.cleanup()
+
+
+def _serve(spec: str, device: str, path: str) -> None:
+    # The guest reads nothing, and what it prints goes with the progress.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.argv, memory = sys.argv[:1], _Memory(path, "r+")
+
+    def reply(**fields: str) -> None:
+        sys.stdout.flush()
+        os.write(replies, json.dumps(fields).encode() + b"\n")
+
+    try:
+        function = load(spec)
+    except SubjectError as error:
+        return reply(error=str(error))
+    files = [
+        vars(module).get("__file__")
+        for module in list(sys.modules.values())
+        if hasattr(module, "__dict__")
+    ]
+    reply(
+        stamp=stamps(
+            [Path(file) for file in (*files, split_spec(spec)[0]) if isinstance(file, str)]
+        )
+    )
+    for request in map(json.loads, requests):
+        shape = request["shape"]
+        noise = memory.tensor(_NOISE, "int64", shape) if request["noise"] else None
+        try:
+            result = invoke(function, memory.tensor(_INPUT, "float32", shape), noise, device)
+        except SubjectError as error:
+            reply(error=str(error))
+            continue
+        dtype = str(result.dtype).removeprefix("torch.")
+        memory.tensor(_RESULT, dtype, shape).copy_(result)
+        reply(dtype=dtype)
+    return None
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,80 @@
+"""What is judged against qref."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+import qfast
+
+from ..cases.suite import Question
+
+
+class SubjectError(Exception):
+    """Someone else's function gave no usable answer."""
+
+
+class Subject(NamedTuple):
+    name: str
+    answer: Callable[[Question], torch.Tensor | None]  # None for a question that it cannot be asked
+    note: str = ""  # shown after its name
+    device: str = "cpu"
+    role: Literal["backend", "subject"] = "backend"
+
+
+def backend_subject(name: str, device: str | None = None) -> Subject:
+    device = device or ("cuda" if name == "cuda" else "cpu")
+    note = "" if device == "cpu" else f"on {device_name(device)}"
+    return Subject(name, partial(_answer, name, device), note, device)
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.ones(1, device=device).cpu()
+    except Exception as error:  # each kind of device has an error of its own
+        raise ValueError(f"--device {device} is not usable: {str(error).splitlines()[0]}") from None
+
+
+def device_name(device: str) -> str:
+    return torch.cuda.get_device_name(device) if torch.device(device).type == "cuda" else device
+
+
+@cache
+def _has_float64(device: str) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _answer(backend: str, device: str, question: Question) -> torch.Tensor | None:
+    arguments: dict[str, Any] = {"x": question.x} | question.options()
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    dtypes = [question.dtype, *(tensor.dtype for tensor in tensors.values())]
+    if torch.float64 in dtypes and not _has_float64(device):
+        return None
+    arguments |= {name: tensor.to(device) for name, tensor in tensors.items()}
+    with qfast.use_backend(backend):
+        return _call(question, **arguments).cpu()
+
+
+def _call(q: Question, x: torch.Tensor, **options: Any) -> torch.Tensor:
+    if q.via == "matmul":
+        return qfast.matmul(x, dtype=q.dtype, **options)
+    if q.via == "encode":
+        return qfast.encode(x, q.fmt, q.rounding, **options)
+    options |= {"axis": q.axis, "dtype": q.dtype}
+    if q.via == "quantize":
+        # Poisoned, so that an element that is never written cannot pass.
+        out = q.out if x.is_cpu and q.out is not None else torch.empty_like(x, dtype=q.dtype)
+        return qfast.quantize(x, q.fmt, q.rounding, out=out.fill_(0.2734375), **options)
+    if q.via == "decode":
+        return qfast.decode(x, q.fmt, q.dtype)
+    packed = qfast.pack(x, q.fmt, q.rounding, **options)
+    if q.via == "pack":
+        return packed.unpack()
+    if q.via == "scales" and isinstance(q.fmt, qfast.Scaled) and packed.scales is not None:
+        return qfast.decode(packed.scales.cpu(), q.fmt.scale, torch.float64)
+    raise ValueError(f"{q.fmt} has no {q.via}")

@@ -1,0 +1,44 @@
+"""A guest that is already loaded. It runs on a thread, which can be left behind if it hangs."""
+
+import contextvars
+import queue
+import threading
+
+from torch import Tensor
+
+from .calling import Function, invoke
+from .subject import SubjectError
+
+
+class GuestThread:
+    def __init__(self, function: Function, device: str, timeout: float) -> None:
+        self.name = getattr(function, "__qualname__", type(function).__name__)
+        self._function, self._device, self._timeout, self._ending = function, device, timeout, ""
+        self._requests: queue.SimpleQueue[tuple[Tensor, Tensor | None] | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Tensor | SubjectError] = queue.SimpleQueue()
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(self._serve,), daemon=True).start()
+
+    def _serve(self) -> None:
+        for x, noise in iter(self._requests.get, None):
+            try:
+                copies = x.clone(), None if noise is None else noise.clone()
+                self._replies.put(invoke(self._function, *copies, self._device))
+            except SubjectError as error:
+                self._replies.put(error)
+
+    def __call__(self, x: Tensor, noise: Tensor | None) -> Tensor:
+        if self._ending:
+            raise SubjectError(self._ending)
+        self._requests.put((x, noise))
+        try:
+            reply = self._replies.get(timeout=self._timeout)
+        except queue.Empty:
+            self._ending = f"gave no answer in {self._timeout:g} s."
+            raise SubjectError(self._ending) from None
+        if isinstance(reply, SubjectError):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._requests.put(None)
