@@ -16,7 +16,7 @@ import torch
 from .rows.row import Row
 from .rows.targets import rows
 from .settings import Outcome, Settings
-from .work import rounding as work
+from .work import rounding
 from .work.calls import SEED, Call
 
 _SETTINGS = Settings.from_environment()
@@ -82,8 +82,8 @@ def _measure(benchmark: Any, row: Row) -> Outcome:
     subject = _Timed(call.run, row.device)
     theirs = _tensors(row.elements, row.versus.dtype or row.dtype, row.device)
     rivals = {"ratio": _Timed(row.versus.work(*theirs).run, row.device)}
-    if row.streams and row.versus.work is not work.copy:
-        rivals = {"copy": _Timed(work.copy(x, out).run, row.device)} | rivals
+    if row.streams and row.versus.work is not rounding.copy:
+        rivals = {"copy": _Timed(rounding.copy(x, out).run, row.device)} | rivals
     times: dict[str, list[float]] = {name: [] for name in rivals}
 
     def time_rivals() -> None:

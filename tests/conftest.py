@@ -3,8 +3,8 @@ import pytest
 import qfast
 from qfast._training.observe import eager
 
-from .cuda import emulation
-from .helpers import COMPILED
+from .backends.cuda import emulation
+from .support.helpers import COMPILED
 
 if emulation.MODULE:
     emulation.install()

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from .helpers import ROOT
+from .support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {

@@ -16,7 +16,7 @@ import train_fp8
 
 import qfast
 
-from .helpers import ROOT, assert_same_bits
+from .support.helpers import ROOT, assert_same_bits
 
 MODEL = "distilbert/distilgpt2"
 pytestmark = pytest.mark.xdist_group("examples")

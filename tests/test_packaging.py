@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from .helpers import ROOT
-from .toolchain import run
+from .support.helpers import ROOT
+from .support.toolchain import run
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.xdist_group("packaging")]
 

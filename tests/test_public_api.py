@@ -9,7 +9,7 @@ import inspect
 
 from qfast._cli import _parser
 
-from .helpers import ROOT
+from .support.helpers import ROOT
 
 MODULES = ("qref", "qfast", "qfast.nn", "qfast.optim", "qfast.compat", "qfast.conformance")
 ONLY_RETURNED = ("Format", "Observation", "Simulation", "Verdict")  # users do not build these

@@ -10,8 +10,8 @@ from qfast._cli import main
 from qfast.compat.qtorch.optim import OptimLP
 from qfast.compat.qtorch.quant import fixed_point_quantize
 
-from . import pickled
-from .helpers import ROOT, assert_same_bits
+from .support import pickled
+from .support.helpers import ROOT, assert_same_bits
 
 STORED = ROOT / "tests/stored"
 

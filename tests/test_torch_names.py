@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qfast import _torch
 
-from .helpers import ROOT, run_python
+from .support.helpers import ROOT, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

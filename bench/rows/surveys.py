@@ -9,8 +9,7 @@ from torch import Tensor
 
 from qfast._plan.dtypes import dtype_name
 
-from ..work import peers
-from ..work import rounding as work
+from ..work import peers, rounding
 from ..work.rounding import View, ours, square, viewed
 from .row import Row, Versus
 
@@ -24,7 +23,7 @@ def sizes(quick: bool, device: str) -> Iterator[Row]:
     lines = [("e4m3", "nearest_even"), ("e4m3", "stochastic"), ("mxfp4", "nearest_even")]
     for power, (fmt, mode) in product(range(8, 27, 3 if quick else 1), lines):
         run, series = ours(fmt, mode, allocates=False), f"{fmt} {mode}"
-        versus = Versus("copy_", work.copy)
+        versus = Versus("copy_", rounding.copy)
         yield Row(
             section, f"2^{power} {series}", run, 1 << power, versus, device=device, series=series
         )
@@ -54,7 +53,7 @@ def layouts(quick: bool) -> Iterator[Row]:
     """Each beside a copy between the same two layouts."""
 
     def row(name: str, views: tuple[View, ...], *call: str, **options: Any) -> Row:
-        versus = Versus("copy_", viewed(work.copy, *views))
+        versus = Versus("copy_", viewed(rounding.copy, *views))
         run = viewed(ours(*call, allocates=False, **options), *views)
         return Row(
             "Layouts, in 2^24 float32, out=",
@@ -87,7 +86,7 @@ def formats(quick: bool, threads: int) -> Iterator[Row]:
             continue
         section = f"Formats, 2^20, allocating, {count} thread{'s' * (count > 1)}"
         name, mine = f"{fmt}, {dtype_name(dtype)}", ours(fmt)
-        versus = Versus("clone", work.clone)
+        versus = Versus("clone", rounding.clone)
         yield Row(section, f"{name}, qfast", mine, _MEDIUM, versus, dtype, threads=count)
         for peer, theirs in peers.rivals(fmt, dtype).items():
             versus = Versus("qfast", mine)
@@ -111,7 +110,7 @@ def layers(quick: bool) -> Iterator[Row]:
     shapes = {"linear": "linear, 1024 x 1024 x 1024", "conv": "3 x 3 conv, 16 x 64 x 32 x 32"}
     for (layer, shape), (fmt, mode) in product(shapes.items(), calls[: 1 if quick else 3]):
         run, versus = (
-            work.layer_rounding(layer, fmt, mode),
-            Versus("the layer", work.layer_alone(layer)),
+            rounding.layer_rounding(layer, fmt, mode),
+            Versus("the layer", rounding.layer_alone(layer)),
         )
         yield Row(section, f"{shape}, {fmt} {mode}", run, _MEDIUM, versus, streams=False)

@@ -7,8 +7,7 @@ import torch
 
 import qfast
 
-from ..work import peers, products, training
-from ..work import rounding as work
+from ..work import peers, products, rounding, training
 from ..work.calls import Work
 from ..work.rounding import ours
 from . import surveys
@@ -44,7 +43,7 @@ def rows(quick: bool, threads: int = 2) -> list[Row]:
 def _modes(quick: bool) -> Iterator[Row]:
     for fmt in _FAMILIES:
         for mode in ("nearest_even", "stochastic") if quick else qfast.ROUNDING_MODES:
-            versus = Versus("copy_", work.copy, at_most=1.6 if "stochastic" in mode else 1.25)
+            versus = Versus("copy_", rounding.copy, at_most=1.6 if "stochastic" in mode else 1.25)
             run = ours(fmt, mode, allocates=False)
             yield Row("2^24 float32, out=", f"{fmt} {mode}", run, LARGE, versus)
 
@@ -62,7 +61,9 @@ def _dtypes(quick: bool) -> Iterator[Row]:
 def _scaled(quick: bool) -> Iterator[Row]:
     def row(name: str, fmt: str, bound: float | None, **options: Any) -> Row:
         run = ours(fmt, allocates=False, **options)
-        return Row("4096 x 4096 float32, out=", name, run, LARGE, Versus("copy_", work.copy, bound))
+        return Row(
+            "4096 x 4096 float32, out=", name, run, LARGE, Versus("copy_", rounding.copy, bound)
+        )
 
     def fp8(block: str) -> str:
         return f"scaled(e4m3,{block},scale=float32,rule=absmax)"
@@ -89,7 +90,7 @@ def _scaled(quick: bool) -> Iterator[Row]:
 def _scaled_peers() -> Iterator[Row]:
     section = "1024 x 1024 float32, allocating"
     for fmt, times in (("mxfp4", 50), ("nvfp4", 40)):
-        yield Row(section, f"qfast {fmt}", ours(fmt), MEDIUM, Versus("clone", work.clone))
+        yield Row(section, f"qfast {fmt}", ours(fmt), MEDIUM, Versus("clone", rounding.clone))
         versus = Versus("qfast", ours(fmt), at_least=times)
         yield Row(
             section, f"torchao {fmt}", peers.torchao_round_trip(fmt), MEDIUM, versus, peer="torchao"
@@ -105,13 +106,17 @@ def _codes() -> Iterator[Row]:
     ):
         versus = Versus("quantize", ours(fmt))
         yield Row(
-            "2^20 float32, codes", f"{function} {fmt}", work.codes(function, fmt), MEDIUM, versus
+            "2^20 float32, codes",
+            f"{function} {fmt}",
+            rounding.codes(function, fmt),
+            MEDIUM,
+            versus,
         )
 
 
 def _allocating() -> Iterator[Row]:
     for mode in ("nearest_even", "stochastic"):
-        versus = Versus("clone", work.clone, at_most=1)
+        versus = Versus("clone", rounding.clone, at_most=1)
         yield Row("2^24 float32, allocating", f"e4m3 {mode}", ours("e4m3", mode), LARGE, versus)
 
 
@@ -124,7 +129,7 @@ def _peers() -> Iterator[Row]:
         return Row(section, f"{package} {name}", theirs, MEDIUM, versus, peer=package)
 
     for name, run in (("e4m3", nearest), ("e4m3 stochastic", stochastic), ("posit(8,1)", posit)):
-        yield Row(section, f"qfast {name}", run, MEDIUM, Versus("clone", work.clone))
+        yield Row(section, f"qfast {name}", run, MEDIUM, Versus("clone", rounding.clone))
     yield peer("torch", "e4m3 round trip", peers.torch_round_trip("e4m3"), nearest, 10)
     for package in peers.COMPILING:
         for mode, mine, times in (("nearest", nearest, 30), ("stochastic", stochastic, 60)):
@@ -167,9 +172,9 @@ def _training() -> Iterator[Row]:
 
 def _portable() -> Iterator[Row]:
     section = "2^20 float32, portable backend"
-    nearest = work.on_backend("portable", ours("e4m3"))
+    nearest = rounding.on_backend("portable", ours("e4m3"))
     for fmt, mode in (("e4m3", "nearest_even"), ("e4m3", "stochastic"), ("mxfp4", "nearest_even")):
-        run = work.on_backend("portable", ours(fmt, mode))
+        run = rounding.on_backend("portable", ours(fmt, mode))
         yield Row(section, f"{fmt} {mode}", run, MEDIUM, Versus("compiled", ours(fmt, mode)))
     theirs = peers.qpytorch("qtorch", "e4m3")
     versus = Versus("portable", nearest, at_least=1)
@@ -180,7 +185,7 @@ def gpu_rows(quick: bool) -> Iterator[Row]:
     """The targets are 90% of a copy's bandwidth, and 75% for a stochastic mode."""
 
     def row(name: str, run: Work, share: float | None, dtype: torch.dtype = torch.float32) -> Row:
-        versus = Versus("copy_", work.copy, share and 1 / share)
+        versus = Versus("copy_", rounding.copy, share and 1 / share)
         return Row("2^26 on the GPU, out=", name, run, HUGE, versus, dtype, device="cuda")
 
     modes = ("nearest_even", "stochastic")

@@ -1,0 +1,251 @@
+"""The portable and CUDA backends against the CPU's kernels, in every layout and to the last bit.
+
+The CUDA cases need a GPU, or the process that tests/backends/cuda/test_emulation.py starts.
+"""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import qfast
+from qfast._backends.choice import cuda_unavailable
+from qfast._backends.portable import boxes
+
+from ..support.helpers import DTYPES, assert_same_bits, normal
+from .cuda import emulation
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    def put(self, value):
+        """With the same strides, and as far from an aligned address."""
+        if not isinstance(value, torch.Tensor) or self.device == "cpu":
+            return value
+        storage = value.untyped_storage().to(device=torch.device(self.device))
+        empty = torch.empty(0, dtype=value.dtype, device=self.device)
+        return empty.set_(storage, value.storage_offset(), value.shape, value.stride())
+
+    def call(self, function, x, *arguments, **options):
+        with qfast.use_backend(self.backend):
+            moved = {name: self.put(value) for name, value in options.items()}
+            return function(self.put(x), *arguments, **moved)
+
+    def check(self, x, fmt, rounding="stochastic", **options):
+        if "noise" not in options:
+            options.setdefault("seed", 2**63 + 5)
+        got = self.call(qfast.quantize, x, fmt, rounding, **options)
+        expected = qfast.quantize(x, fmt, rounding, **options)
+        assert (got.dtype, got.stride()) == (expected.dtype, expected.stride())
+        assert_same_bits(got.cpu(), expected)
+
+
+@pytest.fixture(params=["portable", "portable-on-gpu", "cuda"])
+def target(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(boxes, "CPU_CHUNK", 3000)  # so that these tensors take several
+        return Target("portable", "cpu")
+    if request.param == "cuda" and emulation.MODULE:
+        return Target("cuda", "cpu")
+    if reason := cuda_unavailable():
+        pytest.skip(reason)
+    return Target(request.param.removesuffix("-on-gpu"), "cuda")
+
+
+def raw(x):
+    return x.cpu().contiguous().view(-1).view(torch.uint8)
+
+
+VIEWS = {
+    "whole": lambda x: x,
+    "transposed": lambda x: x.t(),
+    "unaligned": lambda x: x[:, 3:],
+    "stepped": lambda x: x[::2, 1::3],
+    "expanded": lambda x: x[:1].expand(5, -1),
+    "permuted": lambda x: x.view(2, 7, 5, -1).permute(0, 3, 1, 2),
+    "one": lambda x: x[0, 0],
+    "empty": lambda x: x[:0],
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])
+def test_heads_and_tails_write_nothing_else(target, dtype, rounding):
+    x = normal(8300, dtype=dtype)
+    for length in (1, 2, 7, 8, 9, 4095, 4096, 4097, 8203):
+        for start, out_start in ((0, 0), (1, 1), (3, 3), (7, 7), (0, 1), (5, 0)):
+            options = {"seed": 9, "offset": 2**34 - 4000 + start}
+            expected = torch.full((out_start + length + 9,), 77.0, dtype=dtype)
+            got, inside = target.put(expected.clone()), slice(out_start, out_start + length)
+            # A copy that ends where the input does, so that ASan sees a read past it.
+            part = x[: start + length].clone()[start:]
+            with qfast.use_backend(target.backend):
+                qfast.quantize(target.put(part), "e2m1", rounding, out=got[inside], **options)
+            qfast.quantize(part, "e2m1", rounding, out=expected[inside], **options)
+            assert torch.equal(raw(got), raw(expected))
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_layouts(target, view):
+    noise = torch.randint(-(2**40), 2**40, (70, 104), generator=torch.Generator().manual_seed(0))
+    for dtype, integers in zip(
+        DTYPES, (torch.int8, torch.uint16, torch.int32, torch.int64), strict=True
+    ):
+        x = view(normal(70, 104, dtype=dtype))
+        target.check(x, "e2m1", offset=2**63 - 50)
+        target.check(
+            x, "posit(6,1)", "stochastic_c", noise=view(noise.to(integers)), random_bits=20
+        )
+        target.check(x, "nf4", "nearest_even", dtype=torch.bfloat16)
+        target.check(x, "fixed(12,9)", "to_odd", overflow="wrap", dtype=torch.float16)
+
+
+BLOCKS = (
+    1,
+    5,
+    8,
+    16,
+    32,
+    100,
+    512,
+    3000,
+    (2, 3),
+    (16, 16),
+    (128, 128),
+    "axis",
+    "channel",
+    "tensor",
+)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_blocks(target, block):
+    x = normal(70, 104) * normal(70, 104, seed=1).mul(3).exp()
+    views = [view(x) for name, view in VIEWS.items() if name != "one"]
+    views += [x.half(), x.double(), normal(2, 17000), normal(300, 136, dtype=torch.bfloat16)]
+    rules = [{}, {"scale": "e4m3", "rule": "two_level"}, {"scale": "float32", "rule": "absmax"}]
+    for index, view in enumerate(views):
+        for axis in (0, -1) if isinstance(block, int) or block in ("axis", "channel") else (0,):
+            target.check(view, qfast.Scaled("e2m1", block, **rules[(index + axis) % 3]), axis=axis)
+
+
+@pytest.mark.parametrize("fmt", ["e2m1", "mxfp4", "nvfp4", "scaled(e2m1,(64,64))"])
+def test_in_place(target, fmt):
+    for axis in (0, 1):
+        x = target.put(normal(100, 130))
+        with qfast.use_backend(target.backend):
+            assert qfast.quantize(x, fmt, "stochastic", seed=1, axis=axis, out=x) is x
+        expected = qfast.quantize(normal(100, 130), fmt, "stochastic", seed=1, axis=axis)
+        assert_same_bits(x.cpu(), expected)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (45,), (9, 1), (12, 1, 45), (12, 9, 45)], ids=str)
+def test_given_scales(target, shape):
+    scale, zero_point = (
+        normal(*shape).abs() / 9 + 0.001,
+        (normal(*shape).abs() * 30).to(torch.int32),
+    )
+    for x in (normal(12, 9, 45), normal(45, 12, 9, dtype=torch.float64).permute(1, 2, 0)):
+        target.check(x, "e4m3", scale=scale)
+        target.check(x, "uint8", scale=0.01, zero_point=zero_point)
+        target.check(x, "fixed(40,0)", "nearest_even", scale=scale, zero_point=2**38 + 1)
+
+
+def test_a_large_table(target):
+    table = qfast.Table(torch.linspace(-3, 3, 1000))
+    for rounding in ("nearest_even", "stochastic_b"):
+        target.check(normal(5000), table, rounding)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_nan_has_the_same_bits(target, dtype):
+    x = torch.tensor([torch.nan, -torch.nan, torch.inf, 1.0], dtype=dtype)
+    for fmt, options in (("e4m3", {}), ("posit8", {}), ("nf4", {}), ("e4m3", {"scale": 2})):
+        got = target.call(qfast.quantize, x, fmt, **options)
+        assert torch.equal(raw(got), raw(qfast.quantize(x, fmt, **options)))
+
+
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        *(
+            "uint1",
+            "posit(3,0)",
+            "e2m3",
+            "e4m3",
+            "posit(13,1)",
+            "float16",
+            "fixed(27,20)",
+            "float32",
+        ),
+        *("mxfp4", "nvfp4", "scaled(nf4,channel,scale=bfloat16,rule=absmax)", "scaled(e8m0,4)"),
+    ],
+)
+def test_packed_states_are_equal(target, fmt):
+    x = normal(37, 203)
+    x[3, :40] = 0
+    for view, axis in ((x, -1), (x.t(), -1), (x, 0), (x[:1, :3].double(), -1), (x[:0], -1)):
+        packed = target.call(qfast.pack, view, fmt, "stochastic", seed=4, axis=axis, check=False)
+        expected = qfast.pack(view, fmt, "stochastic", seed=4, axis=axis, check=False)
+        state = packed.state_dict()
+        for name, part in expected.state_dict().items():
+            if isinstance(part, torch.Tensor):
+                assert torch.equal(raw(state[name]), raw(part)), name
+        with qfast.use_backend(target.backend):
+            got = expected.to(target.device).unpack()
+        assert_same_bits(got.cpu(), expected.unpack())
+
+
+def test_refusals(target):
+    x = normal(5000)
+    x[4321] = torch.nan
+    with pytest.raises(ValueError, match="no code for NaN"):
+        target.call(qfast.encode, x, "e2m1")
+    codes = target.call(qfast.encode, x, "e2m1", check=False).cpu()
+    assert torch.equal(codes, qfast.encode(x, "e2m1", check=False))
+    codes[1234] = 16
+    with pytest.raises(ValueError, match="16 is not a code"):
+        target.call(qfast.decode, codes, "e2m1")
+    values = target.call(qfast.decode, codes.long(), "e2m1", check=False).cpu()
+    assert values.isnan().nonzero().tolist() == [[1234]]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse(target, layout):
+    x = normal(20, 30).relu()
+    with qfast.use_backend(target.backend):
+        sparse = x.to(target.device).to_sparse(layout=layout)
+        got = qfast.quantize(sparse, "e2m1", "stochastic", seed=2, offset=3)
+    assert_same_bits(
+        got.to_dense().cpu(), qfast.quantize(x, "e2m1", "stochastic", seed=2, offset=3)
+    )
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_key_comes_from_the_devices_generator(target, requires_grad):
+    x = normal(999).requires_grad_(requires_grad)
+    torch.manual_seed(3)
+    key = int(torch.randint(-(2**63), 2**63 - 1, (), device=target.device)) % 2**64
+    torch.manual_seed(3)
+    got = target.call(qfast.quantize, x, "e2m1", "stochastic")
+    assert_same_bits(got.cpu(), qfast.quantize(x, "e2m1", "stochastic", seed=key))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        qfast.Accumulator("float16", "stochastic", chunk=4),
+        qfast.Accumulator("float32", "stochastic", product="bfloat16"),
+        qfast.Accumulator("posit16", exact=True),
+        qfast.tensor_core("a100", "bfloat16", promote=8),
+    ],
+    ids=["chunks", "precise", "exact", "tensor core"],
+)
+def test_matmul(target, how):
+    a, b = normal(2, 1, 7, 11, dtype=torch.bfloat16), normal(3, 19, 11, dtype=torch.bfloat16).mT
+    options = {"c": normal(19), "seed": 3, "dtype": torch.float32}
+    got = target.call(qfast.matmul, a, b=b, accumulator=how, **options)
+    assert_same_bits(got.cpu(), qfast.matmul(a, b, how, **options))
