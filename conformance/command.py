@@ -22,8 +22,8 @@ from .oracles import ORACLES, Oracle
 from .reports.page import page
 from .reports.report import print_report
 from .runner.journal import Journal
-from .runner.run import Examination, GuestExamination, check_guest_selection
-from .subjects.judge import hosted
+from .runner.run import Run, SubjectRun, check_subject_selection
+from .subjects.judge import hosting
 from .subjects.subject import Subject, backend_subject, check_device
 
 _TIMEOUT_SECONDS = 30.0
@@ -33,23 +33,21 @@ def main(arguments: Namespace) -> int:
     check_outputs(json=arguments.json, html=arguments.html)
     with _termination_interrupts(), ExitStack() as stack:
         with checking_usage():
-            examination = (
-                _guest_examination(arguments, stack)
-                if arguments.subject is not None
-                else _examination(arguments)
+            run = (
+                _subject_run(arguments, stack) if arguments.subject is not None else _run(arguments)
             )
-        journal = Journal(examination.identity()) if arguments.level > 1 else None
+        journal = Journal(run.identity()) if arguments.level > 1 else None
         if journal and arguments.restart:
             journal.discard()
         try:
             with progress_bar() as show:
-                examination.finish(show, journal)
+                run.finish(show, journal)
         except KeyboardInterrupt:
             if journal and journal.writable:
                 print("qfast: the same command will go on from here", file=sys.stderr)
-    document = examination.document()
-    if examination.complete and document["passed"] and not document["cases"]:
-        reasons = [tally.unavailable for tally in examination.tallies() if tally.unavailable]
+    document = run.document()
+    if run.complete and document["passed"] and not document["cases"]:
+        reasons = [tally.unavailable for tally in run.tallies() if tally.unavailable]
         raise UsageError(
             f"nothing was checked: {'; '.join(reasons) or 'no check fits these options'}"
         )
@@ -57,7 +55,7 @@ def main(arguments: Namespace) -> int:
         print_report(results_console(), document)
     finally:
         write(document, arguments, page)
-    if not examination.complete:
+    if not run.complete:
         raise KeyboardInterrupt
     return int(not document["passed"])
 
@@ -81,24 +79,24 @@ def _selection(arguments: Namespace, default_modes: tuple[str, ...] = ()) -> Sel
     return checked_selection(arguments.format, modes, *options)
 
 
-def _examination(arguments: Namespace) -> Examination:
+def _run(arguments: Namespace) -> Run:
     if arguments.timeout is not None or arguments.random_bits is not None:
         raise ValueError("--timeout and --random-bits are for a --subject")
     selection = _selection(arguments)
     backends, oracles = _participants(arguments)
-    return Examination(selection, [_subject(name, arguments.device) for name in backends], oracles)
+    return Run(selection, [_subject(name, arguments.device) for name in backends], oracles)
 
 
-def _guest_examination(arguments: Namespace, stack: ExitStack) -> Examination:
+def _subject_run(arguments: Namespace, stack: ExitStack) -> Run:
     if arguments.backend or arguments.oracle:
         raise ValueError("a --subject is judged alone, with no --backend or --oracle")
     selection = _selection(arguments, ("nearest_even",))
-    check_guest_selection(selection)
+    check_subject_selection(selection)
     bits = check_random_bits(32 if arguments.random_bits is None else arguments.random_bits)
     timeout = _TIMEOUT_SECONDS if arguments.timeout is None else arguments.timeout
     device = arguments.device or "cpu"
-    guest = stack.enter_context(hosted(arguments.subject, device, timeout))
-    return GuestExamination(selection, guest, device, bits)
+    host = stack.enter_context(hosting(arguments.subject, device, timeout))
+    return SubjectRun(selection, host, device, bits)
 
 
 def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:

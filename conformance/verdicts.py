@@ -8,8 +8,8 @@ from qref._formats import check_random_bits
 
 from .cases.selection import checked_selection
 from .reports.report import paragraphs, verdict
-from .runner.run import GuestExamination, check_guest_selection
-from .subjects.judge import hosted
+from .runner.run import SubjectRun, check_subject_selection
+from .subjects.judge import hosting
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ def check(
         ValueError, TypeError: for a bad argument, or a subject that cannot be imported.
     """
     selection = checked_selection([fmt], [rounding], overflow, seed, level)
-    check_guest_selection(selection)
+    check_subject_selection(selection)
     bits = check_random_bits(random_bits)
-    with hosted(subject, str(device), timeout) as guest:
-        examination = GuestExamination(selection, guest, str(device), bits)
-        examination.finish(lambda *_: None, journal=None)
-    document = examination.document()
+    with hosting(subject, str(device), timeout) as host:
+        run = SubjectRun(selection, host, str(device), bits)
+        run.finish(lambda *_: None, journal=None)
+    document = run.document()
     found = document["diagnosis"]
-    errors = dict.fromkeys(error for tally in examination.tallies() for error in tally.errors)
+    errors = dict.fromkeys(error for tally in run.tallies() for error in tally.errors)
     return Verdict(
         **{name: document[name] for name in ("passed", "cases", "mismatches")},
         **{name: found[name] for name in ("kinds", "matches", "closest")},

@@ -96,9 +96,9 @@ SUBJECTS = SimpleNamespace(
 
 def cells(verdict: Verdict) -> str:
     """The kinds of mismatch, and what it matches."""
-    likeness = f"Nearly `{verdict.closest}`" if verdict.closest else ""
-    likeness = f"`{verdict.matches[0]}`" if verdict.matches else likeness
-    return f"{', '.join([*verdict.kinds, *verdict.errors])} | {likeness}"
+    closest = f"Nearly `{verdict.closest}`" if verdict.closest else ""
+    closest = f"`{verdict.matches[0]}`" if verdict.matches else closest
+    return f"{', '.join([*verdict.kinds, *verdict.errors])} | {closest}"
 
 
 def main(argv: list[str] | None = None) -> None:

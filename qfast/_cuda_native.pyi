@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ._compiled import Operands
+from ._backends.compiled import Operands
 
 def unusable_reason() -> str: ...
 def pack_bits(

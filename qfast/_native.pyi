@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ._compiled import Operands
+from ._backends.compiled import Operands
 
 def builds() -> list[tuple[str, bool]]: ...
 def borrow_threads(address: int, /) -> None: ...

@@ -8,16 +8,17 @@ import torch
 from qref import Scaled
 from qref._formats import STOCHASTIC_MODES
 
+from ..expected.intervals import Floats
 from .block_inputs import block_length, block_rows
 from .direct import answered
-from .inputs import Floats, generator_for
+from .inputs import generator_for
 from .selection import Selection
-from .suite import Question
+from .suite import Case
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def block_questions(fmt: Scaled, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+def block_cases(fmt: Scaled, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     overflow = selection.overflows(fmt)[0]
     for rounding in selection.modes():
         random = generator_for(selection.seed, fmt, rounding)
@@ -28,8 +29,8 @@ def block_questions(fmt: Scaled, selection: Selection) -> Iterator[tuple[Questio
             for rows in block_rows(fmt, dtype, selection.seed)[: None if whole else 1]:
                 rows = rows if whole else rows[random.permutation(len(rows))[:3]]
                 for x, axis in _arrangements(fmt, rows, whole and dtype == torch.float32):
-                    question = Question(x, fmt, rounding, overflow, dtype, seed=seed, axis=axis)
-                    yield from _by_every_route(question, whole)
+                    case = Case(x, fmt, rounding, overflow, dtype, seed=seed, axis=axis)
+                    yield from _by_every_route(case, whole)
 
 
 def _arrangements(
@@ -47,13 +48,13 @@ def _arrangements(
         yield rows[-5:].flatten().repeat(2)[: 2 * (length + 3)].view(2, -1), -1
 
 
-def _by_every_route(question: Question, scales_too: bool) -> Iterator[tuple[Question, Floats]]:
-    _, answers = answered(question)
-    yield question, answers
-    fmt = question.fmt
+def _by_every_route(case: Case, scales_too: bool) -> Iterator[tuple[Case, Floats]]:
+    _, answers = answered(case)
+    yield case, answers
+    fmt = case.fmt
     if isinstance(fmt, Scaled) and max(fmt.bits, fmt.scale.bits) <= 32:
-        if not (fmt.has_nan or question.x.isfinite().all()):
+        if not (fmt.has_nan or case.x.isfinite().all()):
             return
-        yield replace(question, via="pack"), answers
-        if scales_too and question.dtype == torch.float32:
-            yield answered(replace(question, via="scales"))
+        yield replace(case, via="pack"), answers
+        if scales_too and case.dtype == torch.float32:
+            yield answered(replace(case, via="scales"))

@@ -10,31 +10,32 @@ import qref
 from qref import Fixed, Format, Table
 from qref._formats import STOCHASTIC_MODES, overflow_rules
 
+from ..expected.intervals import Floats
 from .direct import answered
-from .inputs import Floats, around, element_points, generator_for, some_codes
+from .inputs import around, element_points, generator_for, some_codes
 from .selection import Selection
-from .suite import Question, Suite
+from .suite import Case, Suite
 
-Questions = Iterator[tuple[Question, Floats]]
+Cases = Iterator[tuple[Case, Floats]]
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_TABLE_GAPS = 64
+_TABLE_INTERVALS = 64
 
 
-def table_questions(table: Table, selection: Selection) -> Questions:
+def table_cases(table: Table, selection: Selection) -> Cases:
     """Each value, midpoint and threshold with its neighbours, sampled in a large table."""
     overflow = selection.overflows(table)[0]
     for dtype in _DTYPES:
         random = generator_for(selection.seed, table, dtype)
-        x = around(np.abs(element_points(table, _TABLE_GAPS, random)), dtype, random)
+        x = around(np.abs(element_points(table, _TABLE_INTERVALS, random)), dtype, random)
         for rounding in selection.modes():
-            question = Question(x, table, rounding, overflow, dtype)
+            case = Case(x, table, rounding, overflow, dtype)
             if rounding not in STOCHASTIC_MODES:
-                yield answered(question)
+                yield answered(case)
                 continue
             for bits in (3, 32) if dtype == torch.float32 else (32,):
                 for noise in around_the_threshold(table, x.double().numpy(), bits):
-                    yield answered(replace(question, random_bits=bits, noise=noise))
+                    yield answered(replace(case, random_bits=bits, noise=noise))
 
 
 def around_the_threshold(
@@ -51,13 +52,13 @@ def around_the_threshold(
         yield np.clip(first_up - below, 0, (1 << bits) - 1)
 
 
-def code_questions(suite: Suite, selection: Selection) -> Questions:
+def code_cases(suite: Suite, selection: Selection) -> Cases:
     fmt = suite.fmt
     if fmt.bits > 32 or not selection.covers("nearest_even", "standard"):
         return
     codes = torch.from_numpy(some_codes(fmt, suite.seed).astype(np.int64))
     decoding, values = answered(
-        Question(codes, fmt, "nearest_even", "standard", torch.float64, via="decode")
+        Case(codes, fmt, "nearest_even", "standard", torch.float64, via="decode")
     )
     yield decoding, values
     x = torch.from_numpy(values if fmt.has_nan else values[~np.isnan(values)])
@@ -65,7 +66,7 @@ def code_questions(suite: Suite, selection: Selection) -> Questions:
     yield answered(replace(decoding, x=x[:64].float(), dtype=torch.bfloat16, via="pack"))
 
 
-def affine_questions(fmt: Format, selection: Selection) -> Questions:
+def affine_cases(fmt: Format, selection: Selection) -> Cases:
     """A scale for each row, and for a Fixed a zero point too, on the format's boundaries."""
     # Scaling does not depend on the mode, and meets the overflow rule only at a zero point.
     shifts = isinstance(fmt, Fixed) and fmt.width <= 52
@@ -88,5 +89,5 @@ def affine_questions(fmt: Format, selection: Selection) -> Questions:
                 qref.quantize(random.uniform(-0.5, 0.5, (2, 1)) * fmt.max, fmt)
             )
         for dtype in (torch.float32, _DTYPES[random.integers(1, 4)]):
-            question = Question(x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed)
-            yield answered(replace(question, scale=torch.from_numpy(scale), zero_point=zero_point))
+            case = Case(x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed)
+            yield answered(replace(case, scale=torch.from_numpy(scale), zero_point=zero_point))

@@ -6,15 +6,15 @@ import torch
 import qref
 from qref._core.exact import exact
 from qref._operations.blocks import round_blocks
-from qref._rounding.precision import Working
+from qref._rounding.precision import Precision
 from qref._rounding.request import Request
 
-from .inputs import Floats
-from .suite import Question
+from ..expected.intervals import Floats
+from .suite import Case
 
 
-def ask_qref(question: Question) -> Floats:
-    q, options = question, question.options()
+def ask_qref(case: Case) -> Floats:
+    q, options = case, case.options()
     if q.via == "decode":
         return qref.quantize(qref.decode(q.x.numpy(), q.fmt), q.fmt, dtype=q.dtype).astype(
             np.float64
@@ -31,7 +31,7 @@ def ask_qref(question: Question) -> Floats:
         numbers = [exact(number) for number in x.ravel().tolist()]
         draws = Request(q.fmt.element, "nearest_even").draws(x.shape)
         blocks = round_blocks(
-            numbers, x.shape, q.fmt, q.axis, "toward_zero", draws, Working(x.dtype.name)
+            numbers, x.shape, q.fmt, q.axis, "toward_zero", draws, Precision(x.dtype.name)
         )
         return np.array([float(scale) for scale in blocks.scales])
     return qref.quantize(x, q.fmt, q.rounding, axis=q.axis, dtype=q.dtype, **options).astype(
@@ -39,5 +39,5 @@ def ask_qref(question: Question) -> Floats:
     )
 
 
-def answered(question: Question) -> tuple[Question, Floats]:
-    return question, ask_qref(question)
+def answered(case: Case) -> tuple[Case, Floats]:
+    return case, ask_qref(case)

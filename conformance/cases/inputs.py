@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from qref import Fixed, Float, Format, Table
 
-from ..expected.intervals import gap_at, two_steps_past
+from ..expected.intervals import Floats, interval_at, two_steps_past
 
-Floats = NDArray[np.float64]
 Codes = NDArray[np.uint64]
 
 _LISTED_CODES = 1024
@@ -29,7 +28,7 @@ def every_16_bit_input() -> list[torch.Tensor]:
     return [patterns.view(torch.float16), patterns.view(torch.bfloat16)]
 
 
-def full_cases(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
+def full_inputs(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
     """Each value and decision boundary with its neighbours, in float32 and in float64.
 
     A format with more than `most_codes` magnitudes is sampled.
@@ -40,7 +39,7 @@ def full_cases(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
     return [around(points, dtype, random) for dtype in (torch.float32, torch.float64)]
 
 
-def brief_cases(fmt: Format, seed: int) -> list[torch.Tensor]:
+def brief_inputs(fmt: Format, seed: int) -> list[torch.Tensor]:
     """The ends of the range and a few values between, in each dtype."""
     random = generator_for(seed, fmt, "brief")
     points = _points(fmt, magnitude_codes(fmt, 16, random), random)
@@ -90,8 +89,14 @@ def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floa
     """About `count` values, and the boundary above each."""
     codes = magnitude_codes(fmt, count, random)
     if not isinstance(fmt, Table):
-        gaps = [gap_at(fmt, float(fmt._magnitude(code))) for code in codes]
-        return np.array([point for gap in gaps for point in (gap.lo, gap.lo + gap.half)])
+        intervals = [interval_at(fmt, float(fmt._magnitude(code))) for code in codes]
+        return np.array(
+            [
+                point
+                for interval in intervals
+                for point in (interval.lo, interval.lo + interval.half)
+            ]
+        )
     values = np.array(fmt.values())
     below = [code for code in codes if code < fmt._top_code]
     midpoints = values[below] / 2 + values[1:][below] / 2
@@ -102,15 +107,19 @@ def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floa
 def _points(fmt: Format, codes: list[int], random: np.random.Generator) -> Floats:
     values = [float(fmt._magnitude(code)) for code in codes]
     # The two values that would follow the largest bound overflow.
-    values += [gap_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
+    values += [interval_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
     if isinstance(fmt, Fixed):
         values += [((laps << fmt.width) // 2 - 1) * fmt.eps for laps in (2, 3, 4, 7)]
-    gaps = [gap_at(fmt, value) for value in values if value < np.inf]
-    points = [point for gap in gaps for point in (gap.lo, gap.lo + gap.half)]
-    # Inside a gap, for stochastic modes: anywhere, and where 3 random bits round v on a tie.
-    for gap in (gaps[i] for i in (0, -1, *random.integers(0, len(gaps), len(codes) // 64 + 8))):
+    intervals = [interval_at(fmt, value) for value in values if value < np.inf]
+    points = [
+        point for interval in intervals for point in (interval.lo, interval.lo + interval.half)
+    ]
+    # Inside an interval, for stochastic modes: anywhere, and where 3 random bits round v on a tie.
+    for interval in (
+        intervals[i] for i in (0, -1, *random.integers(0, len(intervals), len(codes) // 64 + 8))
+    ):
         shares = (random.random(), (2 * int(random.integers(8)) + 1) / 16)
-        points += [gap.lo + share * gap.step for share in shares]
+        points += [interval.lo + share * interval.step for share in shares]
     # Far below the smallest value, down past the last that 32 random bits can see.
     shares_of_smallest = [odd / 2**shift for shift in (1, 2, 9, 25, 33, 34) for odd in (1, 3)]
     shares_of_smallest += [(2 * int(k) + 1) / 2**33 for k in random.integers(0, 1 << 22, 4)]

@@ -10,13 +10,14 @@ import torch
 from qref import Scaled, Table
 from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES
 
-from .blocks import block_questions
-from .codes import affine_questions, code_questions, table_questions
+from ..expected.intervals import Floats
+from .blocks import block_cases
+from .codes import affine_cases, code_cases, table_cases
 from .direct import ask_qref
-from .inputs import Floats, generator_for
+from .inputs import generator_for
 from .selection import Selection
-from .suite import Question, Suite
-from .sums import sum_questions
+from .suite import Case, Suite
+from .sums import sum_cases
 
 _FEW_BITS = 3
 _SEEDED_ELEMENTS = 100
@@ -28,80 +29,78 @@ _OTHER_DTYPE = {
 }
 
 
-def questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+def cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     """Each call, with qref's answers."""
     if isinstance(suite.fmt, Scaled):
-        yield from block_questions(suite.fmt, selection)
+        yield from block_cases(suite.fmt, selection)
         return
     if isinstance(suite.fmt, Table):
-        yield from table_questions(suite.fmt, selection)
+        yield from table_cases(suite.fmt, selection)
     else:
-        yield from _rounding_questions(suite, selection)
-        yield from sum_questions(suite.fmt, selection)
-    yield from code_questions(suite, selection)
-    yield from affine_questions(suite.fmt, selection)
+        yield from _rounding_cases(suite, selection)
+        yield from sum_cases(suite.fmt, selection)
+    yield from code_cases(suite, selection)
+    yield from affine_cases(suite.fmt, selection)
 
 
-def sweep_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+def sweep_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     """Far fewer, for level 2's thousands of formats. Every mode and rule still gets some."""
     fmt = suite.fmt
     if isinstance(fmt, Scaled | Table):
         random = generator_for(suite.seed, fmt, "sweep")
         drawn = ("nearest_even", ROUNDING_MODES[random.integers(1, len(ROUNDING_MODES))])
         modes = selection.roundings or drawn
-        yield from questions(suite, replace(selection, roundings=modes))
+        yield from cases(suite, replace(selection, roundings=modes))
         return
     for rounding, overflow in product(selection.modes(), selection.overflows(fmt)):
         random = generator_for(suite.seed, fmt, rounding, overflow, "sweep")
         nearest = rounding == "nearest_even"
         if overflow == "standard":
             for inputs in suite.full if nearest else [suite.full[random.integers(2)]]:
-                yield from inputs.questions(rounding, overflow)
+                yield from inputs.cases(rounding, overflow)
         if nearest or random.random() < 0.1:
             every = nearest and overflow == "standard"
             for inputs in suite.brief if every else [suite.brief[random.integers(4)]]:
-                yield from starmap(
-                    _also_among_nans, inputs.questions(rounding, overflow, _FEW_BITS)
-                )
-    yield from code_questions(suite, selection)
+                yield from starmap(_also_among_nans, inputs.cases(rounding, overflow, _FEW_BITS))
+    yield from code_cases(suite, selection)
 
 
-def _rounding_questions(suite: Suite, selection: Selection) -> Iterator[tuple[Question, Floats]]:
+def _rounding_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     for rounding, overflow in product(selection.modes(), selection.overflows(suite.fmt)):
         standard, nearest = overflow == "standard", rounding == "nearest_even"
         draws = standard and rounding in STOCHASTIC_MODES
         # The other rules differ from the standard one only at the ends of the range.
         for inputs in suite.full if standard else ():
-            yield from inputs.questions(rounding, overflow)
+            yield from inputs.cases(rounding, overflow)
         for inputs in suite.brief:
             if inputs.x.itemsize == 2 and not (standard or nearest):
                 continue
             for bits in (_FEW_BITS, 32) if draws else (_FEW_BITS,):
-                yield from starmap(_also_among_nans, inputs.questions(rounding, overflow, bits))
+                yield from starmap(_also_among_nans, inputs.cases(rounding, overflow, bits))
             if nearest:
-                yield from inputs.questions(rounding, overflow, dtype=_OTHER_DTYPE[inputs.x.dtype])
+                yield from inputs.cases(rounding, overflow, dtype=_OTHER_DTYPE[inputs.x.dtype])
         if draws:
             yield _seeded(suite, rounding)
 
 
-def pick(question: Question, indices: np.typing.NDArray[np.intp]) -> Question:
-    noise = None if question.noise is None else question.noise[indices]
-    return replace(question, x=question.x[torch.from_numpy(indices)], noise=noise)
+def pick(case: Case, indices: np.typing.NDArray[np.intp]) -> Case:
+    noise = None if case.noise is None else case.noise[indices]
+    return replace(case, x=case.x[torch.from_numpy(indices)], noise=noise)
 
 
-def _also_among_nans(question: Question, answers: Floats) -> tuple[Question, Floats]:
+def _also_among_nans(case: Case, answers: Floats) -> tuple[Case, Floats]:
     """The inputs, then again with a NaN after each: kernels take another path near a NaN."""
     count = len(answers)
-    order = np.full(3 * count, np.isnan(question.x.double().numpy()).argmax())
+    order = np.full(3 * count, np.isnan(case.x.double().numpy()).argmax())
     order[:count] = order[count::2] = np.arange(count)
-    return pick(question, order), answers[order]
+    return pick(case, order), answers[order]
 
 
-def _seeded(suite: Suite, rounding: str) -> tuple[Question, Floats]:
+def _seeded(suite: Suite, rounding: str) -> tuple[Case, Floats]:
     random = generator_for(suite.seed, suite.fmt, rounding)
     scale = min(suite.fmt.max, 2.0) or 1.0
     x = torch.from_numpy(random.uniform(-scale, scale, _SEEDED_ELEMENTS)).float()
-    question = Question(
+    case = Case(
         x,
         suite.fmt,
         rounding,
@@ -111,4 +110,4 @@ def _seeded(suite: Suite, rounding: str) -> tuple[Question, Floats]:
         seed=int(random.integers(0, 2**64, dtype=np.uint64)),
         offset=int(random.integers(0, 2**63)),
     )
-    return question, ask_qref(question)
+    return case, ask_qref(case)

@@ -11,12 +11,13 @@ import torch
 from qref import Format
 from qref._formats import STOCHASTIC_MODES
 
+from ..expected.intervals import Floats
 from ..expected.reference import Integers, Reference
-from .inputs import Floats, brief_cases, every_16_bit_input, full_cases, generator_for
+from .inputs import brief_inputs, every_16_bit_input, full_inputs, generator_for
 
 
 @dataclass(frozen=True)
-class Question:
+class Case:
     """A call of the function `via`. "pack" unpacks again, and "scales" gives a pack's scales."""
 
     x: torch.Tensor
@@ -60,9 +61,9 @@ class Inputs:
     def values(self) -> Floats:
         return self.reference.x[self.part]
 
-    def questions(
+    def cases(
         self, rounding: str, overflow: str, bits: int = 32, dtype: torch.dtype | None = None
-    ) -> Iterator[tuple[Question, Floats]]:
+    ) -> Iterator[tuple[Case, Floats]]:
         """Calls with their answers. A stochastic mode gets one on each side of every threshold."""
         fmt, dtype = self.reference.fmt, dtype or self.x.dtype
         noises: list[Integers | None] = [None]
@@ -74,7 +75,7 @@ class Inputs:
         for noise in noises:
             answers = self.reference.results(self.part, rounding, overflow, dtype, bits, noise)
             yield (
-                Question(self.x, fmt, rounding, overflow, dtype, bits, noise, looked_up=True),
+                Case(self.x, fmt, rounding, overflow, dtype, bits, noise, looked_up=True),
                 answers,
             )
 
@@ -93,12 +94,12 @@ class Suite:
     def full(self) -> list[Inputs]:
         """Float32 first, then float64. Not for `wrap` and `ignore`, which `brief` serves."""
         extra = every_16_bit_input() if self._thorough else []
-        cases = full_cases(self.fmt, self.seed, self._codes)
+        cases = full_inputs(self.fmt, self.seed, self._codes)
         return self._with_reference([*cases, *extra], far=False)
 
     @cached_property
     def brief(self) -> list[Inputs]:
-        return self._with_reference(brief_cases(self.fmt, self.seed), far=True)
+        return self._with_reference(brief_inputs(self.fmt, self.seed), far=True)
 
     def _with_reference(self, tensors: list[torch.Tensor], far: bool) -> list[Inputs]:
         reference = Reference(self.fmt, torch.cat([x.double() for x in tensors]).numpy(), far)

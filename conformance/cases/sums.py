@@ -10,19 +10,20 @@ import qref
 from qref import Accumulator, Format
 from qref._formats import GPUS, ROUNDING_MODES, overflow_rules
 
+from ..expected.intervals import Floats
 from .direct import answered
-from .inputs import Floats, element_points, generator_for
+from .inputs import element_points, generator_for
 from .selection import Selection
-from .suite import Question
+from .suite import Case
 
-Questions = Iterator[tuple[Question, Floats]]
+Cases = Iterator[tuple[Case, Floats]]
 
 # These get every mode. Each other format gets nearest_even and two more.
 _THOROUGH = tuple(map(qref.get_format, ("float16", "float32", "float64", "int8", "posit32")))
 _ROWS, _LENGTH, _COLUMNS = 3, 3, 6
 
 
-def sum_questions(fmt: Format, selection: Selection) -> Questions:
+def sum_cases(fmt: Format, selection: Selection) -> Cases:
     for index, rounding in enumerate(ROUNDING_MODES):
         random = generator_for(selection.seed, fmt, rounding, "sums")
         if not (index == 0 or fmt in _THOROUGH or random.random() < 2 / 9):
@@ -32,12 +33,12 @@ def sum_questions(fmt: Format, selection: Selection) -> Questions:
             a, b, c = _operands(fmt, random, torch.float64 if variant % 2 else torch.float32)
             seed = int(random.integers(2**63))
             if selection.covers(rounding, how.overflow):
-                yield _question(fmt, rounding, how.overflow, how, a, b, c, seed)
+                yield _case(fmt, rounding, how.overflow, how, a, b, c, seed)
     if selection.covers("nearest_even", "standard"):
-        yield from _tensor_core_questions(fmt, selection.seed)
+        yield from _tensor_core_cases(fmt, selection.seed)
 
 
-def _question(
+def _case(
     fmt: Format,
     rounding: str,
     overflow: str,
@@ -46,9 +47,9 @@ def _question(
     b: torch.Tensor,
     c: torch.Tensor,
     seed: int = 0,
-) -> tuple[Question, Floats]:
+) -> tuple[Case, Floats]:
     options: dict[str, Any] = {"seed": seed, "b": b, "c": c, "accumulator": how}
-    return answered(Question(a, fmt, rounding, overflow, a.dtype, via="matmul", **options))
+    return answered(Case(a, fmt, rounding, overflow, a.dtype, via="matmul", **options))
 
 
 def _accumulator(
@@ -90,7 +91,7 @@ def _operands(fmt: Format, random: np.random.Generator, dtype: torch.dtype) -> l
     return [torch.from_numpy(array).to(dtype) for array in (a, b, c)]
 
 
-def _tensor_core_questions(fmt: Format, seed: int) -> Questions:
+def _tensor_core_cases(fmt: Format, seed: int) -> Cases:
     cores = []
     for gpu in GPUS:
         for output in ("float32", "float16"):
@@ -112,4 +113,4 @@ def _tensor_core_questions(fmt: Format, seed: int) -> Questions:
         b[0, 0] = np.inf if fmt.has_infinity else np.nan
         operands = (qref.quantize(a, fmt), qref.quantize(b, fmt), c)
         a32, b32, c32 = (torch.from_numpy(array).float() for array in operands)
-        yield _question(fmt, "nearest_even", "standard", core, a32, b32, c32)
+        yield _case(fmt, "nearest_even", "standard", core, a32, b32, c32)

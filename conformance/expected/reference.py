@@ -20,8 +20,7 @@ from qref._rounding.modes import Draw, chances, round_unbounded, takes_hi
 from qref._rounding.overflow import apply_overflow
 from qref._rounding.store import store
 
-from ..cases.inputs import Floats
-from .intervals import gap_at, two_steps_past
+from .intervals import Floats, interval_at, two_steps_past
 
 Integers = NDArray[np.int64]
 
@@ -53,22 +52,22 @@ class Reference:
             magnitudes = np.minimum(magnitudes, np.where(self._negative, below, above))
         distinct, self._which = np.unique(magnitudes, return_inverse=True)
 
-        # Rung 2g is the lo of gap g, and rung 2g + 1 its hi.
-        self._rungs: list[Fraction] = []
+        # Endpoint 2g is the lo of interval g, and endpoint 2g + 1 its hi.
+        self._endpoints: list[Fraction] = []
         rows, counts, ordered, start = [], [], distinct.tolist(), 0
         while start < len(ordered):
-            found = gap_at(fmt, ordered[start])
+            found = interval_at(fmt, ordered[start])
             end = bisect_left(ordered, found.hi, start + 1)
-            self._rungs += found.exact[:2]
+            self._endpoints += found.exact[:2]
             rows.append((*found[1:], found.exact.code % 2))
             counts.append(end - start)
             start = end
         table = np.array(rows)
-        self._rung_values = table[:, :2].ravel()
-        gap = np.repeat(np.arange(len(rows)), counts)
-        self._lo_rung = 2 * gap[self._which]
+        self._endpoint_values = table[:, :2].ravel()
+        interval = np.repeat(np.arange(len(rows)), counts)
+        self._lo_endpoint = 2 * interval[self._which]
 
-        lo, _, half, self._step, odd = table[gap].T
+        lo, _, half, self._step, odd = table[interval].T
         # Exact, since lo is the magnitude with low bits cleared.
         self._rest = np.where(self._step == 0, 0, distinct - lo)
         side = np.where(self._rest == 0, 0, 2 + np.sign(self._rest - half))
@@ -102,13 +101,13 @@ class Reference:
             up = self.chances(rounding, bits)[part] + noise >= 1 << bits
         else:
             up = _decisions(rounding)[self._place[part]]
-        rungs = self._lo_rung[part] + up
-        results = np.copysign(self._rung_values[rungs], self.x[part])
+        endpoints = self._lo_endpoint[part] + up
+        results = np.copysign(self._endpoint_values[endpoints], self.x[part])
 
         # The overflow rule leaves a nonzero result alone if it is in range.
         special = self._special[part]
         others = ((results == 0) | (results < self.fmt.min) | (results > self.fmt.max)) & ~special
-        keys = 2 * rungs + self._negative[part]
+        keys = 2 * endpoints + self._negative[part]
         keys[special] = self._special_keys[part][special]
         others |= special
         distinct, which = np.unique(keys[others], return_inverse=True)
@@ -123,11 +122,11 @@ class Reference:
         return results
 
     def _apply_overflow(self, key: int, rounding: str, overflow: str) -> float:
-        """A key is twice a rung plus the sign, or an index from the end of `_SPECIALS`."""
+        """A key is twice a endpoint plus the sign, or an index from the end of `_SPECIALS`."""
         if key < 0:
             unbounded = round_unbounded(exact(_SPECIALS[key]), self.fmt, rounding, Draw())
         else:
-            unbounded = Exact(bool(key % 2), self._rungs[key // 2])
+            unbounded = Exact(bool(key % 2), self._endpoints[key // 2])
         result = apply_overflow(unbounded, self.fmt, rounding, overflow)
         try:
             return float(result)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from qref import Format
 from qref._formats import display_name
 
-from ..cases.inputs import Floats
+from .intervals import Floats
 from .reference import Integers, same_bits
 
 KEPT_MISMATCHES = 3

@@ -15,8 +15,7 @@ import qref
 from qref import Format, Scaled, Table
 from qref._formats import MAX_LISTED_BITS, STOCHASTIC_MODES, display_name
 
-from ..cases.inputs import Floats
-from .intervals import gap_at, two_steps_past
+from .intervals import Floats, interval_at, two_steps_past
 from .reference import Integers, Reference, same_bits
 
 INPUTS = 1 << 32
@@ -79,9 +78,13 @@ def _critical_patterns(fmt: Format) -> Integers:
         points = [*values, *(values[1:] / 2 + values[:-1] / 2), *(fmt.thresholds or ())]
     else:
         magnitudes = [0.0, *(float(fmt._magnitude(code)) for code in fmt._codes())]
-        magnitudes += [gap_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
-        gaps = [gap_at(fmt, magnitude) for magnitude in magnitudes if magnitude < np.inf]
-        points = [point for gap in gaps for point in (gap.lo, gap.lo + gap.half, gap.hi)]
+        magnitudes += [interval_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
+        intervals = [interval_at(fmt, magnitude) for magnitude in magnitudes if magnitude < np.inf]
+        points = [
+            point
+            for interval in intervals
+            for point in (interval.lo, interval.lo + interval.half, interval.hi)
+        ]
     with np.errstate(over="ignore"):
         centres = np.abs([*points, 0, np.inf, np.nan]).astype(np.float32).view(np.int32)
     around = (centres.astype(np.int64)[:, None] + (-1, 0, 1)).ravel() % (INPUTS // 2)

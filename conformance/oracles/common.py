@@ -10,9 +10,10 @@ import qref
 from qref import Format, Scaled
 
 from ..cases.block_inputs import block_rows
-from ..cases.inputs import Codes, Floats, generator_for, some_codes
+from ..cases.inputs import Codes, generator_for, some_codes
 from ..cases.selection import Selection
-from ..cases.suite import Inputs, Question, Suite
+from ..cases.suite import Case, Inputs, Suite
+from ..expected.intervals import Floats
 from ..expected.results import Comparison
 
 _OPERAND_SETS = 48
@@ -28,22 +29,22 @@ def compare_rounding(
     selection: Selection,
     rounding: str,
     overflow: str,
-    ask: Callable[[Question], Any],
+    ask: Callable[[Case], Any],
     bits: int = 32,
     dtype: torch.dtype | None = None,
 ) -> Iterator[Comparison]:
     if not selection.covers(rounding, overflow):
         return
-    for question, expected in inputs.questions(rounding, overflow, bits, dtype):
+    for case, expected in inputs.cases(rounding, overflow, bits, dtype):
         yield Comparison(
-            question.fmt,
+            case.fmt,
             (inputs.values,),
             expected,
-            np.asarray(ask(question), dtype=np.float64),
+            np.asarray(ask(case), dtype=np.float64),
             rounding=rounding,
             overflow=overflow,
-            detail=str(question.x.dtype).removeprefix("torch."),
-            noise=question.noise,
+            detail=str(case.x.dtype).removeprefix("torch."),
+            noise=case.noise,
             random_bits=bits,
         )
 

@@ -13,9 +13,9 @@ from gfloat.types import Domain, Signedness
 import qref
 from qref import Float, Format, Scaled
 
-from ..cases.inputs import Floats
 from ..cases.selection import Selection
-from ..cases.suite import Question, Suite
+from ..cases.suite import Case, Suite
+from ..expected.intervals import Floats
 from ..expected.results import Comparison
 from .common import compare_blocks, compare_codes, compare_rounding
 
@@ -61,10 +61,10 @@ def _description(fmt: Format) -> gfloat.FormatInfo | None:
         return None
 
 
-def _round(info: gfloat.FormatInfo, question: Question) -> Floats:
-    saturates, mode = question.overflow == "saturate", _MODES[question.rounding]
-    x, noise = question.x.numpy(), question.noise
-    return gfloat.round_ndarray(info, x, mode, saturates, noise, question.random_bits)
+def _round(info: gfloat.FormatInfo, case: Case) -> Floats:
+    saturates, mode = case.overflow == "saturate", _MODES[case.rounding]
+    x, noise = case.x.numpy(), case.noise
+    return gfloat.round_ndarray(info, x, mode, saturates, noise, case.random_bits)
 
 
 def _compare_mx(fmt: Scaled, selection: Selection) -> Iterator[Comparison]:

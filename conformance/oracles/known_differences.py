@@ -13,7 +13,7 @@ import qref
 from qref import Float, Posit, Scaled
 from qref._formats import POWER_OF_TWO_RULES
 
-from ..cases.inputs import Floats
+from ..expected.intervals import Floats
 from ..expected.results import Comparison
 
 Mask = NDArray[np.bool_]

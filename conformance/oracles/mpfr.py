@@ -11,7 +11,7 @@ import gmpy2
 from qref import Fixed, Float
 
 from ..cases.selection import Selection
-from ..cases.suite import Question, Suite
+from ..cases.suite import Case, Suite
 from ..expected.results import Comparison
 from .common import compare_operation, compare_rounding
 
@@ -65,8 +65,8 @@ def _is_ieee_like(fmt: Float) -> bool:
     return fmt.specials == "ieee" and fmt.signed and fmt.subnormals and fmt.exp_bits > 1
 
 
-def _round(context: Any, question: Question) -> list[float]:
-    return [float(context.plus(gmpy2.mpfr(x, 53))) for x in question.x.tolist()]
+def _round(context: Any, case: Case) -> list[float]:
+    return [float(context.plus(gmpy2.mpfr(x, 53))) for x in case.x.tolist()]
 
 
 def _apply(context: Any, operation: str, *operands: float) -> float:
@@ -77,9 +77,9 @@ def _apply(context: Any, operation: str, *operands: float) -> float:
     return float(context.plus(wide.fsum(map(wide.mul, numbers[::2], numbers[1::2]))))
 
 
-def _round_to_steps(fmt: Fixed, question: Question) -> list[float]:
+def _round_to_steps(fmt: Fixed, case: Case) -> list[float]:
     wide = gmpy2.context(precision=64)
-    to_integer, scale = getattr(wide, _TO_INTEGER[question.rounding]), wide.exp2(fmt.frac_bits)
+    to_integer, scale = getattr(wide, _TO_INTEGER[case.rounding]), wide.exp2(fmt.frac_bits)
     largest = gmpy2.mpfr(sys.float_info.max, 53)
 
     def rounded(x: float) -> float:
@@ -87,4 +87,4 @@ def _round_to_steps(fmt: Fixed, question: Question) -> list[float]:
         # A float64 stores 2^1024 as its largest value. Adding +0 drops the sign of a zero.
         return float(max(-largest, min(value, largest)) if math.isfinite(x) else value) + 0.0
 
-    return [rounded(x) for x in question.x.tolist()]
+    return [rounded(x) for x in case.x.tolist()]

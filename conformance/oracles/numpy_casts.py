@@ -35,5 +35,5 @@ def _compare_type(suite: Suite, selection: Selection, dtype: Any) -> Iterator[Co
             selection,
             "nearest_even",
             "nan" if suite.fmt.has_nan else "standard",
-            lambda question: question.x.numpy().astype(dtype).astype(np.float64),
+            lambda case: case.x.numpy().astype(dtype).astype(np.float64),
         )

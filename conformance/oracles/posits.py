@@ -71,7 +71,7 @@ def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
         selection,
         "nearest_even",
         "standard",
-        lambda question: [_value(posit(x)) for x in question.x.tolist()],
+        lambda case: [_value(posit(x)) for x in case.x.tolist()],
     )
     yield from compare_codes(
         suite,

@@ -6,7 +6,7 @@ import torch
 
 from qref import Fixed, Float
 
-from ..cases.codes import affine_questions
+from ..cases.codes import affine_cases
 from ..cases.selection import Selection
 from ..cases.suite import Suite
 from ..expected.results import Comparison
@@ -24,9 +24,9 @@ def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
 
 def _compare_fake_quantize(fmt: Fixed, selection: Selection) -> Iterator[Comparison]:
     """The operands are each input and its scale."""
-    for question, expected in affine_questions(fmt, selection):
-        x, scale, zero_point = question.x, question.scale, question.zero_point
-        call = (question.rounding, question.overflow, x.dtype)
+    for case, expected in affine_cases(fmt, selection):
+        x, scale, zero_point = case.x, case.scale, case.zero_point
+        call = (case.rounding, case.overflow, x.dtype)
         if (
             scale is None
             or zero_point is None
@@ -56,6 +56,6 @@ def _compare_type(suite: Suite, selection: Selection, dtype: torch.dtype) -> Ite
                 selection,
                 "nearest_even",
                 "nan",
-                lambda question: question.x.to(dtype).double().numpy(),
+                lambda case: case.x.to(dtype).double().numpy(),
                 dtype=torch.float64,
             )

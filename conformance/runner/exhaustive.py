@@ -14,7 +14,7 @@ from qref._formats import STOCHASTIC_MODES, display_name
 
 from ..cases.inputs import generator_for
 from ..cases.selection import Selection
-from ..cases.suite import Question
+from ..cases.suite import Case
 from ..expected.results import KEPT_MISMATCHES, Comparison, Mismatch, Tally
 from ..expected.steps import INPUTS, Steps, as_floats, steps_for
 from ..subjects.subject import Subject, SubjectError
@@ -71,8 +71,8 @@ def _sweep(piece: Piece, steps: Steps, subject: Subject, tally: Tally) -> None:
     for begin in range(piece.begin, piece.end, _CHUNK):
         count = min(_CHUNK, piece.end - begin)
         x = np.add(ramp[:count], np.uint32(begin), out=buffer[:count]).view(np.float32)
-        question = Question(torch.from_numpy(x), *piece[:3], torch.float32, out=out[:count])
-        answer = subject.answer(question)
+        case = Case(torch.from_numpy(x), *piece[:3], torch.float32, out=out[:count])
+        answer = subject.answer(case)
         assert answer is not None
         got, here = answer.numpy(), steps.between(begin, begin + count)
         cell.cases += count

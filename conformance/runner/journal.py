@@ -20,6 +20,7 @@ import qref
 from qfast._cli.info import processor
 
 from ..expected.results import Tally
+from ..subjects.stamps import stamps
 
 _VERSION = 1
 
@@ -56,13 +57,6 @@ class Journal:
     def discard(self) -> None:
         with suppress(OSError):
             self.path.unlink()
-
-
-def stamps(paths: list[Path]) -> str:
-    """Changes when any of the files does."""
-    found = [(path, path.stat()) for path in sorted(paths) if path.is_file()]
-    listing = [(str(path), status.st_size, status.st_mtime_ns) for path, status in found]
-    return hashlib.sha256(repr(listing).encode()).hexdigest()
 
 
 def _code() -> str:

@@ -12,37 +12,37 @@ from qref._formats import STOCHASTIC_MODES
 from ..cases.selection import Selection
 from ..expected.results import Tally
 from ..oracles import Oracle
-from ..subjects.judge import Diagnosis, Guest, as_subject, judge
+from ..subjects.judge import Diagnosis, Host, as_subject, judge
 from ..subjects.setting import Setting
 from ..subjects.subject import Subject
 from .journal import Journal
-from .schedule import Progress, Run
+from .schedule import Progress, Schedule
 from .workers import default_workers
 
 
-class Examination:
+class Run:
     """Of backends and oracles. `document` tells what has been done so far."""
 
     def __init__(
         self, selection: Selection, subjects: Sequence[Subject], oracles: Sequence[Oracle] = ()
     ) -> None:
-        self.selection, self.run = selection, Run(selection, subjects, oracles)
+        self.selection, self.schedule = selection, Schedule(selection, subjects, oracles)
         self.complete, self._start = False, time.perf_counter()
 
     def identity(self) -> object:
         """What a run must share with this one, to go on from its journal."""
-        return self.selection, [tally.as_dict() for tally in self.run.tallies]
+        return self.selection, [tally.as_dict() for tally in self.schedule.tallies]
 
     def finish(self, progress: Progress, journal: Journal | None) -> None:
-        self.run.finish(progress, default_workers(), journal)
+        self.schedule.finish(progress, default_workers(), journal)
         self.complete = True
 
     def tallies(self) -> list[Tally]:
-        return self.run.tallies
+        return self.schedule.tallies
 
     def document(self) -> Document:
         selection, tallies = self.selection, self.tallies()
-        packages = [oracle.package for oracle in self.run.oracles]
+        packages = [oracle.package for oracle in self.schedule.oracles]
         clean = not any(tally.failed or tally.errors for tally in tallies)
         return new_document("conformance", selection.seed, packages) | {
             "level": selection.level,
@@ -50,9 +50,9 @@ class Examination:
             "seconds": round(time.perf_counter() - self._start, 2),
             "complete": self.complete,
             "tasks": {
-                "all": len(self.run.tasks),
-                "done": self.run.done,
-                "resumed": self.run.resumed,
+                "all": len(self.schedule.tasks),
+                "done": self.schedule.done,
+                "resumed": self.schedule.resumed,
             },
             "passed": self.complete and clean,
             "cases": sum(tally.cases for tally in tallies),
@@ -84,26 +84,28 @@ class Examination:
         return shlex.join(command)
 
 
-class GuestExamination(Examination):
+class SubjectRun(Run):
     """Of someone else's function."""
 
-    def __init__(self, selection: Selection, guest: Guest, device: str, bits: int) -> None:
+    def __init__(self, selection: Selection, host: Host, device: str, bits: int) -> None:
         note = "(every float32 input)" if selection.shard[1] == 1 else "(a shard of the inputs)"
-        super().__init__(selection, [as_subject(guest, device, note)])
-        self._guest, self._bits = guest, bits
+        super().__init__(selection, [as_subject(host, device, note)])
+        self._host, self._bits = host, bits
         self._judged: list[Tally] = []
         self._diagnosis = Diagnosis()
         if selection.level == 1:
-            self.run.tasks, self.run.tallies = [], []
+            self.schedule.tasks, self.schedule.tallies = [], []
 
     def identity(self) -> object:
-        return super().identity(), getattr(self._guest, "stamp", None)
+        return super().identity(), getattr(self._host, "stamp", None)
 
     def finish(self, progress: Progress, journal: Journal | None) -> None:
-        selection, (subject,) = self.selection, self.run.subjects
-        found = self.run.finish(progress, 1, journal)[0].mismatches if self.run.tasks else []
+        selection, (subject,) = self.selection, self.schedule.subjects
+        found = (
+            self.schedule.finish(progress, 1, journal)[0].mismatches if self.schedule.tasks else []
+        )
         suspects = [float.fromhex(mismatch.operands[0]) for mismatch in found]
-        progress(subject.name, self.run.done, self.run.done + 1)
+        progress(subject.name, self.schedule.done, self.schedule.done + 1)
         target = Setting(
             selection.formats[0], selection.roundings[0], selection.overflow or "standard"
         )
@@ -111,13 +113,13 @@ class GuestExamination(Examination):
         self._judged, self.complete = [tally], True
 
     def tallies(self) -> list[Tally]:
-        return self._judged + self.run.tallies
+        return self._judged + self.schedule.tallies
 
     def document(self) -> Document:
         return super().document() | {"diagnosis": asdict(self._diagnosis)}
 
     def _replay(self, tally: Tally, cell: dict[str, Any], mismatch: dict[str, Any]) -> str | None:
-        if not hasattr(self._guest, "stamp"):  # a function object has no name to import it by
+        if not hasattr(self._host, "stamp"):  # a function object has no name to import it by
             return None
         stochastic = cell["rounding"] in STOCHASTIC_MODES
         return (
@@ -125,7 +127,7 @@ class GuestExamination(Examination):
         )
 
 
-def check_guest_selection(selection: Selection) -> None:
+def check_subject_selection(selection: Selection) -> None:
     if len(selection.formats) != 1 or len(selection.roundings) != 1:
         raise ValueError(
             "a subject is told no format or mode, so give one --format and at most one --rounding"

@@ -13,10 +13,11 @@ from qref import Format
 from qref._formats import display_name
 
 from ..cases.direct import ask_qref
-from ..cases.inputs import Floats, generator_for
-from ..cases.levels import pick, questions, sweep_questions
+from ..cases.inputs import generator_for
+from ..cases.levels import cases, pick, sweep_cases
 from ..cases.selection import Selection
-from ..cases.suite import Question, Suite
+from ..cases.suite import Case, Suite
+from ..expected.intervals import Floats
 from ..expected.results import Comparison, Tally
 from ..oracles import Oracle
 from ..oracles.known_differences import explain
@@ -43,7 +44,7 @@ class Visit(NamedTuple):
 
 
 @dataclass
-class Run:
+class Schedule:
     """It has a tally for each oracle, for each subject, and for the audit of the reference."""
 
     selection: Selection
@@ -113,7 +114,7 @@ def _check(
         elif task.swept:
             suite = Suite(task.fmt, selection.seed, thorough=False, codes=_SWEPT_CODES)
             if subjects:
-                _judge(sweep_questions(suite, selection), suite, pairs, audit=tallies[-1])
+                _judge(sweep_cases(suite, selection), suite, pairs, audit=tallies[-1])
         else:
             for_kernels = task.fmt in selection.kernel_formats()
             suite = Suite(task.fmt, selection.seed, thorough=for_kernels)
@@ -121,7 +122,7 @@ def _check(
                 if not tally.unavailable:
                     _consult(oracle, suite, selection, tally)
             if subjects and for_kernels:
-                _judge(questions(suite, selection), suite, pairs, audit=tallies[-1])
+                _judge(cases(suite, selection), suite, pairs, audit=tallies[-1])
     return tallies
 
 
@@ -137,55 +138,55 @@ def _consult(oracle: Oracle, suite: Suite, selection: Selection, tally: Tally) -
 
 
 def _judge(
-    calls: Iterator[tuple[Question, Floats]],
+    calls: Iterator[tuple[Case, Floats]],
     suite: Suite,
     subjects: list[tuple[Subject, Tally]],
     audit: Tally,
 ) -> None:
-    for question, expected in calls:
+    for case, expected in calls:
         # A block's scale or a sum has no one input, so it is shown beside its index.
         values = (
-            question.x.double().numpy().ravel()
-            if question.via not in ("scales", "matmul")
+            case.x.double().numpy().ravel()
+            if case.via not in ("scales", "matmul")
             else np.arange(float(expected.size))
         )
         expected = expected.ravel()
         for subject, tally in subjects:
-            if (got := subject.answer(question)) is not None:
-                comparison = _compare(question, values, expected, got.double().numpy().ravel())
+            if (got := subject.answer(case)) is not None:
+                comparison = _compare(case, values, expected, got.double().numpy().ravel())
                 tally.record(comparison, comparison.differs())
-        if question.looked_up:
-            labels = (suite.fmt, question.rounding, question.overflow, _detail(question))
+        if case.looked_up:
+            labels = (suite.fmt, case.rounding, case.overflow, _detail(case))
             indices = generator_for(suite.seed, *labels).integers(0, len(expected), _AUDITED)
-            sample = pick(question, indices)
+            sample = pick(case, indices)
             comparison = _compare(sample, values[indices], ask_qref(sample), expected[indices])
             audit.record(comparison, comparison.differs())
 
 
-def _compare(question: Question, values: Floats, expected: Floats, got: Floats) -> Comparison:
+def _compare(case: Case, values: Floats, expected: Floats, got: Floats) -> Comparison:
     return Comparison(
-        question.fmt,
+        case.fmt,
         (values,),
         expected,
         got,
-        operation=question.via,
-        rounding=question.rounding,
-        overflow=question.overflow,
-        detail=_detail(question),
-        noise=None if question.noise is None else question.noise.ravel(),
+        operation=case.via,
+        rounding=case.rounding,
+        overflow=case.overflow,
+        detail=_detail(case),
+        noise=None if case.noise is None else case.noise.ravel(),
     )
 
 
-def _detail(question: Question) -> str:
-    parts = [f"{question.x.dtype} to {question.dtype}".replace("torch.", "")]
-    if question.noise is not None or question.seed is not None:
-        parts.append(f"random_bits={question.random_bits}")
-    if question.seed is not None:
-        parts.append(f"seed={question.seed}, offset={question.offset}")
-    if question.x.ndim > 1:
-        parts.append(f"shape={tuple(question.x.shape)}, axis={question.axis}")
-    if question.accumulator is not None:
-        parts.append(f"{question.accumulator}, where the input is an element's index")
-    if question.scale is not None:
-        parts.append("with scale" if question.zero_point is None else "with scale and zero_point")
+def _detail(case: Case) -> str:
+    parts = [f"{case.x.dtype} to {case.dtype}".replace("torch.", "")]
+    if case.noise is not None or case.seed is not None:
+        parts.append(f"random_bits={case.random_bits}")
+    if case.seed is not None:
+        parts.append(f"seed={case.seed}, offset={case.offset}")
+    if case.x.ndim > 1:
+        parts.append(f"shape={tuple(case.x.shape)}, axis={case.axis}")
+    if case.accumulator is not None:
+        parts.append(f"{case.accumulator}, where the input is an element's index")
+    if case.scale is not None:
+        parts.append("with scale" if case.zero_point is None else "with scale and zero_point")
     return ", ".join(parts)

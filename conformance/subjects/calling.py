@@ -1,4 +1,4 @@
-"""Finding a guest's function, and making one call of it."""
+"""Finding a subject's function, and making one call of it."""
 
 import importlib
 import os

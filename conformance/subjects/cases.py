@@ -1,4 +1,4 @@
-"""The calls that are made of a guest: float32 only, with given noise and the last axis."""
+"""The calls that are made of a subject: float32 only, with given noise and the last axis."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,45 +12,41 @@ from qref._formats import STOCHASTIC_MODES
 from ..cases.block_inputs import block_length, block_rows
 from ..cases.codes import around_the_threshold
 from ..cases.direct import answered
-from ..cases.inputs import (
-    Floats,
-    around,
-    element_points,
-    every_16_bit_input,
-    full_cases,
-    generator_for,
-)
-from ..cases.suite import Inputs, Question, Suite
+from ..cases.inputs import around, element_points, every_16_bit_input, full_inputs, generator_for
+from ..cases.suite import Case, Inputs, Suite
+from ..expected.intervals import Floats
 from ..expected.reference import Reference
 from .setting import Setting
 
-Questions = Iterator[tuple[Question, Floats]]
+Cases = Iterator[tuple[Case, Floats]]
 
 _ORDINARY = 2048
-_TABLE_GAPS = 512
+_TABLE_INTERVALS = 512
 
 
-def guest_questions(target: Setting, bits: int, seed: int, suspects: Sequence[float]) -> Questions:
+def subject_cases(target: Setting, bits: int, seed: int, suspects: Sequence[float]) -> Cases:
     """`suspects` are more inputs to try."""
     fmt, random = target.fmt, generator_for(seed, *target)
-    blank = Question(torch.empty(0), *target[:3], torch.float32, bits)
+    blank = Case(torch.empty(0), *target[:3], torch.float32, bits)
     if isinstance(fmt, Scaled):
-        yield from _block_questions(blank, fmt, seed, random)
+        yield from _block_cases(blank, fmt, seed, random)
         return
     points = np.append(_ordinary(fmt, random), suspects)
     if isinstance(fmt, Table):
-        points = np.append(points[:256], [*suspects, *element_points(fmt, _TABLE_GAPS, random)])
+        points = np.append(
+            points[:256], [*suspects, *element_points(fmt, _TABLE_INTERVALS, random)]
+        )
         x = around(np.abs(points), torch.float32, random)
         stochastic = target.rounding in STOCHASTIC_MODES
         for noise in around_the_threshold(fmt, x.double().numpy(), bits) if stochastic else [None]:
             yield answered(replace(blank, x=x, noise=noise))
         return
     far = target.overflow in ("wrap", "ignore")
-    edges = full_cases(fmt, seed, 1 << 16)[0]
+    edges = full_inputs(fmt, seed, 1 << 16)[0]
     others = [around(np.abs(points), torch.float32, random), Suite(fmt, seed, False).brief[2].x]
     for x in (edges, torch.cat([*others, *(x.float() for x in every_16_bit_input())])):
         inputs = Inputs(x, Reference(fmt, x.double().numpy(), far), slice(None), seed)
-        yield from inputs.questions(target.rounding, target.overflow, bits)
+        yield from inputs.cases(target.rounding, target.overflow, bits)
 
 
 def _ordinary(fmt: Format, random: np.random.Generator) -> Floats:
@@ -60,9 +56,7 @@ def _ordinary(fmt: Format, random: np.random.Generator) -> Floats:
     )
 
 
-def _block_questions(
-    blank: Question, fmt: Scaled, seed: int, random: np.random.Generator
-) -> Questions:
+def _block_cases(blank: Case, fmt: Scaled, seed: int, random: np.random.Generator) -> Cases:
     """Whole blocks only, since few kernels take a short one."""
     length = block_length(fmt)
     ordinary = random.standard_normal((16, length)) * 2.0 ** random.integers(-6, 7, (16, 1))

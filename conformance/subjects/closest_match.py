@@ -1,4 +1,4 @@
-"""What a guest that fails does match."""
+"""What a subject that fails does match."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,8 +19,8 @@ _WIDER = ("float16", "bfloat16", *(f"float(8,{bits})" for bits in range(1, 23)))
 _PASSES = 3
 
 
-def likenesses(trial: Trial, target: Setting) -> tuple[list[Setting], int]:
-    """The settings that differ least from the guest's answers, and in how many cases."""
+def closest_settings(trial: Trial, target: Setting) -> tuple[list[Setting], int]:
+    """The settings that differ least from the subject's answers, and in how many cases."""
 
     @cache
     def distance(setting: Setting) -> int:

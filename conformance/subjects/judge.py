@@ -1,4 +1,4 @@
-"""Puts a guest through its calls, and explains what it got wrong."""
+"""Puts a subject through its calls, and explains what it got wrong."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,19 +9,19 @@ from numbers import Real
 import numpy as np
 from torch import Tensor
 
-from ..cases.suite import Question
+from ..cases.suite import Case
 from ..expected.reference import same_bits
 from ..expected.results import Comparison, Mismatch, Tally
 from .calling import Function
-from .cases import guest_questions
-from .closest_match import likenesses
+from .cases import subject_cases
+from .closest_match import closest_settings
 from .kinds import sort_mismatches
-from .process import GuestProcess
+from .process import SubjectProcess
 from .setting import Setting, Trial
 from .subject import Subject, SubjectError, check_device
-from .thread import GuestThread
+from .thread import SubjectThread
 
-Guest = GuestProcess | GuestThread
+Host = SubjectProcess | SubjectThread
 
 _LONGEST_TIMEOUT = 1e6
 
@@ -36,27 +36,27 @@ class Diagnosis:
 
 
 @contextmanager
-def hosted(subject: str | Function, device: str, timeout: float) -> Iterator[Guest]:
+def hosting(subject: str | Function, device: str, timeout: float) -> Iterator[Host]:
     if not isinstance(timeout, Real) or not 0 < timeout <= math.inf:
         raise ValueError(f"the timeout must be a positive number of seconds, got {timeout!r}")
     if not (isinstance(subject, str) or callable(subject)):
         raise TypeError(f"a subject is a function or 'module:function', got {subject!r}")
     check_device(device)
     timeout = min(timeout, _LONGEST_TIMEOUT)
-    guest = (
-        GuestProcess(subject, device, timeout)
+    host = (
+        SubjectProcess(subject, device, timeout)
         if isinstance(subject, str)
-        else GuestThread(subject, device, timeout)
+        else SubjectThread(subject, device, timeout)
     )
-    with closing(guest):
-        yield guest
+    with closing(host):
+        yield host
 
 
-def as_subject(guest: Guest, device: str, note: str = "") -> Subject:
-    def answer(question: Question) -> Tensor:
-        return guest(question.x, question.options()["noise"])
+def as_subject(host: Host, device: str, note: str = "") -> Subject:
+    def answer(case: Case) -> Tensor:
+        return host(case.x, case.options()["noise"])
 
-    return Subject(guest.name, answer, note, device, "subject")
+    return Subject(host.name, answer, note, device, "subject")
 
 
 def judge(
@@ -64,9 +64,9 @@ def judge(
 ) -> tuple[Tally, Diagnosis]:
     tally, calls = Tally("subject", subject.name, device=subject.device), []
 
-    def ask(question: Question) -> np.typing.NDArray[np.float64] | None:
+    def ask(case: Case) -> np.typing.NDArray[np.float64] | None:
         try:
-            answer = subject.answer(question)
+            answer = subject.answer(case)
         except SubjectError as error:
             tally.record_error(str(error))
             return None
@@ -74,9 +74,9 @@ def judge(
         return answer.numpy().astype(np.float64)
 
     with np.errstate(all="ignore"):
-        for question, expected in guest_questions(target, bits, seed, suspects):
-            if (got := ask(question)) is not None:
-                calls.append((question, expected, got))
+        for case, expected in subject_cases(target, bits, seed, suspects):
+            if (got := ask(case)) is not None:
+                calls.append((case, expected, got))
         if not calls:
             return tally, Diagnosis()
         trial, cell = Trial(calls), tally.cell(target.fmt, target.rounding)
@@ -91,7 +91,7 @@ def judge(
 
 
 def _diagnose(trial: Trial, target: Setting, bits: int) -> tuple[Diagnosis, list[Mismatch]]:
-    settings, distance = likenesses(trial, target)
+    settings, distance = closest_settings(trial, target)
     best = settings[0]
     kinds = sort_mismatches(trial, target, trial.expected, best)
     diagnosis = Diagnosis({kind: int(mask.sum()) for kind, mask in kinds.items()})

@@ -1,4 +1,4 @@
-"""Sorts a guest's mismatches into kinds."""
+"""Sorts a subject's mismatches into kinds."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from qref import Float, Format, Posit, Scaled, Table
 
-from ..cases.inputs import Floats
+from ..expected.intervals import Floats
 from ..expected.reference import same_bits
 from .setting import Setting, Trial
 
@@ -17,9 +17,9 @@ _LEAST_FLOAT32_NORMAL = 2.0**-126
 
 
 def sort_mismatches(
-    trial: Trial, target: Setting, expected: Floats, likeness: Setting
+    trial: Trial, target: Setting, expected: Floats, closest: Setting
 ) -> dict[str, Mask]:
-    """Each mismatch goes to the first kind that fits it. `likeness` is the closest setting."""
+    """Each mismatch goes to the first kind that fits it. `closest` is the closest setting."""
     x, got, fmt = trial.x, trial.got, target.fmt
     wrong = ~same_bits(expected, got)
     down, up = (
@@ -30,23 +30,23 @@ def sort_mismatches(
     neighbour = (down < up) & ((got == down) | (got == up))
     near = np.abs(x - boundary) <= np.minimum(boundary - down, up - boundary) / 2
     astray = wrong & ~near & (expected != got) & (down < up)
-    explained = same_bits(trial.answers(likeness), got)
-    single = same_bits(trial.answers(likeness._replace(through=None)), got)
+    explained = same_bits(trial.answers(closest), got)
+    single = same_bits(trial.answers(closest._replace(through=None)), got)
     if isinstance(fmt, Scaled):
         # A result that is no neighbour at all shows that its whole block has another scale.
         regions: NDArray[Any] = trial.blocks(fmt)
         stray = wrong & np.isfinite(got) & (got != down) & (got != up)
-        rescaled = np.isin(regions, regions[stray]) | explained & (likeness.fmt != fmt)
+        rescaled = np.isin(regions, regions[stray]) | explained & (closest.fmt != fmt)
         past = (down == up) & (np.abs(x) > np.abs(up)) & (up != 0) & ~np.isnan(got)
         tiny = np.abs(x) < _LEAST_FLOAT32_NORMAL
     else:
         regions, rescaled = down, np.zeros_like(wrong)
-        past = _outside(x, fmt) | explained & _outside(x, likeness.fmt)
+        past = _outside(x, fmt) | explained & _outside(x, closest.fmt)
         least = fmt.smallest_normal if isinstance(fmt, Float | Posit) else 0
         tiny = np.abs(x) < max(least, _LEAST_FLOAT32_NORMAL)
-    # Only a guest that rounds to nearest in the rest of a gap or block can miss near a boundary.
+    # Only a subject that is right in the rest of an interval or block can miss near a boundary.
     sound = ~np.isin(regions, regions[astray]) & target.rounding.startswith("nearest")
-    # A guest that takes the wrong neighbour everywhere has no special fault with subnormals.
+    # A subject that takes the wrong neighbour everywhere has no special fault with subnormals.
     misdirected = bool((astray & neighbour & ~tiny).any())
 
     tests = {

@@ -1,7 +1,7 @@
-"""A guest in a process of its own, where it can hang or crash and take nothing else with it.
+"""A subject in a process of its own, where it can hang or crash and take nothing else with it.
 
 Requests and replies are lines of JSON, and tensors pass through a mapped file. Run as a module,
-this is the guest's side.
+this is the subject's side.
 """
 
 import json
@@ -20,8 +20,8 @@ from torch import Tensor
 
 from qfast._cli.processes import how_it_ended, stop
 
-from ..runner.journal import stamps
 from .calling import invoke, load, split_spec
+from .stamps import stamps
 from .subject import SubjectError
 
 MOST_ELEMENTS = 1 << 20
@@ -39,7 +39,7 @@ class _Memory:
         return torch.from_numpy(self._bytes[part].view(dtype)[: math.prod(shape)].reshape(shape))
 
 
-class GuestProcess:
+class SubjectProcess:
     def __init__(self, spec: str, device: str, timeout: float) -> None:
         split_spec(spec)
         self.name, self._timeout, self._ending = spec, timeout, ""
@@ -64,7 +64,7 @@ class GuestProcess:
     def __call__(self, x: Tensor, noise: Tensor | None) -> Tensor:
         """The result lasts until the next call."""
         shape = list(x.shape)
-        # Through NumPy, whose copy leaves no thread spinning while the guest works.
+        # Through NumPy, whose copy leaves no thread spinning while the subject works.
         self._memory.tensor(_INPUT, "float32", shape).numpy()[...] = x.numpy()
         if noise is not None:
             self._memory.tensor(_NOISE, "int64", shape).numpy()[...] = noise.numpy()
@@ -111,7 +111,7 @@ class GuestProcess:
 
 
 def _serve(spec: str, device: str, path: str) -> None:
-    # The guest reads nothing, and what it prints goes with the progress.
+    # The subject reads nothing, and what it prints goes with the progress.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

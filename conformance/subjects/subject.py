@@ -8,7 +8,7 @@ import torch
 
 import qfast
 
-from ..cases.suite import Question
+from ..cases.suite import Case
 
 
 class SubjectError(Exception):
@@ -17,7 +17,7 @@ class SubjectError(Exception):
 
 class Subject(NamedTuple):
     name: str
-    answer: Callable[[Question], torch.Tensor | None]  # None for a question that it cannot be asked
+    answer: Callable[[Case], torch.Tensor | None]  # None for a case that it cannot be asked
     note: str = ""  # shown after its name
     device: str = "cpu"
     role: Literal["backend", "subject"] = "backend"
@@ -49,18 +49,18 @@ def _has_float64(device: str) -> bool:
     return True
 
 
-def _answer(backend: str, device: str, question: Question) -> torch.Tensor | None:
-    arguments: dict[str, Any] = {"x": question.x} | question.options()
+def _answer(backend: str, device: str, case: Case) -> torch.Tensor | None:
+    arguments: dict[str, Any] = {"x": case.x} | case.options()
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    dtypes = [question.dtype, *(tensor.dtype for tensor in tensors.values())]
+    dtypes = [case.dtype, *(tensor.dtype for tensor in tensors.values())]
     if torch.float64 in dtypes and not _has_float64(device):
         return None
     arguments |= {name: tensor.to(device) for name, tensor in tensors.items()}
     with qfast.use_backend(backend):
-        return _call(question, **arguments).cpu()
+        return _call(case, **arguments).cpu()
 
 
-def _call(q: Question, x: torch.Tensor, **options: Any) -> torch.Tensor:
+def _call(q: Case, x: torch.Tensor, **options: Any) -> torch.Tensor:
     if q.via == "matmul":
         return qfast.matmul(x, dtype=q.dtype, **options)
     if q.via == "encode":

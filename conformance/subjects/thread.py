@@ -1,4 +1,4 @@
-"""A guest that is already loaded. It runs on a thread, which can be left behind if it hangs."""
+"""A subject that is already loaded. It runs on a thread, which can be left behind if it hangs."""
 
 import contextvars
 import queue
@@ -10,7 +10,7 @@ from .calling import Function, invoke
 from .subject import SubjectError
 
 
-class GuestThread:
+class SubjectThread:
     def __init__(self, function: Function, device: str, timeout: float) -> None:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._function, self._device, self._timeout, self._ending = function, device, timeout, ""

@@ -9,14 +9,14 @@ import torch
 import qref
 from qref import Format, Table
 
-from ..cases.inputs import around, element_points, full_cases, generator_for, some_codes
+from ..cases.inputs import around, element_points, full_inputs, generator_for, some_codes
 from .operation import Operation, decoded
 
 Row = tuple[int, ...]
 
 _EVERY_INPUT_BITS = 16
 _DEFAULT_COUNT = 10_000
-_TABLE_GAPS = 1 << 12
+_TABLE_INTERVALS = 1 << 12
 
 
 def vectors(operation: Operation, wanted: int | None, seed: int) -> Iterator[Row]:
@@ -67,10 +67,10 @@ def _listed(operation: Operation, seed: int, random: np.random.Generator) -> lis
     if operation.op != "convert":
         return None
     if isinstance(fmt, Table):
-        points = np.abs(element_points(fmt, _TABLE_GAPS, random))
+        points = np.abs(element_points(fmt, _TABLE_INTERVALS, random))
         x = around(points, torch.float64, random)
     else:
-        x = full_cases(fmt, seed, 1 << (most_bits - 4))[1]
+        x = full_inputs(fmt, seed, 1 << (most_bits - 4))[1]
     # A float64 just off a boundary rounds to the input format's own neighbour of it.
     finite = [value for value in x.tolist() if value == value]
     codes = [

@@ -21,7 +21,8 @@ struct Noise {
   }
 };
 
-// Arrays of the carrier's dtype, which the layout's `scale` offsets index. Each may be absent.
+// Arrays of the working dtype's dtype, which the layout's `scale` offsets index. Each may be
+// absent.
 struct Scales {
   const char* before = nullptr;
   const char* after = nullptr;

@@ -11,7 +11,7 @@ namespace qfast {
 // qfast/_plan/plan.py writes this, in the same order. A table's three arrays follow it.
 struct Plan {
   DType input, output;
-  DType work;  // what the rounding runs on. It holds every input value
+  DType staged;  // what the rounding runs on. It holds every input value
   // Not zero if the input, or the output, is codes of this many bytes. Its dtype is then float64,
   // but for some outputs on the CPU, which are float32.
   int64_t input_code_bytes, output_code_bytes;

@@ -12,17 +12,17 @@ constexpr uint64_t refused = ~uint64_t{0};
 
 namespace codes {
 
-using C = Carrier<uint64_t>;
+using C = Working<uint64_t>;
 
-// An exponent as the field at which the carrier's own step is 2^exponent.
+// An exponent as the field at which the working dtype's own step is 2^exponent.
 template <class V>
 QFAST_INLINE V step_field(int64_t exponent) {
-  return splat<V>(exponent + Carrier<V>::bias + Carrier<V>::man_bits);
+  return splat<V>(exponent + Working<V>::bias + Working<V>::man_bits);
 }
 
 template <class V>
 QFAST_INLINE V encode_float(V magnitude, const Coding& k) {
-  constexpr int man_bits = Carrier<V>::man_bits;
+  constexpr int man_bits = Working<V>::man_bits;
   const V finest = step_field<V>(k.quantum);
   const V field =
       max(sar(normalize(magnitude), man_bits) + splat<V>(man_bits - k.man_bits), finest);
@@ -40,7 +40,7 @@ QFAST_INLINE V decode_float(V code, const Coding& k) {
 
 template <class V>
 QFAST_INLINE V encode_posit(V magnitude, const Coding& k) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const int below_regime = C::man_bits + static_cast<int>(k.es);
   const V position = magnitude - splat<V>(C::one), below_one = sar(position, C::bits - 1);
   const V run = (position ^ below_one) >> below_regime;
@@ -66,7 +66,7 @@ QFAST_INLINE V decode_posit(V code, const Coding& k) {
 // `x` has been rounded to the format. A table's rounding gives the index, as a fixed-point value.
 template <Family family, class V>
 QFAST_INLINE V encode(V x, const Coding& k) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V magnitude = x & splat<V>(C::sign - 1), negative = sar(x, C::bits - 1);
   const V sign_bit = splat<V>(uint64_t{1} << (k.bits - 1)), infinity = splat<V>(C::infinity);
   V code = family == Family::floating ? codes::encode_float(magnitude, k)

@@ -34,7 +34,8 @@ struct BySign {
   T positive, negative;
 };
 
-// Magnitudes and results are bit patterns of the carrier: float32 in 32-bit lanes, or float64.
+// Magnitudes and results are bit patterns of the working dtype: float32 in 32-bit lanes, or
+// float64.
 template <class T>
 struct Constants {
   // How many high bits of a pattern the format keeps.
@@ -62,7 +63,7 @@ struct Constants {
   BySign<T> beyond;    // a result, with its sign, as are the next two
   BySign<T> zero;      // for a zero input
   BySign<T> infinite;  // for an infinite input
-  T wrap_base;         // the exponent field at which the carrier's step is the format's
+  T wrap_base;         // the exponent field at which the working dtype's step is the format's
   T wrap_mask;         // 2^width - 1
   T wrap_offset;       // minus the lowest integer
 };
@@ -71,7 +72,7 @@ template <class T>
 struct Rounding {
   Shape shape;
   Mode mode;
-  uint64_t normalizes;  // the carrier's subnormals need their true exponents
+  uint64_t normalizes;  // the working dtype's subnormals need their true exponents
   uint64_t wraps;
   Constants<T> constants;
 };
@@ -89,9 +90,9 @@ enum class Rule : uint64_t { none, given, power_of_two, absmax, two_level, two_l
 
 struct Scaling {
   Rule rule;
-  uint64_t single;   // the recipe is in float32, although the carrier is float64
+  uint64_t single;   // the recipe is in float32, although the working dtype is float64
   uint64_t guarded;  // the element needs `guard_quotient`
-  // Patterns of the carrier.
+  // Patterns of the working dtype.
   uint64_t largest;      // what a value is limited to
   uint64_t element_max;  // the element's largest value
   uint64_t reach;        // that, times the largest scale

@@ -11,18 +11,18 @@
 namespace qfast::QFAST_ISA {
 
 // `complete` is right for every input. `ordinary` leaves out the steps that most inputs do not
-// need, and is right unless `needs_care` says otherwise.
-enum class Care { ordinary, complete };
+// need, and is right unless `needs_slow_path` says otherwise.
+enum class Path { fast, slow };
 
 // A posit's regime and exponent count from 1.0, so its bits are cut from there.
 template <Shape shape, class V>
-constexpr Word<V> origin = shape == Shape::posit ? Carrier<V>::one : 0;
+constexpr Word<V> origin = shape == Shape::posit ? Working<V>::one : 0;
 
 // How many of a lane's high bits are kept.
 template <Shape shape, class V>
 QFAST_INLINE V kept_bits(V position, const Constants<V>& k) {
   if constexpr (shape == Shape::grid) {
-    return min(k.kept_base + sar(position, Carrier<V>::man_bits), k.kept_limit);
+    return min(k.kept_base + sar(position, Working<V>::man_bits), k.kept_limit);
   } else {
     // Regimes r and -1 - r are equally long, and those are bitwise complements.
     const V run = shr(position ^ sar(position, lane_bits<V> - 1), k.regime_shift);
@@ -36,7 +36,7 @@ QFAST_INLINE V kept_bits(V position, const Constants<V>& k) {
 template <Mode mode, class V>
 QFAST_INLINE V draw_across_binades(V rest, V step, V noise, const Constants<V>& k) {
   using L = Lanes<V>;
-  using C = Carrier<V>;
+  using C = Working<V>;
   using Doubles = typename L::Doubles;
   const V one = splat<V>(C::one), random_bits = C::bits - k.unused_bits, room = headroom(noise, k);
   const Doubles x_over_lo = L::template convert<Doubles>(as_real(one + rest));
@@ -54,7 +54,7 @@ QFAST_INLINE V draw_across_binades(V rest, V step, V noise, const Constants<V>& 
 // down.
 template <Mode mode, class V>
 QFAST_INLINE V draw_tiny(V a, V noise, const Constants<V>& k) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V fraction = a << (C::bits - 1 - C::man_bits) | splat<V>(C::sign);
   const V zeros = sar(k.smallest - 1, C::man_bits) - sar(a, C::man_bits);
   return draws_up<mode>(fraction, zeros, noise, k) ? k.smallest : k.underflow;
@@ -62,10 +62,10 @@ QFAST_INLINE V draw_tiny(V a, V noise, const Constants<V>& k) {
 
 // Every mode adds something, and then clears the dropped bits. A tiny magnitude, one below the
 // smallest positive value, has no kept bits to carry into, so it is decided apart.
-template <Shape shape, Mode mode, Care care, class V>
+template <Shape shape, Mode mode, Path path, class V>
 QFAST_INLINE V round_pattern(V x, V a, V noise, const Constants<V>& k) {
   // Nothing nonzero becomes a posit's zero, in any mode.
-  constexpr bool lifts = !is_stochastic(mode) || (shape == Shape::posit && care == Care::complete);
+  constexpr bool lifts = !is_stochastic(mode) || (shape == Shape::posit && path == Path::slow);
   const V position = (lifts ? max(a, k.smallest) : a) - origin<shape, V>;
   const V kept = kept_bits<shape>(position, k);
   const V mask = shr(~V{}, kept);
@@ -77,9 +77,9 @@ QFAST_INLINE V round_pattern(V x, V a, V noise, const Constants<V>& k) {
     const V odd = ((position ^ k.parity) & (mask + 1)) == 0 ? V{} : splat<V>(1);
     added = increment<mode>(mask, odd, x);
   }
-  if constexpr (is_stochastic(mode) && shape == Shape::posit && care == Care::complete) {
+  if constexpr (is_stochastic(mode) && shape == Shape::posit && path == Path::slow) {
     const V across = draw_across_binades<mode>(position & mask, mask + 1, noise, k);
-    added = less(mask, splat<V>(Carrier<V>::smallest_normal)) ? added : across;
+    added = less(mask, splat<V>(Working<V>::smallest_normal)) ? added : across;
   }
   const V rounded = eagerly(((position + added) & ~mask) + origin<shape, V>);
 
@@ -93,14 +93,14 @@ QFAST_INLINE V round_pattern(V x, V a, V noise, const Constants<V>& k) {
 }
 
 // `a` is the magnitude of `x`. Infinity and NaN give garbage, and so does zero for a posit.
-template <Shape shape, Mode mode, Care care, class V>
+template <Shape shape, Mode mode, Path path, class V>
 QFAST_INLINE V round_magnitude(V x, V a, V noise, const Rounding<V>& rounding) {
   const Constants<V>& k = rounding.constants;
-  const bool normalizes = care == Care::complete && rounding.normalizes;
+  const bool normalizes = path == Path::slow && rounding.normalizes;
   const V pattern = normalizes ? (a == 0 ? k.nothing : normalize(a)) : a;
-  const V rounded = round_pattern<shape, mode, care>(x, pattern, noise, k);
+  const V rounded = round_pattern<shape, mode, path>(x, pattern, noise, k);
   // A large posit may have rounded up into the sign bit, which is not a negative exponent.
-  return normalizes ? (less(a, splat<V>(Carrier<V>::one)) ? denormalize(rounded) : rounded)
+  return normalizes ? (less(a, splat<V>(Working<V>::one)) ? denormalize(rounded) : rounded)
                     : rounded;
 }
 

@@ -26,23 +26,23 @@ using Binary32 = Binary<8, 23>;
 
 // The float that fills a lane.
 template <class V>
-using Carrier = Binary<lane_bits<V> == 32 ? 8 : 11, lane_bits<V> == 32 ? 23 : 52>;
+using Working = Binary<lane_bits<V> == 32 ? 8 : 11, lane_bits<V> == 32 ? 23 : 52>;
 
 // The exponent field, with subnormals counted in the first binade, whose step they share.
 template <class V>
 QFAST_INLINE V binade(V magnitude) {
-  return max(magnitude >> Carrier<V>::man_bits, splat<V>(1));
+  return max(magnitude >> Working<V>::man_bits, splat<V>(1));
 }
 
 template <class V>
 QFAST_INLINE V significand(V magnitude) {
-  return magnitude - ((binade(magnitude) - 1) << Carrier<V>::man_bits);
+  return magnitude - ((binade(magnitude) - 1) << Working<V>::man_bits);
 }
 
 // The float equal to an integer below 2^man_bits.
 template <class V>
 QFAST_INLINE auto to_real(V integer) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V unit_step = splat<V>((C::bias + C::man_bits) << C::man_bits);
   return as_real(integer | unit_step) - as_real(unit_step);
 }
@@ -50,23 +50,24 @@ QFAST_INLINE auto to_real(V integer) {
 // Gives a subnormal its leading bit and an exponent field of zero or less. Zero gives garbage.
 template <class V>
 QFAST_INLINE V normalize(V magnitude) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V subnormal = magnitude & splat<V>(C::smallest_normal - 1);
   const V normal =
       bit_cast<V>(to_real(subnormal)) - splat<V>((C::bias + C::man_bits - 1) << C::man_bits);
   return magnitude == subnormal ? normal : magnitude;
 }
 
-// Undoes `normalize`, for a value that the carrier holds.
+// Undoes `normalize`, for a value that the working dtype holds.
 template <class V>
 QFAST_INLINE V denormalize(V pattern) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V hidden = splat<V>(C::smallest_normal);
   const V subnormal = shr((pattern & (hidden - 1)) | hidden, 1 - sar(pattern, C::man_bits));
   return less(pattern, hidden) ? subnormal : pattern;
 }
 
-// A magnitude as a whole number of steps, modulo the lane. A step is the carrier's own at `field`.
+// A magnitude as a whole number of steps, modulo the lane. A step is the working dtype's own at
+// `field`.
 template <class V>
 QFAST_INLINE V to_steps(V magnitude, V field) {
   const V drop = field - binade(magnitude);
@@ -77,14 +78,14 @@ QFAST_INLINE V to_steps(V magnitude, V field) {
 // the smallest subnormal.
 template <class V>
 QFAST_INLINE V from_steps(V steps, V field) {
-  const V scaled = denormalize(normalize(steps) + ((field - 1) << Carrier<V>::man_bits));
+  const V scaled = denormalize(normalize(steps) + ((field - 1) << Working<V>::man_bits));
   return steps == 0 ? steps : scaled;
 }
 
-// From a narrower float, in the low bits of each lane, to the carrier.
+// From a narrower float, in the low bits of each lane, to the working dtype.
 template <class Narrow, class V>
 QFAST_INLINE V widen(V x) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V magnitude = x & splat<V>(Narrow::sign - 1);
   const V shifted = magnitude << (C::man_bits - Narrow::man_bits);
   const V subnormal = bit_cast<V>(to_real(magnitude)) -
@@ -99,7 +100,7 @@ QFAST_INLINE V widen(V x) {
 // Undoes `widen`, for a value that the narrower float holds.
 template <class Narrow, class V>
 QFAST_INLINE V narrow(V x) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V magnitude = x & splat<V>(C::sign - 1);
   const V rebiased = magnitude - splat<V>((C::bias - Narrow::bias) << C::man_bits);
   const V special = magnitude & splat<V>((Narrow::sign << (C::man_bits - Narrow::man_bits)) - 1);

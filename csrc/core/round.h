@@ -13,7 +13,7 @@ QFAST_INLINE V by_sign(V x, const BySign<V>& choices) {
 // Gives a rounded magnitude the sign of `x`, and saturates it.
 template <Shape shape, class V>
 QFAST_INLINE V capped_with_sign(V rounded, V x, const Constants<V>& k) {
-  const V sign = x & splat<V>(Carrier<V>::sign);
+  const V sign = x & splat<V>(Working<V>::sign);
   if constexpr (shape == Shape::posit) {
     // Unsigned, since a posit may round up into the sign bit.
     return x == sign ? V{} : min_unsigned(rounded, k.cap.positive) | sign;
@@ -34,15 +34,15 @@ QFAST_INLINE V wrapped(V rounded, V x, const Constants<V>& k) {
                                        k);
 }
 
-// Rounds the carrier's patterns in `x`. Each lane of `noise` has R at its top.
-template <Shape shape, Mode mode, Care care, class V>
+// Rounds the working dtype's patterns in `x`. Each lane of `noise` has R at its top.
+template <Shape shape, Mode mode, Path path, class V>
 QFAST_INLINE V round_lanes(V x, V noise, const Rounding<V>& rounding) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const Constants<V>& k = rounding.constants;
   const V a = x & splat<V>(C::sign - 1);
-  const V rounded = round_magnitude<shape, mode, care>(x, a, noise, rounding);
+  const V rounded = round_magnitude<shape, mode, path>(x, a, noise, rounding);
   V result = capped_with_sign<shape>(rounded, x, k);
-  if constexpr (care == Care::ordinary) return result;
+  if constexpr (path == Path::fast) return result;
 
   if constexpr (shape == Shape::grid) {
     if (rounding.wraps) result = wrapped(rounded, x, k);
@@ -55,17 +55,17 @@ QFAST_INLINE V round_lanes(V x, V noise, const Rounding<V>& rounding) {
 
 // Whether any lane of any vector is outside the ordinary magnitudes.
 template <Shape shape, Mode mode, class V, int count>
-QFAST_INLINE bool needs_care(const V (&x)[count], const Constants<V>& k) {
+QFAST_INLINE bool needs_slow_path(const V (&x)[count], const Constants<V>& k) {
   V largest{}, least_below = ~V{};
   QFAST_UNROLL
   for (const V& lanes : x) {
-    const V a = lanes & splat<V>(Carrier<V>::sign - 1);
+    const V a = lanes & splat<V>(Working<V>::sign - 1);
     largest = max(largest, a);
     // Zero is ordinary: less one, it is the largest unsigned number.
     least_below = min_unsigned(least_below, a - 1);
   }
   if constexpr (shape == Shape::posit && is_stochastic(mode)) {
-    largest = least_below < k.least_ordinary - 1 ? splat<V>(Carrier<V>::nan) : largest;
+    largest = least_below < k.least_ordinary - 1 ? splat<V>(Working<V>::nan) : largest;
   }
   return any_less(k.ordinary, largest);
 }

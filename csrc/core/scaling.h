@@ -11,7 +11,7 @@ namespace qfast::QFAST_ISA {
 // Arithmetic on patterns. With `single`, 64-bit lanes round each result to float32. That equals the
 // float32 operation, since float64 has over twice its precision.
 template <class V>
-struct Working {
+struct ScaleArithmetic {
   bool single;
 
   QFAST_INLINE V settle(typename Lanes<V>::Real x) const {
@@ -28,7 +28,7 @@ struct Working {
 // Keeps a quotient finite, and zero exactly when the input is. NaN's sign must not reach a code.
 template <class V>
 QFAST_INLINE V guard_quotient(V quotient, V x, V least) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V sign = x & splat<V>(C::sign);
   const V magnitude = min(max(quotient & splat<V>(C::sign - 1), least), splat<V>(C::infinity - 1));
   return x == sign ? x : less(splat<V>(C::infinity), x ^ sign) ? magnitude : magnitude | sign;
@@ -111,11 +111,11 @@ class ScaleRule {
   static QFAST_INLINE auto is_finite(V amax) { return less(amax, splat<V>(C::infinity)); }
 
  private:
-  using C = Carrier<V>;
+  using C = Working<V>;
   static QFAST_INLINE V one() { return splat<V>(C::one); }
 
   const Scaling k_;
-  const Working<V> w_;
+  const ScaleArithmetic<V> w_;
   V stretch_{}, tensor_scale_{};
 };
 

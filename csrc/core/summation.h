@@ -4,9 +4,8 @@
 //   vectors()            how many are in use
 //   load(k, a, b)        each element's k-th operands
 //   visit(k, step)       calls step(i, a, b) with those of each vector, or returns false
-//   draw(d)              takes the random bits of rounding d, as qref/_matrix/accumulate.py numbers them
-//   round(x, r)          `round_lanes`, in place, with those bits
-//   stand_in(x, low, r)  likewise
+//   draw(d)              takes the random bits of rounding d, as qref/_matrix/accumulate.py numbers
+//   them round(x, r)          `round_lanes`, in place, with those bits collapse(x, low, r) likewise
 #pragma once
 
 #include "core/dispatch.h"
@@ -138,7 +137,7 @@ class Summation {
   // Their tails are in `b_`.
   QFAST_INLINE void round_extended(V* heads, const Rounding<uint64_t>& rounding, int64_t draw) {
     if (is_stochastic(rounding.mode)) engine_.draw(draw);
-    engine_.stand_in(heads, b_, rounding);
+    engine_.collapse(heads, b_, rounding);
     engine_.round(heads, rounding);
   }
 

@@ -8,7 +8,7 @@
 
 namespace qfast::QFAST_ISA {
 
-using Binary64 = Carrier<uint64_t>;
+using Binary64 = Working<uint64_t>;
 
 template <class V>
 QFAST_INLINE V magnitude_of(V x) {
@@ -115,7 +115,7 @@ QFAST_INLINE Extended<V> extended_sum(V x, const Pair<V>& y) {
 // A float64 that `round_lanes` takes where it would take `x`. A sticky bit is enough unless the
 // format keeps nearly all of the head. Then this makes the choice, and gives the neighbour itself.
 template <Shape shape, Mode mode, class V>
-QFAST_INLINE V stand_in(const Extended<V>& x, V noise, const Constants<V>& k) {
+QFAST_INLINE V collapse(const Extended<V>& x, V noise, const Constants<V>& k) {
   constexpr uint64_t whole = uint64_t{1} << tail_bits;
   const V a = magnitude_of(x.head), position = a - origin<shape, V>;
   const V kept = kept_bits<shape>(position, k), mask = shr(~V{}, kept), dropped = 64 - kept;

@@ -30,18 +30,18 @@ QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Const
   auto lo = as_real(Lanes<V>::lookup(table.exact, size, index));
   auto hi = as_real(Lanes<V>::lookup(table.exact + sizeof(double), size, index));
   // Halving is exact for neighbours so far apart that their distance would overflow.
-  const auto one = as_real(splat<V>(Carrier<V>::one));
-  const auto factor = hi - lo < as_real(splat<V>(Carrier<V>::infinity)) ? one : one * 0.5;
+  const auto one = as_real(splat<V>(Working<V>::one));
+  const auto factor = hi - lo < as_real(splat<V>(Working<V>::infinity)) ? one : one * 0.5;
   const auto v = (as_real(x) * factor - lo * factor) / (hi * factor - lo * factor);
   const V room = headroom(noise, k);
-  const auto draws = as_real(splat<V>(Carrier<V>::one) + ((64 - k.unused_bits) << 52));
+  const auto draws = as_real(splat<V>(Working<V>::one) + ((64 - k.unused_bits) << 52));
   const auto margin = v * draws - (to_real(room) + (mode == Mode::stochastic ? 1.0 : 0.5));
   return lo < hi ? index + by_margin<mode>(margin, room, splat<V>(1)) : index;
 }
 
 template <class V>
 QFAST_INLINE V table_value(V index, V x, const Table& table) {
-  using C = Carrier<V>;
+  using C = Working<V>;
   const V value = Lanes<V>::lookup(table.results, int64_t{1} << table.levels, index);
   return less(splat<V>(C::infinity), x & splat<V>(C::sign - 1)) ? splat<V>(C::nan) : value;
 }

@@ -13,11 +13,11 @@ constexpr int64_t panel_elements = 4 * chunk;
 constexpr int64_t shortest_panel_run = 1024;
 constexpr int64_t largest_panel = 1 << 17;
 
-// Room for blocks' values in the carrier's dtype.
+// Room for blocks' values in the working dtype's dtype.
 class BlockArrays {
  public:
   BlockArrays(const Job& job, int64_t count)
-      : job_(job), bytes_(whole_granules(count) * bytes_of(job.plan.work)), words_(bytes_ / 2) {}
+      : job_(job), bytes_(whole_granules(count) * bytes_of(job.plan.staged)), words_(bytes_ / 2) {}
 
   BlockScales arrays() {
     char* first = reinterpret_cast<char*>(words_.data());
@@ -29,8 +29,8 @@ class BlockArrays {
   // Returns the tensor scale.
   uint64_t choose(uint64_t tensor_amax) {
     const Program& plan = job_.plan;
-    return job_.kernels.scale_loops(plan.work).choose(plan.scaling, plan.to_scale, tensor_amax,
-                                                      arrays(), bytes_ / bytes_of(plan.work));
+    return job_.kernels.scale_loops(plan.staged)
+        .choose(plan.scaling, plan.to_scale, tensor_amax, arrays(), bytes_ / bytes_of(plan.staged));
   }
 
  private:
@@ -56,8 +56,8 @@ void raise_each(int64_t bytes, const char* candidates, int64_t count, char* maxi
 }
 
 void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, char* maxima) {
-  const auto raise = job.kernels.scale_loops(job.plan.work).raise_maxima;
-  const int64_t bytes = bytes_of(job.plan.work);
+  const auto raise = job.kernels.scale_loops(job.plan.staged).raise_maxima;
+  const int64_t bytes = bytes_of(job.plan.staged);
   const Dim& dim = job.layout[0];
   const bool adjacent = dim.stride.scale == 1 || dim.block >= dim.size;
   Stage stage(job);
@@ -88,7 +88,7 @@ void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, 
 // Each thread finds maxima of its own, so the more blocks there are, the fewer threads are worth
 // it.
 void find_maxima(const Job& job, int64_t blocks, bool finite_only, char* maxima) {
-  const int64_t bytes = bytes_of(job.plan.work);
+  const int64_t bytes = bytes_of(job.plan.staged);
   std::mutex merging;
   for_ranges(job.layout.count(), std::max(parallel_grain, 8 * blocks),
              [&](int64_t begin, int64_t end) {
@@ -115,8 +115,8 @@ uint64_t find_tensor_amax(const Job& job) {
 }
 
 // It needs the default floating-point environment.
-void copy_as_float64(DType carrier, const char* src, char* dst, int64_t count) {
-  if (carrier == DType::float64) return void(std::memcpy(dst, src, 8 * count));
+void copy_as_float64(DType working, const char* src, char* dst, int64_t count) {
+  if (working == DType::float64) return void(std::memcpy(dst, src, 8 * count));
   for (int64_t i = 0; i < count; ++i) {
     float single;
     std::memcpy(&single, src + 4 * i, 4);
@@ -135,7 +135,7 @@ void round_in_two_passes(Job job, uint64_t tensor_amax) {
     const uint64_t tensor_scale = blocks.choose(tensor_amax);
     if (job.block_scales) {
       const auto keep = [&](int64_t first, const void* values, int64_t count) {
-        copy_as_float64(job.plan.work, static_cast<const char*>(values),
+        copy_as_float64(job.plan.staged, static_cast<const char*>(values),
                         job.block_scales + 8 * first, count);
       };
       keep(0, arrays.amax, job.blocks);

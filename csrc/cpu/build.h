@@ -8,10 +8,10 @@ namespace qfast::QFAST_ISA {
 
 // `Kernels` describes these.
 RoundLoop choose_round_loop(Shape shape, Mode mode, DType dtype);
-TableLoop choose_table_loop(Mode mode, DType carrier);
-const ScaleLoops& choose_scale_loops(DType carrier);
+TableLoop choose_table_loop(Mode mode, DType working);
+const ScaleLoops& choose_scale_loops(DType working);
 FusedLoop choose_fused_loop(Mode mode, bool divides, int shift);
-bool encode_all(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes,
+bool encode_all(const Coding& coding, DType working, char* values, char* codes, int64_t code_bytes,
                 int64_t count);
 bool decode_all(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
                 char* values, int64_t count);

@@ -1,7 +1,7 @@
 // Rounding to a grid's nearest even value in half the instructions of the core: add a number so
 // large that its last bit is the grid's step, and take it away again.
 //
-// It stands in for `Care::ordinary` only. The grid is clear of the carrier's subnormals, so
+// It stands in for `Path::fast` only. The grid is clear of the working dtype's subnormals, so
 // flush-to-zero cannot change a result.
 #pragma once
 
@@ -49,12 +49,12 @@ class ByAddition {
   }
 
  private:
-  using C = Carrier<V>;
+  using C = Working<V>;
 
   // The large number is one and a half times a power of two, so that it serves both signs.
   static constexpr uint64_t half = C::smallest_normal / 2;
 
-  // The exponent field at which the carrier's step is the grid's finest.
+  // The exponent field at which the working dtype's step is the grid's finest.
   static QFAST_INLINE uint64_t base(const Constants<uint64_t>& k) { return C::bits - k.kept_base; }
   static QFAST_INLINE uint64_t fewest_dropped(const Constants<uint64_t>& k) {
     return C::bits - k.kept_limit;

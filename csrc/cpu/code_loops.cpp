@@ -35,9 +35,9 @@ bool encode_in(const Coding& coding, char* values, char* codes, int64_t code_byt
 
 }  // namespace
 
-bool encode_all(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes,
+bool encode_all(const Coding& coding, DType working, char* values, char* codes, int64_t code_bytes,
                 int64_t count) {
-  const auto loop = carrier == DType::float64 ? encode_in<V64> : encode_in<V32>;
+  const auto loop = working == DType::float64 ? encode_in<V64> : encode_in<V32>;
   return loop(coding, values, codes, code_bytes, count);
 }
 

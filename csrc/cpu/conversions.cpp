@@ -18,10 +18,10 @@ void to_float32(DType from, const char* src, char* dst, int64_t count) {
   with_constant<DType::float16, DType::float64>(from, [&](auto d) {
     constexpr DType dtype = decltype(d)::value;
     for (int64_t i = 0; i < count; i += Lanes<LanesOf<dtype>>::count) {
-      const auto x = load_carrier<dtype>(src + i * bytes<dtype>);
+      const auto x = load_working<dtype>(src + i * bytes<dtype>);
       if constexpr (dtype == DType::float64) {
-        constexpr uint64_t smallest_normal = uint64_t{Carrier<V64>::bias - 126} << 52;
-        if (QFAST_RARELY(any_subnormal(x, Carrier<V64>::sign, smallest_normal))) {
+        constexpr uint64_t smallest_normal = uint64_t{Working<V64>::bias - 126} << 52;
+        if (QFAST_RARELY(any_subnormal(x, Working<V64>::sign, smallest_normal))) {
           store(dst + i * 4, pack_words(narrow<Binary32>(x)));
         } else {
           store(dst + i * 4, Lanes<V64>::convert<Lanes<V64>::Singles>(as_real(x)));
@@ -46,7 +46,7 @@ void from_float32(DType to, const char* src, char* dst, int64_t count) {
                 Lanes<V64>::convert<Lanes<V64>::Real>(load<Lanes<V64>::Singles>(src + i * 4)));
         }
       } else {
-        store(dst + i * bytes<dtype>, pack_carrier<dtype>(load<V32>(src + i * 4)));
+        store(dst + i * bytes<dtype>, pack_working<dtype>(load<V32>(src + i * 4)));
       }
     }
   });

@@ -9,7 +9,7 @@ namespace {
 template <Mode mode, bool divides, bool per_element>
 void fused_loop(const Rounding<uint64_t>& rounding, const Scaling& scaling, const Spread& before,
                 const char* after, const Run& run) {
-  const Working<V32> w{false};
+  const ScaleArithmetic<V32> w{false};
   const V32 largest = splat<V32>(scaling.largest);
   const auto factor = [shift = before.shift](const char* data, int64_t i) QFAST_INLINE_LAMBDA {
     if constexpr (per_element) return load<V32>(data + i * 4);

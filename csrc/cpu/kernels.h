@@ -54,7 +54,7 @@ struct BlockScales {
   char *amax, *scale, *before, *after;
 };
 
-// These work on one carrier, float32 or float64.
+// These work on one working dtype, float32 or float64.
 struct ScaleLoops {
   // Blocks of `length`, of which the first has `phase` elements behind it. `count` may be ragged.
   void (*raise_maxima)(const char* src, int64_t count, int64_t length, int64_t phase,
@@ -72,13 +72,13 @@ struct ScaleLoops {
 struct Kernels {
   const char* name;
   RoundLoop (*round_loop)(Shape shape, Mode mode, DType dtype);
-  TableLoop (*table_loop)(Mode mode, DType carrier);
-  const ScaleLoops& (*scale_loops)(DType carrier);
+  TableLoop (*table_loop)(Mode mode, DType working);
+  const ScaleLoops& (*scale_loops)(DType working);
   // For float32 and a grid, with no guard or zero point. Null for a mode that has none.
   FusedLoop (*fused_loop)(Mode mode, bool divides, int shift);
   // Between values and codes of `code_bytes` each. `encode` overwrites its values, and `decode`
   // gives float64. They return false if an element was refused, and give it code 0 or NaN.
-  bool (*encode)(const Coding& coding, DType carrier, char* values, char* codes, int64_t code_bytes,
+  bool (*encode)(const Coding& coding, DType working, char* values, char* codes, int64_t code_bytes,
                  int64_t count);
   bool (*decode)(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,
                  char* values, int64_t count);

@@ -9,8 +9,8 @@ namespace qfast::QFAST_ISA {
 
 template <bool finite_only, class V>
 QFAST_INLINE V load_magnitudes(const char* src) {
-  const V a = load<V>(src) & splat<V>(Carrier<V>::sign - 1);
-  return finite_only ? (less(a, splat<V>(Carrier<V>::infinity)) ? a : V{}) : a;
+  const V a = load<V>(src) & splat<V>(Working<V>::sign - 1);
+  return finite_only ? (less(a, splat<V>(Working<V>::infinity)) ? a : V{}) : a;
 }
 
 template <class V>

@@ -7,7 +7,7 @@
 
 namespace qfast::QFAST_ISA {
 
-// Vectors that are tested together for values that need care.
+// Vectors that are tested together for values that need the slow path.
 constexpr int group = Lanes<V32>::count > 1 ? 4 : 1;
 
 template <Shape shape, Mode mode, DType dtype, bool adds, class Enter, class Leave>
@@ -18,7 +18,7 @@ QFAST_INLINE void round_groups(const Rounding<uint64_t>& scalars, const Run run,
   const Rounding<V> rounding = broadcast<V>(scalars);
   const ByAddition<V> by_addition(scalars.constants);
   const auto read = [&](int64_t i) QFAST_INLINE_LAMBDA {
-    return enter(load_carrier<dtype>(run.src + i * bytes<dtype>), i);
+    return enter(load_working<dtype>(run.src + i * bytes<dtype>), i);
   };
   const auto noise = [&](int64_t i) QFAST_INLINE_LAMBDA {
     return is_stochastic(mode) ? load_noise<V>(run.words + i) : V{};
@@ -31,19 +31,18 @@ QFAST_INLINE void round_groups(const Rounding<uint64_t>& scalars, const Run run,
       prefetch<group * lanes * bytes<dtype>>(run.ahead + i * bytes<dtype>);
       if (!run.stream)
         prefetch<group * lanes * bytes<dtype>>(address_ahead(run.dst + i * bytes<dtype>));
-      if (QFAST_RARELY((needs_care<shape, mode>(x, rounding.constants)))) break;
+      if (QFAST_RARELY((needs_slow_path<shape, mode>(x, rounding.constants)))) break;
       QFAST_UNROLL
       for (int j = 0; j < group; ++j) {
         const int64_t at = i + j * lanes;
         x[j] = leave(adds ? by_addition(x[j])
-                          : round_lanes<shape, mode, Care::ordinary>(x[j], noise(at), rounding),
+                          : round_lanes<shape, mode, Path::fast>(x[j], noise(at), rounding),
                      at);
       }
       store_all<dtype>(run.dst + i * bytes<dtype>, x, run.stream);
     }
     for (const int64_t end = i + group * lanes; i < end && i < run.count; i += lanes) {
-      const V y[] = {
-          leave(round_lanes<shape, mode, Care::complete>(read(i), noise(i), rounding), i)};
+      const V y[] = {leave(round_lanes<shape, mode, Path::slow>(read(i), noise(i), rounding), i)};
       store_all<dtype>(run.dst + i * bytes<dtype>, y, run.stream);
     }
   }

@@ -26,7 +26,7 @@ QFAST_INLINE void for_each_vector(const Spread& spread, int64_t count, Step step
 template <class V>
 void divide(const Scaling& scaling, const Spread& before, const char* src, char* dst,
             int64_t count) {
-  const Working<V> w{scaling.single != 0};
+  const ScaleArithmetic<V> w{scaling.single != 0};
   const V least = splat<V>(scaling.rule == Rule::power_of_two);
   with_constant<false, true>(scaling.guarded != 0, [=](auto guarded) {
     with_constant<false, true>(scaling.divides(), [=](auto divides) {
@@ -43,13 +43,13 @@ void divide(const Scaling& scaling, const Spread& before, const char* src, char*
 template <class V>
 void multiply(const Scaling& scaling, const Spread& after, const char* src, char* dst,
               int64_t count, bool stream) {
-  const Working<V> w{scaling.single != 0};
+  const ScaleArithmetic<V> w{scaling.single != 0};
   const V largest = splat<V>(scaling.largest);
   with_constant<false, true>(stream, [=](auto stream) {
     for_each_vector<V>(after, count, [=](int64_t i, V factor) {
       const V q = w.settle(as_real(load<V>(src + i * sizeof(Word<V>))));
       const V y[] = {clamp(w.mul(q, factor), largest)};
-      store_all<carrier_of<V>>(dst + i * sizeof(Word<V>), y, decltype(stream)::value);
+      store_all<working_dtype<V>>(dst + i * sizeof(Word<V>), y, decltype(stream)::value);
     });
   });
 }
@@ -71,13 +71,13 @@ uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale, uint
     store(blocks.scale + at, rule.candidate(load<V>(blocks.amax + at)));
   }
   if (scaling.rule != Rule::power_of_two) {
-    const RoundLoop loop = choose_round_loop(to_scale.shape, to_scale.mode, carrier_of<V>);
+    const RoundLoop loop = choose_round_loop(to_scale.shape, to_scale.mode, working_dtype<V>);
     loop(to_scale, {blocks.scale, blocks.scale, nullptr, count, false, 0});
   }
   for (int64_t at = 0; at < end; at += sizeof(V)) {
     const V amax = load<V>(blocks.amax + at), scale = rule.settled(load<V>(blocks.scale + at));
     const Factors<V> factors = rule.factors(amax, scale);
-    store(blocks.scale + at, rule.is_finite(amax) ? scale : splat<V>(Carrier<V>::nan));
+    store(blocks.scale + at, rule.is_finite(amax) ? scale : splat<V>(Working<V>::nan));
     store(blocks.before + at, factors.before);
     store(blocks.after + at, factors.after);
   }
@@ -90,8 +90,8 @@ constexpr ScaleLoops loops{raise_maxima<V>, choose<V>, divide<V>, multiply<V>, s
 
 }  // namespace
 
-const ScaleLoops& choose_scale_loops(DType carrier) {
-  return carrier == DType::float64 ? loops<V64> : loops<V32>;
+const ScaleLoops& choose_scale_loops(DType working) {
+  return working == DType::float64 ? loops<V64> : loops<V32>;
 }
 
 }  // namespace qfast::QFAST_ISA

@@ -56,7 +56,7 @@ char* Stage::destination(const Cursor& cursor, int64_t count) const {
 }
 
 bool Stage::reads_directly() const {
-  return plan_.input == plan_.work && !plan_.input_code_bytes &&
+  return plan_.input == plan_.staged && !plan_.input_code_bytes &&
          stride_.src == plan_.input_bytes() &&
          (job_.layout.ndim() == 1 || job_.layout[0].size >= shortest_direct_run);
 }
@@ -79,12 +79,12 @@ void Stage::gather(Cursor cursor, int64_t count) {
     std::swap(data_, spare_);
     src = data_;
   }
-  convert(plan_.input, plan_.work, src, nullptr, padded);
+  convert(plan_.input, plan_.staged, src, nullptr, padded);
 }
 
 void Stage::scatter(Cursor cursor, int64_t count) {
   char* dst = destination(cursor, count);
-  convert(plan_.work, plan_.output, data_, plan_.output_code_bytes ? nullptr : dst,
+  convert(plan_.staged, plan_.output, data_, plan_.output_code_bytes ? nullptr : dst,
           whole_granules(count));
   if (plan_.output_code_bytes) {
     if (!job_.kernels.encode(plan_.coding, plan_.output, data_, dst ? dst : spare_,

@@ -18,7 +18,7 @@ class Stage {
 
   char* data() { return data_; }
 
-  // Brings in up to a chunk of elements as the plan's `work` dtype, padded to a whole granule.
+  // Brings in up to a chunk of elements as the plan's `staged` dtype, padded to a whole granule.
   void gather(Cursor cursor, int64_t count);
 
   // Sends them on to the output.

@@ -76,14 +76,14 @@ class Tile {
     choose_round_loop(rounding.shape, rounding.mode, DType::float64)(rounding, run);
   }
 
-  void stand_in(V64* heads, const V64* tails, const Rounding<uint64_t>& rounding) const {
+  void collapse(V64* heads, const V64* tails, const Rounding<uint64_t>& rounding) const {
     const Constants<V64> k = broadcast<V64>(rounding).constants;
     with_constant<Shape::grid, Shape::posit>(rounding.shape, [&](auto s) {
       with_constant<Mode::nearest_even, Mode::stochastic_c>(rounding.mode, [&](auto m) {
         constexpr Mode mode = decltype(m)::value;
         for (int i = 0; i < vectors(); ++i) {
           const V64 noise = is_stochastic(mode) ? load_noise<V64>(words_ + i * lanes) : V64{};
-          heads[i] = QFAST_ISA::stand_in<decltype(s)::value, mode>({heads[i], tails[i]}, noise, k);
+          heads[i] = QFAST_ISA::collapse<decltype(s)::value, mode>({heads[i], tails[i]}, noise, k);
         }
       });
     });

@@ -44,8 +44,8 @@ void table_loop(const Table& shared, const Rounding<uint64_t>& rounding, const R
 
 }  // namespace
 
-TableLoop choose_table_loop(Mode mode, DType carrier) {
-  if (carrier == DType::float32) return table_loop<Mode::nearest_even, DType::float32>;
+TableLoop choose_table_loop(Mode mode, DType working) {
+  if (working == DType::float32) return table_loop<Mode::nearest_even, DType::float32>;
   if (!is_stochastic(mode)) return table_loop<Mode::nearest_even, DType::float64>;
   return with_constant<Mode::stochastic, Mode::stochastic_c>(
       mode, [](auto m) -> TableLoop { return table_loop<decltype(m)::value, DType::float64>; });

@@ -1,4 +1,4 @@
-// Moves each dtype between memory and lanes of its carrier.
+// Moves each dtype between memory and lanes of its working dtype.
 #pragma once
 
 #include "cpu/build.h"
@@ -12,7 +12,7 @@ template <DType dtype>
 constexpr int64_t bytes = bytes_of(dtype);
 
 template <DType dtype>
-QFAST_INLINE LanesOf<dtype> load_carrier(const char* src) {
+QFAST_INLINE LanesOf<dtype> load_working(const char* src) {
   if constexpr (dtype == DType::float16) {
     return load_float16(src);
   } else if constexpr (dtype == DType::bfloat16) {
@@ -24,7 +24,7 @@ QFAST_INLINE LanesOf<dtype> load_carrier(const char* src) {
 
 // The dtype holds every value that it is given, so packing never rounds.
 template <DType dtype>
-QFAST_INLINE auto pack_carrier(LanesOf<dtype> x) {
+QFAST_INLINE auto pack_working(LanesOf<dtype> x) {
   if constexpr (dtype == DType::float16) {
     return pack_float16(x);
   } else if constexpr (dtype == DType::bfloat16) {
@@ -35,7 +35,7 @@ QFAST_INLINE auto pack_carrier(LanesOf<dtype> x) {
 }
 
 template <class V>
-constexpr DType carrier_of = lane_bits<V> == 64 ? DType::float64 : DType::float32;
+constexpr DType working_dtype = lane_bits<V> == 64 ? DType::float64 : DType::float32;
 
 // The address may lie past the end of the input, so it is an integer.
 template <int64_t span>
@@ -66,10 +66,10 @@ QFAST_INLINE void store_all(char* dst, const V (&y)[count], bool stream) {
   constexpr int64_t step = Lanes<V>::count * bytes<dtype>;
   if (stream) {
     QFAST_UNROLL
-    for (int j = 0; j < count; ++j) store_streaming(dst + j * step, pack_carrier<dtype>(y[j]));
+    for (int j = 0; j < count; ++j) store_streaming(dst + j * step, pack_working<dtype>(y[j]));
   } else {
     QFAST_UNROLL
-    for (int j = 0; j < count; ++j) store(dst + j * step, pack_carrier<dtype>(y[j]));
+    for (int j = 0; j < count; ++j) store(dst + j * step, pack_working<dtype>(y[j]));
   }
 }
 

@@ -12,7 +12,7 @@ class ScaleReader {
  public:
   explicit ScaleReader(const Job& job)
       : dim_(job.layout[0]),
-        bytes_(bytes_of(job.plan.work)),
+        bytes_(bytes_of(job.plan.staged)),
         in_order_(job.plan.scaling.rule != Rule::none && job.layout.scales_in_order()) {}
 
   // Where the scales lie, or no data if a kernel cannot read them there.
@@ -89,11 +89,11 @@ class Worker {
 
  private:
   bool results_are_final() const {
-    return plan_.output == plan_.work && !plan_.stores && !plan_.output_code_bytes;
+    return plan_.output == plan_.staged && !plan_.stores && !plan_.output_code_bytes;
   }
 
   RoundLoop loop_for(const Rounding<uint64_t>& rounding) const {
-    return job_.kernels.round_loop(rounding.shape, rounding.mode, plan_.work);
+    return job_.kernels.round_loop(rounding.shape, rounding.mode, plan_.staged);
   }
 
   // A contiguous run goes straight from the input to the output, but for its ragged ends.
@@ -116,7 +116,7 @@ class Worker {
   }
 
   void round_staged(int64_t count) {
-    const char* src = plan_.input == plan_.work && !plan_.input_code_bytes
+    const char* src = plan_.input == plan_.staged && !plan_.input_code_bytes
                           ? stage_.source(cursor_, count)
                           : nullptr;
     if (!src) stage_.gather(cursor_, count), src = stage_.data();
@@ -153,13 +153,13 @@ class Worker {
     if (loop_) {
       loop_(plan_.rounding, run);
     } else {
-      job_.kernels.table_loop(plan_.rounding.mode, plan_.work)(plan_.table, plan_.rounding, run);
+      job_.kernels.table_loop(plan_.rounding.mode, plan_.staged)(plan_.table, plan_.rounding, run);
     }
   }
 
   bool round_fused(const Run& run, int64_t count) {
     const Scales& scales = job_.scales;
-    const bool common = loop_ && plan_.work == DType::float32 &&
+    const bool common = loop_ && plan_.staged == DType::float32 &&
                         plan_.rounding.shape == Shape::grid && !plan_.scaling.guarded &&
                         !scales.zero_point && !plan_.input_code_bytes && !plan_.output_code_bytes;
     const Spread before = common ? scales_.find(scales.before, cursor_, count) : Spread{};
@@ -173,7 +173,7 @@ class Worker {
   }
 
   void round_in_steps(const Run& run, int64_t count) {
-    const ScaleLoops& loops = job_.kernels.scale_loops(plan_.work);
+    const ScaleLoops& loops = job_.kernels.scale_loops(plan_.staged);
     const Scales& scales = job_.scales;
     const auto spread = [&](const char* array) { return scales_.read(array, cursor_, count); };
     char* q = stage_.data();

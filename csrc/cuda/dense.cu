@@ -62,7 +62,7 @@ __global__ __launch_bounds__(threads, 3) void dense_kernel(
     if (stochastic) drawn = consecutive_words<n>(key, job.random.noise.offset + start(k));
     QFAST_UNROLL
     for (int j = 0; j < n; ++j) {
-      x.at[k * n + j] = to_carrier<V, dtype>(raw[k].at[j]);
+      x.at[k * n + j] = to_working<V, dtype>(raw[k].at[j]);
       words.at[k * n + j] = drawn.at[j];
     }
   }
@@ -70,7 +70,7 @@ __global__ __launch_bounds__(threads, 3) void dense_kernel(
              stochastic ? Mode::stochastic_c : Mode::to_odd>(x, words, job.rounding);
 
   const auto result = [&](int k) {
-    return each(raw[k], [&](T, int j) { return from_carrier<dtype>(x.at[k * n + j]); });
+    return each(raw[k], [&](T, int j) { return from_working<dtype>(x.at[k * n + j]); });
   };
   if (whole) {
     QFAST_UNROLL
@@ -109,7 +109,7 @@ void launch_dense(const Job& job) {
 
 void round_dense(const Job& job) {
   with_constant<DType::float16, DType::float64>(
-      job.plan.work, [&](auto dtype) { launch_dense<decltype(dtype)::value>(job); });
+      job.plan.staged, [&](auto dtype) { launch_dense<decltype(dtype)::value>(job); });
 }
 
 std::string unusable_reason() {

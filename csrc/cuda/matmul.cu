@@ -13,10 +13,10 @@ struct MatmulArguments {
   const uint64_t* key;  // takes the place of the matrices' own
 };
 
-QFAST_CALLED uint64_t stand_in_for(uint64_t head, uint64_t tail, uint32_t word,
-                                   const Rounding<uint64_t>& rounding) {
+QFAST_CALLED uint64_t collapsed(uint64_t head, uint64_t tail, uint32_t word,
+                                const Rounding<uint64_t>& rounding) {
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
-    return stand_in<decltype(s)::value, decltype(m)::value>(
+    return collapse<decltype(s)::value, decltype(m)::value>(
         Extended<uint64_t>{head, tail}, noise_lane<uint64_t>(word), rounding.constants);
   });
 }
@@ -44,12 +44,12 @@ class Element {
   }
 
   QFAST_DEVICE void round(uint64_t* x, const Rounding<uint64_t>& rounding) const {
-    *x = round_with_care(*x, word_, rounding);
+    *x = round_by_slow_path(*x, word_, rounding);
   }
 
-  QFAST_DEVICE void stand_in(uint64_t* head, const uint64_t* tail,
+  QFAST_DEVICE void collapse(uint64_t* head, const uint64_t* tail,
                              const Rounding<uint64_t>& rounding) const {
-    *head = stand_in_for(*head, *tail, word_, rounding);
+    *head = collapsed(*head, *tail, word_, rounding);
   }
 
  private:

@@ -1,7 +1,7 @@
-// The first pass, for a tensor scale and for blocks too large for one team.
+// The first pass, for a tensor scale and for blocks too large for one thread group.
+#include "cuda/groups.cuh"
 #include "cuda/kernels.h"
 #include "cuda/scales.cuh"
-#include "cuda/teams.cuh"
 
 namespace qfast::gpu {
 namespace {
@@ -15,24 +15,24 @@ struct Maxima {
   char* maxima;
   DType dtype;
   bool finite_only;
-  Cells cells;
+  Tiles tiles;
 };
 
 template <class V, bool across>
 __global__ __launch_bounds__(threads) void maxima_kernel(const Maxima __grid_constant__ job) {
-  const Cell cell(job.cells);
-  const Offsets& stride = job.cells.axes[0].stride;
-  Pack<V, blocks_in_cell<across>> amax{};
-  for (int pack = cell.lane; pack < cell.packs; pack += cell.team) {
-    const Place place = cell.place(pack);
+  const Tile tile(job.tiles);
+  const Offsets& stride = job.tiles.axes[0].stride;
+  Pack<V, blocks_in_tile<across>> amax{};
+  for (int pack = tile.lane; pack < tile.packs; pack += tile.group) {
+    const Place place = tile.place(pack);
     raise_to(amax, read_values<V>(job.dtype, {job.src + place.at.src, stride.src, place.count}),
              job.finite_only);
   }
-  share_maxima(amax, cell.team);
-  auto* maxima = reinterpret_cast<Atomic<V>*>(job.maxima) + cell.scale();
+  share_maxima(amax, tile.group);
+  auto* maxima = reinterpret_cast<Atomic<V>*>(job.maxima) + tile.scale();
   QFAST_UNROLL
-  for (int j = 0; j < blocks_in_cell<across>; ++j) {
-    if (cell.lane == 0 && j < cell.width)
+  for (int j = 0; j < blocks_in_tile<across>; ++j) {
+    if (tile.lane == 0 && j < tile.width)
       atomicMax(maxima + j * stride.scale, Atomic<V>{amax.at[j]});
   }
 }
@@ -55,12 +55,12 @@ __global__ __launch_bounds__(threads) void choice_kernel(const Choice<V> __grid_
 
 }  // namespace
 
-void raise_maxima(const Job& job, const Cells& cells, bool finite_only, char* maxima) {
+void raise_maxima(const Job& job, const Tiles& tiles, bool finite_only, char* maxima) {
   with_lanes(job.plan, [&](auto lane) {
     using V = decltype(lane);
-    launch(cells.across ? maxima_kernel<V, true> : maxima_kernel<V, false>,
-           cells.count << cells.team_bits,
-           Maxima{job.src, maxima, job.plan.input, finite_only, cells}, job.stream);
+    launch(tiles.across ? maxima_kernel<V, true> : maxima_kernel<V, false>,
+           tiles.count << tiles.group_bits,
+           Maxima{job.src, maxima, job.plan.input, finite_only, tiles}, job.stream);
   });
 }
 

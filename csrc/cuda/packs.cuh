@@ -1,5 +1,5 @@
 // A pack is the few neighbouring elements that a thread holds in registers. This moves packs
-// between memory and the carrier's lanes.
+// between memory and the working dtype's lanes.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -103,14 +103,14 @@ using Bits = std::conditional_t<dtype == DType::float64, uint64_t,
 
 // The widest dtype that lanes of V carry.
 template <class V>
-constexpr DType carrier_of = sizeof(V) == 8 ? DType::float64 : DType::float32;
+constexpr DType working_dtype = sizeof(V) == 8 ? DType::float64 : DType::float32;
 
 template <class V, DType dtype>
-QFAST_DEVICE V to_carrier(Bits<dtype> bits) {
-  if constexpr (dtype == carrier_of<V>) {
+QFAST_DEVICE V to_working(Bits<dtype> bits) {
+  if constexpr (dtype == working_dtype<V>) {
     return bits;
   } else if constexpr (sizeof(V) == 8) {
-    return widen<Binary32>(V{to_carrier<uint32_t, dtype>(bits)});
+    return widen<Binary32>(V{to_working<uint32_t, dtype>(bits)});
   } else if constexpr (dtype == DType::float16) {
     return bit_cast<V>(__half2float(__ushort_as_half(bits)));
   } else {
@@ -120,11 +120,11 @@ QFAST_DEVICE V to_carrier(Bits<dtype> bits) {
 
 // The dtype holds the value, so this never rounds.
 template <DType dtype, class V>
-QFAST_DEVICE Bits<dtype> from_carrier(V x) {
-  if constexpr (dtype == carrier_of<V>) {
+QFAST_DEVICE Bits<dtype> from_working(V x) {
+  if constexpr (dtype == working_dtype<V>) {
     return x;
   } else if constexpr (sizeof(V) == 8) {
-    return from_carrier<dtype>(static_cast<uint32_t>(narrow<Binary32>(x)));
+    return from_working<dtype>(static_cast<uint32_t>(narrow<Binary32>(x)));
   } else if constexpr (dtype == DType::float16) {
     // A GPU's NaN is all ones, where every other backend's has only the top mantissa bit.
     const uint16_t bits = __half_as_ushort(__float2half_rn(as_real(x)));

@@ -24,10 +24,10 @@ QFAST_DEVICE V noise_lane(uint32_t word) {
 // Right for every input. It is called and not inlined, so that it costs the usual path no
 // registers.
 template <class V>
-QFAST_CALLED V round_with_care(V x, uint32_t word, const Rounding<V>& rounding) {
+QFAST_CALLED V round_by_slow_path(V x, uint32_t word, const Rounding<V>& rounding) {
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
-    return round_lanes<decltype(s)::value, decltype(m)::value, Care::complete>(
-        x, noise_lane<V>(word), rounding);
+    return round_lanes<decltype(s)::value, decltype(m)::value, Path::slow>(x, noise_lane<V>(word),
+                                                                           rounding);
   });
 }
 
@@ -38,14 +38,14 @@ QFAST_DEVICE void round_pack(Pack<V, n>& x, const Pack<uint32_t, n>& words,
   const bool done = with_rounding<first, last>(rounding, [&](auto s, auto m) {
     constexpr Shape shape = decltype(s)::value;
     constexpr Mode mode = decltype(m)::value;
-    if (QFAST_RARELY((needs_care<shape, mode>(x.at, rounding.constants)))) return false;
+    if (QFAST_RARELY((needs_slow_path<shape, mode>(x.at, rounding.constants)))) return false;
     x = each(x, [&](V lane, int j) {
-      return round_lanes<shape, mode, Care::ordinary>(lane, noise_lane<V>(words.at[j]), rounding);
+      return round_lanes<shape, mode, Path::fast>(lane, noise_lane<V>(words.at[j]), rounding);
     });
     return true;
   });
   if (!done)
-    x = each(x, [&](V lane, int j) { return round_with_care(lane, words.at[j], rounding); });
+    x = each(x, [&](V lane, int j) { return round_by_slow_path(lane, words.at[j], rounding); });
 }
 
 }  // namespace qfast::gpu

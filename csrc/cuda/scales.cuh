@@ -24,12 +24,12 @@ struct Chooser {
                                  bool keeps) const {
     V scale = rule.candidate(amax);
     if (scaling.rule != Rule::power_of_two) {
-      scale = round_lanes<Shape::grid, Mode::nearest_even, Care::complete>(scale, V{}, to_scale);
+      scale = round_lanes<Shape::grid, Mode::nearest_even, Path::slow>(scale, V{}, to_scale);
     }
     scale = rule.settled(scale);
     if (kept && keeps) {
       kept[block] = amax;
-      kept[blocks + block] = rule.is_finite(amax) ? scale : splat<V>(Carrier<V>::nan);
+      kept[blocks + block] = rule.is_finite(amax) ? scale : splat<V>(Working<V>::nan);
       if (block == 0) kept[2 * blocks] = rule.tensor_scale();
     }
     return rule.factors(amax, scale);
@@ -45,7 +45,7 @@ struct Chooser {
 // Calls `use` with a zero of the plan's lane type.
 template <class Use>
 void with_lanes(const Plan& plan, Use use) {
-  plan.work == DType::float64 ? use(uint64_t{}) : use(uint32_t{});
+  plan.staged == DType::float64 ? use(uint64_t{}) : use(uint32_t{});
 }
 
 }  // namespace qfast::gpu

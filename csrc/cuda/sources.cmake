@@ -1,4 +1,4 @@
 # The tests' emulator builds these too. The slowest to compile come first.
 set(qfast_cuda_sources
-  general.cu dense.cu matmul.cu maxima.cu transfer.cu cells.cpp job.cpp module.cpp ../call/plan.cpp)
+  general.cu dense.cu matmul.cu maxima.cu transfer.cu tiles.cpp job.cpp module.cpp ../call/plan.cpp)
 list(TRANSFORM qfast_cuda_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

@@ -4,9 +4,9 @@
 #include "core/codes.h"
 #include "core/table.h"
 #include "cuda/draws.cuh"
+#include "cuda/groups.cuh"
 #include "cuda/rounding.cuh"
 #include "cuda/scales.cuh"
-#include "cuda/teams.cuh"
 
 namespace qfast::gpu {
 
@@ -83,7 +83,7 @@ class Steps {
     const bool scaled = scaling_.rule != Rule::none;
     const bool divides = scaled && !(wide && input_code_bytes_);
     const bool multiplies = scaled && !(wide && output_code_bytes_);
-    const Working<V> w{scaling_.single != 0};
+    const ScaleArithmetic<V> w{scaling_.single != 0};
     if (divides) {
       Values q;
       if (scaling_.divides()) {
@@ -113,7 +113,7 @@ class Steps {
     if (multiplies) {
       x = each(x, [&](V q, int j) {
         const V y = clamp(w.mul(w.settle(as_real(q)), after.at[j % blocks]), V(scaling_.largest));
-        return as_real(y) == as_real(y) ? y : splat<V>(Carrier<V>::nan);
+        return as_real(y) == as_real(y) ? y : splat<V>(Working<V>::nan);
       });
     }
     if (stores_) round_pack<Mode::nearest_even, Mode::nearest_even>(x, {}, storing_);
@@ -158,8 +158,8 @@ class Steps {
         });
       }
     }
-    with_constant<DType::float16, carrier_of<V>>(output_, [&](auto dtype) {
-      write(span, each(x, [](V v, int) { return from_carrier<decltype(dtype)::value>(v); }));
+    with_constant<DType::float16, working_dtype<V>>(output_, [&](auto dtype) {
+      write(span, each(x, [](V v, int) { return from_working<decltype(dtype)::value>(v); }));
     });
   }
 

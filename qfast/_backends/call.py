@@ -25,7 +25,7 @@ class Extras(NamedTuple):
     offset: int = 0
     noise: Dense | None = None
     axis: int = -1
-    # A device may have no float64, so scales may come as the carrier's bits, in integers.
+    # A device may have no float64, so scales may come as the working dtype's bits, in integers.
     scale: Tensor | None = None
     zero_point: Tensor | None = None
     block_scales: Tensor | None = (
@@ -79,7 +79,7 @@ class Call(ABC):
         return result
 
     def given_scales(self, extras: Extras, to_bits: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The scale and the zero point, if given, as the carrier's bits in one dense shape."""
+        """Any given scale and zero point, as the working dtype's bits in one dense shape."""
         if extras.scale is None:
             return []
         arrays = [to_bits(extras.scale) if extras.scale.is_floating_point() else extras.scale]

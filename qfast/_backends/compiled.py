@@ -48,8 +48,8 @@ class CompiledCall(Call):
         return Operands(dims, src.address, dst.address, noise, scales), arrays
 
     def _bits_of(self, values: Tensor) -> Tensor:
-        carrier = torch_dtype(self.plan.carrier)
-        return values.to(carrier).view(signed_dtype(carrier.itemsize))
+        working = torch_dtype(self.plan.working)
+        return values.to(working).view(signed_dtype(working.itemsize))
 
 
 @lru_cache(maxsize=256)

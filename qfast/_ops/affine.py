@@ -74,14 +74,14 @@ def checked_values(
     """
     if scale is None and zero_point is None:
         return None, None
-    working = FLOAT64 if wide else FLOAT32
+    precision = FLOAT64 if wide else FLOAT32
     scale = torch.ones((), device="cpu") if scale is None else scale
-    scale = scale.detach().resolve_neg().to(torch_dtype(working))
+    scale = scale.detach().resolve_neg().to(torch_dtype(precision))
     if scale.is_cpu or reads:
         _check_scale(scale.cpu())
     else:
         bits = scale.view(signed_dtype(scale.itemsize))
-        scale = scale.masked_fill((bits <= 0) | (bits >= working.infinity), math.nan)
+        scale = scale.masked_fill((bits <= 0) | (bits >= precision.infinity), math.nan)
     if zero_point is None:
         return scale, None
     zero_point = zero_point.detach().resolve_neg()

@@ -132,11 +132,11 @@ def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[
 def _scale_derivative(ctx: Any) -> Tensor:
     """Of learned step size quantization: q - x / scale inside the range, and q outside it."""
     a = ctx.arguments._replace(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)))
-    working = torch.promote_types(a.x.dtype, torch.float32)
+    precision = torch.promote_types(a.x.dtype, torch.float32)
     # With its divisor on the CPU, another device would multiply by the reciprocal.
-    quotient = a.x.to(working) / on_device(a.scale.to(working), a.x.device)
+    quotient = a.x.to(precision) / on_device(a.scale.to(precision), a.x.device)
     q = quantize_op(
-        *a._replace(x=quotient.detach(), dtype=working, scale=quotient.new_ones(()).detach())
+        *a._replace(x=quotient.detach(), dtype=precision, scale=quotient.new_ones(()).detach())
     )
     fmt = get_format(a.fmt)
     position = quotient if a.zero_point is None else quotient + a.zero_point

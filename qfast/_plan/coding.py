@@ -30,7 +30,7 @@ class Coding(NamedTuple):
     negative_limit: int = 0
 
 
-def coding_for(fmt: Format, encodes: bool, carrier: DType) -> Coding:
+def coding_for(fmt: Format, encodes: bool, working: DType) -> Coding:
     if isinstance(fmt, Table) and encodes:
         # Its rounding then gives the index, which is an unsigned integer.
         fmt = Fixed(fmt.bits, signed=False)
@@ -38,7 +38,7 @@ def coding_for(fmt: Format, encodes: bool, carrier: DType) -> Coding:
         return Coding(Family.table, fmt.bits, top_code=len(fmt.values()) - 1)
 
     extent = extent_of(fmt)
-    positive, negative = map((carrier if encodes else FLOAT64).pattern, extent.limits)
+    positive, negative = map((working if encodes else FLOAT64).pattern, extent.limits)
     coding = Coding(
         Family.fixed,
         fmt.bits,

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
     input: DType
     output: DType
-    work: DType
+    staged: DType
     input_code_bytes: int
     output_code_bytes: int
     stores: bool
@@ -50,8 +50,8 @@ class Plan(NamedTuple):
     table: Search | None
 
     @property
-    def carrier(self) -> DType:
-        return FLOAT64 if self.work == FLOAT64 else FLOAT32
+    def working(self) -> DType:
+        return FLOAT64 if self.staged == FLOAT64 else FLOAT32
 
     def packed(self) -> bytes:
         """As the compiled modules read it."""
@@ -75,7 +75,7 @@ def _words(value: Any) -> Iterator[int]:
 
 
 class _Passes(NamedTuple):
-    work: DType  # what the rounding runs on
+    staged: DType  # what the rounding runs on
     held: DType  # what an element must fit once it is rounded
     stores: bool  # whether a second rounding takes it to the output
     single: bool = False  # whether 64-bit lanes stand in for float32 arithmetic
@@ -102,8 +102,8 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         passes = _scaled_passes(options, element, source, output, task)
     else:
         passes = _unscaled_passes(options, FLOAT64 if task.reads_codes else source, output)
-    carrier = FLOAT64 if passes.work == FLOAT64 else FLOAT32
-    working = FLOAT32 if passes.single else carrier
+    working = FLOAT64 if passes.staged == FLOAT64 else FLOAT32
+    precision = FLOAT32 if passes.single else working
 
     first = shifted = element
     if task.zero_point and not task.reads_codes:
@@ -121,37 +121,37 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
     table = None
     if isinstance(element.fmt, Table):
         table = search_for(
-            element.fmt, element.rounding, carrier, passes.held, bool(task.writes_codes)
+            element.fmt, element.rounding, working, passes.held, bool(task.writes_codes)
         )
         # Of a table's `Rounding`, the kernel reads only the mode and the random bits.
         first = shifted = element._replace(fmt=storing.fmt)
 
-    scaling = scaling_for(options, task.scale, carrier, working, bool(task.writes_codes))
+    scaling = scaling_for(options, task.scale, working, precision, bool(task.writes_codes))
     return Plan(
         FLOAT64 if task.reads_codes else source,
         output,
-        passes.work,
+        passes.staged,
         task.reads_codes,
         task.writes_codes,
         passes.stores,
         options.random_bits,
-        rounding_for(first, carrier, passes.held),
-        rounding_for(storing, carrier, carrier),
-        rounding_for(shifted, carrier, passes.held),
-        rounding_for(to_scale, carrier, working),
-        scaling._replace(largest=carrier.pattern(output.max)) if passes.caps else scaling,
-        coding_for(element.fmt, bool(task.writes_codes), carrier),
+        rounding_for(first, working, passes.held),
+        rounding_for(storing, working, working),
+        rounding_for(shifted, working, passes.held),
+        rounding_for(to_scale, working, precision),
+        scaling._replace(largest=working.pattern(output.max)) if passes.caps else scaling,
+        coding_for(element.fmt, bool(task.writes_codes), working),
         table,
     )
 
 
 def _unscaled_passes(options: Options, source: DType, output: DType) -> _Passes:
-    carrier = FLOAT32 if float32_serves(options, source, output) else FLOAT64
+    working = FLOAT32 if float32_serves(options, source, output) else FLOAT64
     if isinstance(options.fmt, Table):
-        return _Passes(carrier, output, stores=False)
+        return _Passes(working, output, stores=False)
     stores = not results_fit(options, source, output)
-    narrow = source == output and carrier == FLOAT32 and not stores
-    return _Passes(source if narrow else carrier, output, stores)
+    narrow = source == output and working == FLOAT32 and not stores
+    return _Passes(source if narrow else working, output, stores)
 
 
 def _scaled_passes(

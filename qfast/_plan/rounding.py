@@ -73,90 +73,91 @@ class _End(NamedTuple):
     infinite: int
 
 
-def rounding_for(options: Options, carrier: DType, output: DType) -> Rounding:
-    """For patterns of `carrier` that end up in `output`."""
+def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
+    """For patterns of `working` that end up in `output`."""
     fmt = options.fmt
     extent = extent_of(fmt)
     has_zero = not isinstance(fmt, Float) or fmt.zero
     signed_zero = isinstance(fmt, Float) and fmt.signed and fmt.specials not in ("fnuz", "p3109")
 
     lowest = ZERO if has_zero else output.floor(Dyadic(1, extent.smallest))
-    underflow = carrier.pattern(lowest)
+    underflow = working.pattern(lowest)
 
-    positive = _end(options, carrier, output, negative=False)
+    positive = _end(options, working, output, negative=False)
     if isinstance(fmt, Float) and not fmt.signed:
-        refused = underflow if options.overflow.startswith("saturate") else carrier.nan
+        refused = underflow if options.overflow.startswith("saturate") else working.nan
         negative = _End(cap=0, escape=int(has_zero), beyond=refused, infinite=refused)
     else:
-        negative = _end(options, carrier, output, negative=True)
+        negative = _end(options, working, output, negative=True)
 
     ordinary = [end.escape - 1 for end in (positive, negative) if end.escape != NEVER]
     wrap = _Wrap()
     if isinstance(fmt, Fixed) and options.overflow == "wrap":
-        ordinary += map(carrier.pattern, extent.limits)
-        base = extent.quantum + carrier.bias + carrier.man_bits
+        ordinary += map(working.pattern, extent.limits)
+        base = extent.quantum + working.bias + working.man_bits
         wrap = _Wrap(base, (1 << fmt.width) - 1, fmt.signed << (fmt.width - 1))
 
     least_ordinary = 1
     if isinstance(fmt, Posit) and options.rounding in STOCHASTIC_MODES:
         # This many regimes each side of 1 leave room for all the exponent bits.
         reach = max(fmt.width - 2 - fmt.es, 0) << fmt.es
-        least_ordinary = max(carrier.pattern(Dyadic(1, -reach)), 1)
-        ordinary.append(carrier.pattern(Dyadic(1, reach)) - 1)
+        least_ordinary = max(working.pattern(Dyadic(1, -reach)), 1)
+        ordinary.append(working.pattern(Dyadic(1, reach)) - 1)
 
-    normalizes = _normalizes(fmt, carrier)
-    tiny = _tiny(fmt, carrier, lowest, normalizes)
-    unused_bits = carrier.bits - options.random_bits
+    normalizes = _normalizes(fmt, working)
+    tiny = _tiny(fmt, working, lowest, normalizes)
+    unused_bits = working.bits - options.random_bits
     return Rounding(
         isinstance(fmt, Posit),
         ROUNDING_MODES.index(options.rounding),
         normalizes,
         options.overflow == "wrap",
-        _kept(fmt, carrier),
+        _kept(fmt, working),
         tiny,
         unused_bits,
         -1 << unused_bits,
-        BySign(positive.cap, negative.cap | carrier.sign),
-        0 if signed_zero else carrier.sign,
+        BySign(positive.cap, negative.cap | working.sign),
+        0 if signed_zero else working.sign,
         least_ordinary,
-        -1 if normalizes else min([*ordinary, carrier.infinity - 1]),
+        -1 if normalizes else min([*ordinary, working.infinity - 1]),
         BySign(positive.escape, negative.escape),
         BySign(positive.beyond, negative.beyond),
-        BySign(underflow, underflow | carrier.sign * signed_zero),
+        BySign(underflow, underflow | working.sign * signed_zero),
         BySign(positive.infinite, negative.infinite),
         wrap,
     )
 
 
-def _shares_subnormals(fmt: Format, carrier: DType) -> bool:
+def _shares_subnormals(fmt: Format, working: DType) -> bool:
     """Whether every pattern drops as many bits, subnormal or not, as float32's do for bfloat16."""
-    return isinstance(fmt, Float) and fmt.subnormals and fmt.bias == carrier.bias
+    return isinstance(fmt, Float) and fmt.subnormals and fmt.bias == working.bias
 
 
-def _normalizes(fmt: Format, carrier: DType) -> bool:
-    """Whether the carrier's subnormals are too near the format's range to be treated alike."""
+def _normalizes(fmt: Format, working: DType) -> bool:
+    """Whether the working dtype's subnormals are so near the format's range that their exponents
+    matter."""
     # On a grid, 32 random bits and a tie can see that far below the smallest value.
     reach = 0 if isinstance(fmt, Posit) else 35
-    near = extent_of(fmt).smallest - reach < 1 - carrier.bias
-    return near and not _shares_subnormals(fmt, carrier)
+    near = extent_of(fmt).smallest - reach < 1 - working.bias
+    return near and not _shares_subnormals(fmt, working)
 
 
-def _tiny(fmt: Format, carrier: DType, lowest: Dyadic, normalizes: bool) -> _Tiny:
-    if _shares_subnormals(fmt, carrier):
+def _tiny(fmt: Format, working: DType, lowest: Dyadic, normalizes: bool) -> _Tiny:
+    if _shares_subnormals(fmt, working):
         return _Tiny(0, 0, 0, 0)
 
     def power(exponent: int) -> int:
-        return (exponent + carrier.bias) << carrier.man_bits
+        return (exponent + working.bias) << working.man_bits
 
     # A normalized zero lies far below every other pattern.
-    nothing = -(carrier.sign >> 1) if normalizes else 0
-    smallest = max(extent_of(fmt).smallest, carrier.quantum)
+    nothing = -(working.sign >> 1) if normalizes else 0
+    smallest = max(extent_of(fmt).smallest, working.quantum)
     underflow = power(smallest) if lowest.steps else nothing
     return _Tiny(nothing, power(smallest), power(smallest - 1), underflow)
 
 
-def _kept(fmt: Format, carrier: DType) -> _Kept:
-    bits, man_bits = carrier.bits, carrier.man_bits
+def _kept(fmt: Format, working: DType) -> _Kept:
+    bits, man_bits = working.bits, working.man_bits
     if isinstance(fmt, Posit):
         # With no exponent bits left, the last bit ends the regime: 0 after ones, 1 after zeros.
         # Those two regimes, width - 3 and 2 - width, differ in parity, so one flip serves both.
@@ -171,30 +172,30 @@ def _kept(fmt: Format, carrier: DType) -> _Kept:
     if isinstance(fmt, Float) and fmt.man_bits == 0:
         odd_binade = 1 - fmt.bias
     least = max(man_bits - fmt.man_bits, 0) if isinstance(fmt, Float) else 0
-    parity = (odd_binade + carrier.bias + 1) % 2 << man_bits
-    base = 0 if _shares_subnormals(fmt, carrier) else quantum + carrier.bias + man_bits
+    parity = (odd_binade + working.bias + 1) % 2 << man_bits
+    base = 0 if _shares_subnormals(fmt, working) else quantum + working.bias + man_bits
     return _Kept(bits - base, bits - least, 0, parity)
 
 
-def _end(options: Options, carrier: DType, output: DType, negative: bool) -> _End:
+def _end(options: Options, working: DType, output: DType, negative: bool) -> _End:
     fmt, rounding, overflow, _ = options
     limit = extent_of(fmt).limits[negative]
     # A limit that the output flushes to zero keeps one bit, and so its sign, until it is stored.
-    cap = carrier.pattern(output.floor(output.max if overflow == "ignore" else limit))
+    cap = working.pattern(output.floor(output.max if overflow == "ignore" else limit))
     cap = max(cap, limit.steps > 0)
-    sign = carrier.sign * negative
-    end, infinity = cap | sign if cap else 0, carrier.infinity | sign
+    sign = working.sign * negative
+    end, infinity = cap | sign if cap else 0, working.infinity | sign
     has_infinity = isinstance(fmt, Float) and fmt.specials in ("ieee", "p3109")
 
     if isinstance(fmt, Posit) or overflow == "wrap":
-        return _End(cap, NEVER, end, carrier.nan)
+        return _End(cap, NEVER, end, working.nan)
     if overflow == "ignore" or (overflow == "saturate_finite" and has_infinity):
         return _End(cap, NEVER, end, infinity)
     if overflow.startswith("saturate") or (overflow == "standard" and not has_infinity):
         return _End(cap, NEVER, end, end)
-    beyond = infinity if has_infinity else carrier.nan
+    beyond = infinity if has_infinity else working.nan
     inward = ("toward_zero", "to_odd", "toward_positive" if negative else "toward_negative")
-    # No finite input lies past a limit that is at or above the carrier's own.
-    unreachable = carrier.pattern(limit) == carrier.infinity - 1
-    escape = NEVER if rounding in inward or unreachable else carrier.pattern(limit) + 1
+    # No finite input lies past a limit that is at or above the working dtype's own.
+    unreachable = working.pattern(limit) == working.infinity - 1
+    escape = NEVER if rounding in inward or unreachable else working.pattern(limit) + 1
     return _End(cap, escape, beyond, beyond)

@@ -33,15 +33,15 @@ def exponent_range(scale: Format) -> tuple[int, int]:
 
 
 def scaling_for(
-    options: Options, given: bool, carrier: DType, working: DType, writes_codes: bool
+    options: Options, given: bool, working: DType, precision: DType, writes_codes: bool
 ) -> Scaling:
     fmt = options.fmt
     if not isinstance(fmt, Scaled):
         rule = Rule.given if given else Rule.none
-        return Scaling(rule, working != carrier, False, carrier.infinity)
+        return Scaling(rule, precision != working, False, working.infinity)
 
     def pattern(magnitude: Dyadic) -> int:
-        return carrier.pattern(working.nearest(magnitude))
+        return working.pattern(precision.nearest(magnitude))
 
     exact = fmt.rule in POWER_OF_TWO_RULES
     element_max, scale = extent_of(fmt.element).limits[0], extent_of(fmt.scale)
@@ -60,26 +60,26 @@ def scaling_for(
     )
     return Scaling(
         Rule.power_of_two if exact else Rule[fmt.rule],
-        working != carrier,
+        precision != working,
         guarded,
-        carrier.pattern(working.max),
+        working.pattern(precision.max),
         pattern(element_max),
         pattern(
             Dyadic(element_max.steps * scale_max.steps, element_max.exponent + scale_max.exponent)
         ),
-        pattern(Dyadic(1, max(least, working.quantum))),
-        _carry(fmt, carrier),
+        pattern(Dyadic(1, max(least, precision.quantum))),
+        _carry(fmt, working),
         element_max.scale,
-        lowest + carrier.bias,
-        highest + carrier.bias,
+        lowest + working.bias,
+        highest + working.bias,
     )
 
 
-def _carry(fmt: Scaled, carrier: DType) -> int:
+def _carry(fmt: Scaled, working: DType) -> int:
     """What takes amax into the next binade exactly when the rule chooses the next exponent."""
-    mantissa = (1 << carrier.man_bits) - 1
+    mantissa = (1 << working.man_bits) - 1
     if fmt.rule == "rceil":
-        return mantissa & ~carrier.pattern(extent_of(fmt.element).limits[0])
+        return mantissa & ~working.pattern(extent_of(fmt.element).limits[0])
     if fmt.rule == "even" and isinstance(fmt.element, Float):
-        return 1 << carrier.man_bits >> (fmt.element.man_bits + 1)
+        return 1 << working.man_bits >> (fmt.element.man_bits + 1)
     return mantissa if fmt.rule == "ceil" else 0

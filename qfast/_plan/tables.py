@@ -35,27 +35,27 @@ class Search(NamedTuple):
 
 
 def search_for(
-    table: Table, rounding: str, carrier: DType, held: DType, gives_codes: bool
+    table: Table, rounding: str, working: DType, held: DType, gives_codes: bool
 ) -> Search:
     values = list(map(_count, table.values()))
     levels = (len(values) - 1).bit_length()
     given = table.thresholds if rounding.startswith("nearest") else None
     if given is None:
-        keys = [_threshold(i, *gap, rounding, carrier) for i, gap in enumerate(pairwise(values))]
+        keys = [_threshold(i, *gap, rounding, working) for i, gap in enumerate(pairwise(values))]
     else:
-        keys = [_last_key_up_to(_count(threshold), carrier) for threshold in given]
-    keys += [carrier.sign - 1] * ((1 << levels) - len(values))
+        keys = [_last_key_up_to(_count(threshold), working) for threshold in given]
+    keys += [working.sign - 1] * ((1 << levels) - len(values))
 
     if gives_codes:
-        results = [carrier.pattern(Dyadic(code, 0)) for code in range(len(values))]
+        results = [working.pattern(Dyadic(code, 0)) for code in range(len(values))]
     else:
-        results = [_stored(value, values[-(value > 0)], carrier, held) for value in values]
+        results = [_stored(value, values[-(value > 0)], working, held) for value in values]
     exact = [_stored(value, value, FLOAT64, FLOAT64) for value in (*values, values[-1])]
 
     def array(words: list[int], dtype: DType) -> NDArray[Any]:
         return np.array(list(map(dtype.signed, words)), f"i{dtype.bits // 8}")
 
-    return Search(levels, array(keys, carrier), array(results, carrier), array(exact, FLOAT64))
+    return Search(levels, array(keys, working), array(results, working), array(exact, FLOAT64))
 
 
 def _count(value: float) -> int:
@@ -63,7 +63,7 @@ def _count(value: float) -> int:
     return (-steps if value < 0 else steps) << (exponent - _UNIT)
 
 
-def _threshold(index: int, lo: int, hi: int, rounding: str, carrier: DType) -> int:
+def _threshold(index: int, lo: int, hi: int, rounding: str, working: DType) -> int:
     """The key of the largest input that goes down to lo."""
     if rounding in STOCHASTIC_MODES:
         goes_up = False  # the search finds the value below, and the draw comes after
@@ -77,23 +77,23 @@ def _threshold(index: int, lo: int, hi: int, rounding: str, carrier: DType) -> i
         goes_up = rounding != "toward_negative"
     # In a nearest mode that settled only a tie. In the others it settled the whole gap.
     if rounding.startswith("nearest"):
-        return (_last_key_below if goes_up else _last_key_up_to)((lo + hi) // 2, carrier)
-    return _last_key_up_to(lo, carrier) if goes_up else _last_key_below(hi, carrier)
+        return (_last_key_below if goes_up else _last_key_up_to)((lo + hi) // 2, working)
+    return _last_key_up_to(lo, working) if goes_up else _last_key_below(hi, working)
 
 
-def _last_key_up_to(bound: int, carrier: DType) -> int:
+def _last_key_up_to(bound: int, working: DType) -> int:
     """A key is a pattern as a signed integer in the order of the values: -1 is -0, and 0 is +0."""
     magnitude = Dyadic(abs(bound), _UNIT)
     if bound >= 0:
-        return carrier.pattern(magnitude)
-    steps, exponent = carrier.floor(magnitude)
-    return ~(carrier.pattern(magnitude) + (steps << (exponent - _UNIT) != -bound))
+        return working.pattern(magnitude)
+    steps, exponent = working.floor(magnitude)
+    return ~(working.pattern(magnitude) + (steps << (exponent - _UNIT) != -bound))
 
 
-def _last_key_below(bound: int, carrier: DType) -> int:
-    return ~_last_key_up_to(-bound, carrier) - 1
+def _last_key_below(bound: int, working: DType) -> int:
+    return ~_last_key_up_to(-bound, working) - 1
 
 
-def _stored(value: int, limit: int, carrier: DType, held: DType) -> int:
+def _stored(value: int, limit: int, working: DType, held: DType) -> int:
     nearest, cap = held.nearest(Dyadic(abs(value), _UNIT)), held.floor(Dyadic(abs(limit), _UNIT))
-    return min(carrier.pattern(nearest), carrier.pattern(cap)) | carrier.sign * (value < 0)
+    return min(working.pattern(nearest), working.pattern(cap)) | working.sign * (value < 0)

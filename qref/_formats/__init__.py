@@ -23,7 +23,7 @@ from .options import (
     overflow_rules,
 )
 from .scaled import POWER_OF_TWO_RULES, RULES, TWO_LEVEL_RULES, Scaled
-from .tensor_cores import GPUS, Summing, check_summing, tensor_core, with_inputs
+from .tensor_cores import GPUS, AnyAccumulator, check_accumulator, tensor_core, with_inputs
 
 # Pickles name the public module, so that the files of this package can move.
 for _family in (Format, Float, Fixed, Posit, Table, Scaled, Accumulator, TensorCore):
@@ -39,14 +39,15 @@ __all__ = [
     "STOCHASTIC_MODES",
     "TWO_LEVEL_RULES",
     "Accumulator",
+    "AnyAccumulator",
     "Fixed",
     "Float",
     "Format",
     "Posit",
     "Scaled",
-    "Summing",
     "Table",
     "TensorCore",
+    "check_accumulator",
     "check_axis",
     "check_choice",
     "check_int",
@@ -55,7 +56,6 @@ __all__ = [
     "check_rounding",
     "check_scaling",
     "check_seed",
-    "check_summing",
     "check_unscaled",
     "display_name",
     "format_names",

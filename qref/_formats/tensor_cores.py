@@ -44,7 +44,7 @@ class AnyInputs:
         return f"tensor_core({self.gpu!r}, None, {self.output!r}, promote={self.promote})"
 
 
-Summing = Accumulator | TensorCore | AnyInputs
+AnyAccumulator = Accumulator | TensorCore | AnyInputs
 
 
 def tensor_core(
@@ -79,8 +79,8 @@ def tensor_core(
     return TensorCore(pair, block, fraction_bits, output_fraction_bits=kept, promote=promote)
 
 
-def check_summing(accumulator: object) -> Any:
-    if not isinstance(accumulator, Summing):
+def check_accumulator(accumulator: object) -> Any:
+    if not isinstance(accumulator, AnyAccumulator):
         raise TypeError(
             f"the accumulator must be an Accumulator or a tensor core, got {accumulator!r}. "
             "For a bare format, write Accumulator(format)"
@@ -90,7 +90,7 @@ def check_summing(accumulator: object) -> Any:
 
 def with_inputs(accumulator: object, dtype_names: tuple[str, str]) -> Accumulator | TensorCore:
     """A tensor core with no input formats takes those of 16-bit operands."""
-    summing = check_summing(accumulator)
+    summing = check_accumulator(accumulator)
     if isinstance(summing, Accumulator) or getattr(summing, "inputs", None):
         return summing
     if not set(dtype_names) <= {"float16", "bfloat16"}:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from .._core.exact import Exact, exact
 from .._formats import (
     STOCHASTIC_MODES,
+    AnyAccumulator,
     Float,
-    Summing,
     TensorCore,
     check_seed,
     display_name,
@@ -26,7 +26,7 @@ from .accumulate import accumulate, accumulate_in_blocks
 def matmul(
     a: Any,
     b: Any,
-    accumulator: Summing,
+    accumulator: AnyAccumulator,
     *,
     c: Any = None,
     seed: int | None = None,

@@ -14,11 +14,11 @@ import numpy as np
 from .._core.exact import NAN, Exact, exact, finite, infinity, product, reciprocal
 from .._formats import Format, Posit
 from .._rounding.modes import Draw
-from .._rounding.request import Options, Request, as_array
+from .._rounding.request import Keywords, Request, as_array
 
 
 def add(
-    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """a + b, correctly rounded. The options are those of `quantize`."""
     request = Request(fmt, rounding, **options)
@@ -26,7 +26,7 @@ def add(
 
 
 def sub(
-    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """a - b, correctly rounded."""
     request = Request(fmt, rounding, **options)
@@ -34,14 +34,14 @@ def sub(
 
 
 def mul(
-    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """a * b, correctly rounded. Zero times infinity is NaN."""
     return _rounded(Request(fmt, rounding, **options), product, a, b)
 
 
 def div(
-    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """a / b, correctly rounded. 0 / 0 is NaN, and any other number over 0 is infinite."""
     request = Request(fmt, rounding, **options)
@@ -54,7 +54,7 @@ def fma(
     c: Any,
     fmt: Format | str,
     rounding: str = "nearest_even",
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> Any:
     """a * b + c, with one rounding."""
     request = Request(fmt, rounding, **options)
@@ -64,7 +64,7 @@ def fma(
 
 
 def dot(
-    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> float:
     """The sum of a[i] * b[i] over two sequences of one length, with one rounding."""
     request = Request(fmt, rounding, **options)

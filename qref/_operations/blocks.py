@@ -11,7 +11,7 @@ from .._core.exact import NAN, Exact, finite, product
 from .._formats import Scaled
 from .._rounding.element import round_element
 from .._rounding.modes import Draw
-from .._rounding.precision import Working, at_most
+from .._rounding.precision import Precision, at_most
 from .._scale_rules.rules import block_scale
 
 _FAR = finite(Fraction(2**1023))
@@ -32,7 +32,7 @@ def round_blocks(
     axis: int,
     rounding: str,
     draws: Iterable[Draw],
-    working: Working,
+    precision: Precision,
 ) -> Blocks:
     lengths = fmt._block_shape(shape, axis)
     members: defaultdict[tuple[int, ...], list[tuple[int, Draw]]] = defaultdict(list)
@@ -48,7 +48,7 @@ def round_blocks(
             result.scales.append(NAN)
             continue
         amax = _amax(x[i] for i, _ in block)
-        scale = block_scale(fmt, amax, tensor_amax, working)
+        scale = block_scale(fmt, amax, tensor_amax, precision)
         result.scales.append(scale.scale)
         for i, draw in block:
             # Elements saturate, even a posit whose quotient has overflowed.

@@ -8,11 +8,11 @@ import numpy as np
 from .._core.exact import Exact
 from .._formats import Float, Format, Posit, Table, short_name
 from .._rounding.neighbours import neighbours
-from .._rounding.request import Options, Request
+from .._rounding.request import Keywords, Request
 
 
 def encode(
-    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """Round as `quantize` does, and return the code: an int, or an array of unsigned integers.
 

@@ -15,7 +15,7 @@ from .._core.exact import NAN, Exact, finite, infinity
 from .._formats import Format, Table, power_of_two
 from .._rounding.listed import round_to_table
 from .._rounding.modes import Draw, round_unbounded
-from .._rounding.request import Options, Request
+from .._rounding.request import Keywords, Request
 from .arithmetic import as_operands
 
 # Bounds on a result, from a working precision in bits.
@@ -30,14 +30,14 @@ _MAX_WRAPPED_EXP = 1 << 16
 
 
 def sqrt(
-    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """The square root, correctly rounded. sqrt(-0) is -0, and below that it is NaN."""
     return _rounded(Request(fmt, rounding, **options), _sqrt, x)
 
 
 def exp(
-    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """e^x, correctly rounded. With `overflow="wrap"`, x may be 65536 at most."""
     request = Request(fmt, rounding, **options)
@@ -45,14 +45,14 @@ def exp(
 
 
 def log(
-    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """The natural logarithm, correctly rounded. log(0) is -infinity, and below that it is NaN."""
     return _rounded(Request(fmt, rounding, **options), _log, x)
 
 
 def tanh(
-    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Options]
+    x: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
 ) -> Any:
     """The hyperbolic tangent, correctly rounded. A zero keeps its sign."""
     return _rounded(Request(fmt, rounding, **options), _tanh, x)

@@ -9,7 +9,7 @@ from .._core.exact import Exact, exact
 from .._formats import Format, Scaled, check_axis, check_scaling
 from .._rounding.element import round_affine
 from .._rounding.modes import Draw
-from .._rounding.precision import Working
+from .._rounding.precision import Precision
 from .._rounding.request import Request, as_array, is_array
 from .._rounding.store import STORAGE, store
 from .blocks import round_blocks
@@ -55,7 +55,7 @@ def quantize(
     check_axis(axis)
     check_scaling(request.fmt, scale is not None, zero_point is not None)
     own = x.dtype if _dtype_name(getattr(x, "dtype", "")) in STORAGE else "float64"
-    working = Working(_dtype_name(own))
+    precision = Precision(_dtype_name(own))
     dtype = own if dtype is None else dtype
     name = _dtype_name(dtype)
     if name not in STORAGE:
@@ -63,26 +63,34 @@ def quantize(
     if not isinstance(dtype, np.dtype | type):
         dtype = "float32" if name == "bfloat16" else name
     if isinstance(request.fmt, Scaled):
-        values = _scaled(x, request, request.fmt, axis, working, name)
+        values = _scaled(x, request, request.fmt, axis, precision, name)
         return values.astype(dtype) if is_array(x) else float(values)
     if scale is not None or zero_point is not None:
-        return _affine(x, request, 1 if scale is None else scale, zero_point, working, name, dtype)
+        return _affine(
+            x, request, 1 if scale is None else scale, zero_point, precision, name, dtype
+        )
     return request.map(lambda draw, value: request.round_and_store(value, draw, name), [x], dtype)
 
 
 def _scaled(
-    x: Any, request: Request, fmt: Scaled, axis: int, working: Working, dtype: str
+    x: Any, request: Request, fmt: Scaled, axis: int, precision: Precision, dtype: str
 ) -> NDArray[np.float64]:
     array = as_array(x)
     numbers = [exact(number) for number in array.ravel().tolist()]
     draws = request.draws(array.shape)
-    blocks = round_blocks(numbers, array.shape, fmt, axis, request.rounding, draws, working)
+    blocks = round_blocks(numbers, array.shape, fmt, axis, request.rounding, draws, precision)
     stored = [float(store(value, fmt, "ignore", dtype)) for value in blocks.values]
     return np.array(stored, dtype=np.float64).reshape(array.shape)
 
 
 def _affine(
-    x: Any, request: Request, scale: Any, zero_point: Any, working: Working, name: str, dtype: Any
+    x: Any,
+    request: Request,
+    scale: Any,
+    zero_point: Any,
+    precision: Precision,
+    name: str,
+    dtype: Any,
 ) -> Any:
     given = {"scale": scale} | ({} if zero_point is None else {"zero_point": zero_point})
     for role, operand in given.items():
@@ -93,7 +101,7 @@ def _affine(
     fmt, rounding, overflow = request.fmt, request.rounding, request.overflow
 
     def element(draw: Draw, value: Exact, scale: Exact, zero: Exact | None = None) -> float:
-        _, result = round_affine(value, scale, zero, fmt, rounding, overflow, draw, working)
+        _, result = round_affine(value, scale, zero, fmt, rounding, overflow, draw, precision)
         return float(store(result, fmt, "ignore", name))
 
     return request.map(element, [x, *given.values()], dtype)

@@ -5,7 +5,7 @@ from .._formats import Format, Table
 from .listed import round_to_table
 from .modes import Draw, round_unbounded
 from .overflow import apply_overflow
-from .precision import Working
+from .precision import Precision
 from .store import store
 
 
@@ -23,25 +23,25 @@ def round_affine(
     rounding: str,
     overflow: str,
     draw: Draw,
-    working: Working,
+    precision: Precision,
 ) -> tuple[Exact, Exact]:
     """q = round(x / scale) + zero_point, then overflow. Returns q, and (q - zero_point) scale."""
-    scale = working.number(scale)
+    scale = precision.number(scale)
     if scale.kind != "finite" or scale.value <= 0:
         raise ValueError(
-            f"scale must be positive and finite in {working.dtype}, got {float(scale)}"
+            f"scale must be positive and finite in {precision.dtype}, got {float(scale)}"
         )
-    quotient = working.div(x, scale)
+    quotient = precision.div(x, scale)
     if zero_point is None:
         q = round_element(quotient, fmt, rounding, overflow, draw)
-        return q, working.mul(store(q, fmt, overflow, working.dtype), scale)
+        return q, precision.mul(store(q, fmt, overflow, precision.dtype), scale)
 
     nearest = round_element(zero_point, fmt, "nearest_even", "saturate", Draw())
     if zero_point.kind != "finite" or zero_point.value != nearest.value:
         raise ValueError(f"zero_point must be a value of {fmt}, got {float(zero_point)}")
     q = round_unbounded(quotient, fmt, rounding, draw)
     q = apply_overflow(_plus(q, zero_point), fmt, rounding, overflow)
-    return q, working.mul(working.number(_plus(q, -zero_point)), scale)
+    return q, precision.mul(precision.number(_plus(q, -zero_point)), scale)
 
 
 def _plus(x: Exact, offset: Exact) -> Exact:

@@ -8,7 +8,7 @@ from .overflow import apply_overflow
 from .store import STORAGE
 
 
-class Working:
+class Precision:
     """IEEE arithmetic in float64 for a float64 input, and otherwise in float32."""
 
     def __init__(self, input_dtype: str) -> None:

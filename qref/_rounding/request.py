@@ -24,7 +24,7 @@ from .philox import seeded_draws
 from .store import store
 
 
-class Options(TypedDict, total=False):
+class Keywords(TypedDict, total=False):
     """The keyword arguments that every rounding function shares with `quantize`."""
 
     overflow: str

@@ -9,7 +9,7 @@ from .._core.exact import Exact, finite, floor_log2, product
 from .._formats import Float, Scaled, power_of_two
 from .._rounding.modes import Draw, round_unbounded
 from .._rounding.overflow import apply_overflow
-from .._rounding.precision import Working, at_least, at_most
+from .._rounding.precision import Precision, at_least, at_most
 from .._rounding.store import store
 
 # A power-of-two scale and its reciprocal are both normal float64s.
@@ -24,13 +24,13 @@ class BlockScale(NamedTuple):
     multiply: Callable[[Exact], Exact]  # from an element to its value
 
 
-def block_scale(fmt: Scaled, amax: Exact, tensor_amax: Exact, working: Working) -> BlockScale:
+def block_scale(fmt: Scaled, amax: Exact, tensor_amax: Exact, precision: Precision) -> BlockScale:
     if fmt.rule == "absmax":
-        return _absmax(fmt, amax, working)
+        return _absmax(fmt, amax, precision)
     if fmt.rule == "two_level":
-        return _two_level(fmt, amax, tensor_amax, working)
+        return _two_level(fmt, amax, tensor_amax, precision)
     if fmt.rule == "two_level_torchao":
-        return _two_level_torchao(fmt, amax, tensor_amax, working)
+        return _two_level_torchao(fmt, amax, tensor_amax, precision)
     s = _exponent(fmt, amax.magnitude)
     scale, inverse = finite(power_of_two(s)), finite(power_of_two(-s))
     return BlockScale(scale, lambda x: product(x, inverse), lambda q: product(q, scale))
@@ -59,19 +59,19 @@ def _ceil_log2(x: Fraction) -> int:
     return -floor_log2(1 / x)
 
 
-def _to_scale_format(x: Exact, fmt: Scaled, w: Working) -> Exact:
+def _to_scale_format(x: Exact, fmt: Scaled, w: Precision) -> Exact:
     rounded = round_unbounded(x, fmt.scale, "nearest_even", Draw())
     saturated = apply_overflow(rounded, fmt.scale, "nearest_even", "saturate")
     return store(saturated, fmt.scale, "saturate", w.dtype)
 
 
-def _absmax(fmt: Scaled, amax: Exact, w: Working) -> BlockScale:
+def _absmax(fmt: Scaled, amax: Exact, w: Precision) -> BlockScale:
     smallest = at_least(finite(Fraction(fmt.scale.smallest_subnormal)), w.smallest)
     s = _to_scale_format(at_least(w.div(amax, w.number(fmt.element._highest)), smallest), fmt, w)
     return BlockScale(s, lambda x: w.div(x, s), lambda q: _times(q, s, fmt, w))
 
 
-def _two_level(fmt: Scaled, amax: Exact, tensor_amax: Exact, w: Working) -> BlockScale:
+def _two_level(fmt: Scaled, amax: Exact, tensor_amax: Exact, w: Precision) -> BlockScale:
     """NVFP4 in the order of NVIDIA's Transformer Engine."""
     largest, reach = (
         w.number(fmt.element._highest),
@@ -86,7 +86,7 @@ def _two_level(fmt: Scaled, amax: Exact, tensor_amax: Exact, w: Working) -> Bloc
     return BlockScale(s, lambda x: w.mul(x, inverse), lambda q: _times(q, both, fmt, w))
 
 
-def _two_level_torchao(fmt: Scaled, amax: Exact, tensor_amax: Exact, w: Working) -> BlockScale:
+def _two_level_torchao(fmt: Scaled, amax: Exact, tensor_amax: Exact, w: Precision) -> BlockScale:
     """NVFP4 in torchao's order."""
     largest, reach = (
         w.number(fmt.element._highest),
@@ -102,5 +102,5 @@ def _two_level_torchao(fmt: Scaled, amax: Exact, tensor_amax: Exact, w: Working)
     )
 
 
-def _times(q: Exact, scale: Exact, fmt: Scaled, w: Working) -> Exact:
+def _times(q: Exact, scale: Exact, fmt: Scaled, w: Precision) -> Exact:
     return at_most(w.mul(store(q, fmt.element, "saturate", w.dtype), scale), w.largest)

@@ -10,7 +10,7 @@ import torch
 
 import qfast
 from qfast.conformance.cases.selection import Selection
-from qfast.conformance.runner.schedule import Run
+from qfast.conformance.runner.schedule import Schedule
 from qfast.conformance.subjects.subject import Subject, backend_subject
 
 from ..support.helpers import COMPILED, DTYPES, assert_same_bits, normal
@@ -76,7 +76,7 @@ def test_conformance(builds, request):
         Subject(name, in_use()(backend_subject("scalar").answer)) for name, in_use in builds.items()
     ]
     specs = () if request.config.getoption("all_formats") else FORMATS
-    tallies = Run(Selection(tuple(map(qfast.get_format, specs))), subjects).finish()
+    tallies = Schedule(Selection(tuple(map(qfast.get_format, specs))), subjects).finish()
     assert all(tally.cases for tally in tallies)
     assert [mismatch for tally in tallies for mismatch in tally.mismatches] == []
 

@@ -12,10 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 import qfast
 from qfast import _torch
-from qfast._backends import choice as _backends
+from qfast._backends import choice
 from qfast._backends.portable import arithmetic, boxes
-from qfast._ops import affine as _affine
-from qfast._ops import quantize as _quantize
+from qfast._ops import affine, quantize
 from qfast._plan.dtypes import FLOAT32, FLOAT64
 
 from ..support.helpers import assert_same_bits, normal, run_python
@@ -24,9 +23,9 @@ GPU = torch.device("cuda", 0)
 
 
 def test_this_run_has_the_compiled_kernels():
-    if not os.environ.get("CI") and _backends.missing_reason:
-        pytest.skip(_backends.missing_reason)
-    backend, reason = _backends.choose(_backends.CPU)
+    if not os.environ.get("CI") and choice.missing_reason:
+        pytest.skip(choice.missing_reason)
+    backend, reason = choice.choose(choice.CPU)
     assert reason is None
     assert backend != "portable"
 
@@ -88,7 +87,7 @@ class DtypesOnMeta(TorchDispatchMode):
 def test_a_device_needs_no_float64_and_is_never_read(fmt, given, monkeypatch):
     """Meta tensors stand in for the device. They have no values, so any read would raise."""
     monkeypatch.setattr(_torch, "_OTHER_KEYS", _torch._OTHER_KEYS & ~_torch._key_bits("Meta"))
-    monkeypatch.setattr(_quantize, "unobserved", lambda: True)
+    monkeypatch.setattr(quantize, "unobserved", lambda: True)
     x = torch.empty(3, 32, dtype=torch.bfloat16, device="meta")
     options = [{"scale": 0.5, "zero_point": 3}, {"scale": x[0], "zero_point": x[0].int()}]
     with DtypesOnMeta() as watch:
@@ -103,7 +102,7 @@ def test_a_device_needs_no_float64_and_is_never_read(fmt, given, monkeypatch):
 @pytest.mark.parametrize("spec", ["int8", "fixed(6,-2)", "fixed(5,1,symmetric=true)"])
 def test_a_zero_point_is_judged_alike_without_reading_it(spec, dtype):
     fmt, candidates = qfast.get_format(spec), torch.arange(-140, 140, 0.25).to(dtype)
-    assert _affine._is_value(candidates, fmt).tolist() == np.isin(candidates, fmt.values()).tolist()
+    assert affine._is_value(candidates, fmt).tolist() == np.isin(candidates, fmt.values()).tolist()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -131,16 +130,16 @@ def test_boxes_cover_each_element_once(lengths):
 
 
 def test_a_gpu_with_no_kernels_warns_once_with_the_cure(monkeypatch):
-    monkeypatch.setattr(_backends, "cuda_missing_reason", lambda: None)
-    monkeypatch.setattr(_backends._cuda, "unusable_reason", lambda device: "an old driver")
-    monkeypatch.setattr(_backends, "_unusable", _backends._unusable.__wrapped__)
+    monkeypatch.setattr(choice, "cuda_missing_reason", lambda: None)
+    monkeypatch.setattr(choice._cuda, "unusable_reason", lambda device: "an old driver")
+    monkeypatch.setattr(choice, "_unusable", choice._unusable.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
-    _backends._warn_once.cache_clear()
+    choice._warn_once.cache_clear()
     with pytest.warns(qfast.FallbackWarning, match="an old driver.* Install qfast again") as caught:
-        assert [_backends.backend_for(GPU, "scalar") for _ in range(2)] == ["portable"] * 2
+        assert [choice.backend_for(GPU, "scalar") for _ in range(2)] == ["portable"] * 2
     assert len(caught) == 1
-    monkeypatch.setattr(_backends._cuda, "unusable_reason", lambda device: None)
-    assert [_backends.backend_for(GPU, name) for name in ("scalar", "portable")] == [
+    monkeypatch.setattr(choice._cuda, "unusable_reason", lambda device: None)
+    assert [choice.backend_for(GPU, name) for name in ("scalar", "portable")] == [
         "cuda",
         "portable",
     ]
@@ -149,14 +148,12 @@ def test_a_gpu_with_no_kernels_warns_once_with_the_cure(monkeypatch):
 def test_other_devices_get_it_without_a_warning(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with warnings.catch_warnings(action="error"):
-        assert {_backends.backend_for(device) for device in (GPU, torch.device("mps"))} == {
-            "portable"
-        }
+        assert {choice.backend_for(device) for device in (GPU, torch.device("mps"))} == {"portable"}
 
 
 def test_a_generator_of_another_device_is_refused():
     with pytest.raises(ValueError, match="generator is on cpu, but the input is on cuda:0"):
-        _quantize.check_sources(torch.Generator(), None, 0, None, GPU)
+        quantize.check_sources(torch.Generator(), None, 0, None, GPU)
 
 
 def test_a_packed_tensor_moves():

@@ -9,13 +9,13 @@ import torch
 
 from qfast._cli import main
 from qfast.bench import command, launch
-from qfast.bench.rows import targets as rows
+from qfast.bench.rows import targets
 from qfast.bench.work.calls import SEED
 
 pytest.importorskip("pytest_benchmark")
 
-SMALL, *_ = (row for row in rows.rows(quick=True) if row.elements == rows.SMALL)
-QTORCH, *_ = (row for row in rows.rows(quick=True) if row.peer == "qtorch")
+SMALL, *_ = (row for row in targets.rows(quick=True) if row.elements == targets.SMALL)
+QTORCH, *_ = (row for row in targets.rows(quick=True) if row.peer == "qtorch")
 
 
 def line_of(report, name):
@@ -81,15 +81,17 @@ def checks(row):
     ],
 )
 def test_each_kind_of_check_can_fail(text):
-    check, result = checks(next(row for row in rows.rows(quick=False) if text in row.id))
+    check, result = checks(next(row for row in targets.rows(quick=False) if text in row.id))
     assert check(result).all()
     assert not check(result + 1 if result.dtype == torch.uint8 else result * 1.1).all()
 
 
 def test_each_row_has_a_name_of_its_own():
-    ids = [row.id for row in (*rows.rows(quick=False, threads=4), *rows.gpu_rows(quick=False))]
+    ids = [
+        row.id for row in (*targets.rows(quick=False, threads=4), *targets.gpu_rows(quick=False))
+    ]
     assert len(set(ids)) == len(ids)
-    assert {row.id for row in rows.rows(quick=True)} <= set(ids)
+    assert {row.id for row in targets.rows(quick=True)} <= set(ids)
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,10 @@ from qfast.conformance.cases.selection import Selection
 from qfast.conformance.cases.suite import Suite
 from qfast.conformance.expected import reference
 from qfast.conformance.oracles import ORACLES
-from qfast.conformance.runner.schedule import Run
+from qfast.conformance.runner.schedule import Schedule
 from qfast.conformance.subjects.subject import backend_subject
 from qref._formats import names, overflow_rules
-from qref._scale_rules import rules as _scale_rules
+from qref._scale_rules import rules
 
 from ..support.helpers import assert_same_bits
 
@@ -153,7 +153,7 @@ def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):
 
 def test_the_audit_catches_a_wrong_lookup(reference_ties_away):
     selection = Selection((qref.get_format("e4m3"),), ("toward_zero",))
-    assert Run(selection, [backend_subject("scalar")]).finish()[-1].failed > 0
+    assert Schedule(selection, [backend_subject("scalar")]).finish()[-1].failed > 0
 
 
 def test_a_wrong_name_fails(monkeypatch):
@@ -174,8 +174,8 @@ def test_the_lookup_tables_equal_qref(spec):
     checks += [(suite.brief[3], rule) for rule in overflow_rules(suite.fmt)]
     for inputs, overflow in checks[suite.fmt.bits > 8 :]:
         for rounding in ("nearest_even", "toward_negative", "stochastic_c"):
-            for question, answers in inputs.questions(rounding, overflow):
-                assert_same_bits(answers, ask_qref(question))
+            for case, answers in inputs.cases(rounding, overflow):
+                assert_same_bits(answers, ask_qref(case))
 
 
 def test_cases_hold_every_value_boundary_and_16_bit_input():
@@ -252,8 +252,8 @@ def test_wrong_codes_fail(spec, function, fault, monkeypatch):
 @pytest.mark.parametrize("oracle", ["gfloat", "torchao"])
 def test_the_block_oracles_catch_a_wrong_rule(oracle, monkeypatch):
     pytest.importorskip(oracle)
-    exponent = _scale_rules._exponent
-    monkeypatch.setattr(_scale_rules, "_exponent", lambda fmt, amax: exponent(fmt, amax * 9 / 8))
+    exponent = rules._exponent
+    monkeypatch.setattr(rules, "_exponent", lambda fmt, amax: exponent(fmt, amax * 9 / 8))
     assert main(["conformance", "--format", "mxfp4", "--oracle", oracle]) == 1
 
 
@@ -261,7 +261,9 @@ def test_spawned_workers_give_the_same_tally():
     """A GPU's subjects cannot be forked."""
     selection = Selection(tuple(map(qref.get_format, ("e2m1", "int2"))), ("to_odd",))
     subject = backend_subject("portable")
-    forked = Run(selection, [subject], ORACLES[:2]).finish(workers=2)
-    spawned = Run(selection, [subject._replace(device="elsewhere")], ORACLES[:2]).finish(workers=2)
+    forked = Schedule(selection, [subject], ORACLES[:2]).finish(workers=2)
+    spawned = Schedule(selection, [subject._replace(device="elsewhere")], ORACLES[:2]).finish(
+        workers=2
+    )
     assert [tally.cases for tally in spawned] == [tally.cases for tally in forked]
     assert spawned[-2].cases > 0 == spawned[-2].failed

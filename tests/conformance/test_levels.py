@@ -10,9 +10,7 @@ import qref
 from qfast._cli import main
 from qfast.conformance.cases.selection import Selection
 from qfast.conformance.expected.steps import as_floats, steps_for
-from qfast.conformance.runner import exhaustive
-from qfast.conformance.runner import run as examination
-from qfast.conformance.runner import schedule as run
+from qfast.conformance.runner import exhaustive, run, schedule
 
 from ..support.helpers import assert_same_bits
 
@@ -52,7 +50,7 @@ def test_a_shard_of_level_2_passes_and_a_fault_in_a_swept_format_fails(tmp_path,
 @pytest.mark.parametrize("level", [1, 2, 3])
 def test_shards_share_out_all_of_the_work(level):
     def work(*shard):
-        tasks = run.Run(Selection(level=level, shard=shard), []).tasks
+        tasks = schedule.Schedule(Selection(level=level, shard=shard), []).tasks
         if level < 3:
             return sorted(map(repr, tasks))
         return [(task.begin, task.end) for task in tasks if task[:3] == tasks[0][:3]]
@@ -128,8 +126,8 @@ def test_an_interrupted_run_keeps_its_work_and_its_mismatches(tmp_path, monkeypa
             raise KeyboardInterrupt
         exhaustive.exhaust(piece, *arguments)
 
-    monkeypatch.setattr(examination, "default_workers", lambda: 1)
-    monkeypatch.setattr(run, "exhaust", exhaust)
+    monkeypatch.setattr(run, "default_workers", lambda: 1)
+    monkeypatch.setattr(schedule, "exhaust", exhaust)
     plant(monkeypatch, 77, 6.0)
     status, report = conform(tmp_path, *flags)
     assert (status, report["complete"], report["passed"]) == (130, False, False)

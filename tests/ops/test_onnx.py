@@ -10,7 +10,7 @@ from qfast import Cast
 from qfast._ops.onnx import round_for_onnx
 from qfast._ops.operator import Arguments
 from qfast.conformance.cases.block_inputs import block_rows
-from qfast.conformance.cases.inputs import brief_cases, every_16_bit_input
+from qfast.conformance.cases.inputs import brief_inputs, every_16_bit_input
 from qfast.conformance.cases.selection import Selection
 from qfast.nn import Quantizer
 from qref._formats import overflow_rules
@@ -47,7 +47,7 @@ def test_the_formula_equals_the_kernels(fmt):
         return
     x = BFLOAT16_INPUTS
     if not isinstance(fmt, qfast.Table):
-        x = torch.cat([brief_cases(fmt, 0)[2], x])
+        x = torch.cat([brief_inputs(fmt, 0)[2], x])
     rules = [rule for rule in overflow_rules(fmt) if rule != "wrap"]
     for index, rounding in enumerate(DETERMINISTIC):
         for overflow in rules if index == 0 else {"standard", rules[index % len(rules)]}:
@@ -96,7 +96,7 @@ def test_onnxruntime_gives_the_same_bits(dynamo):
         "mxfp4",
         "nvfp4",
     )
-    edges = torch.cat([brief_cases(qfast.get_format("e4m3"), 0)[2], BFLOAT16_INPUTS])
+    edges = torch.cat([brief_inputs(qfast.get_format("e4m3"), 0)[2], BFLOAT16_INPUTS])
     x = torch.cat([edges[: len(edges) // 40 * 40].view(-1, 40), normal(50, 40)])
     for got, expected in zip(run_exported(model, normal(3, 40), x, dynamo), model(x), strict=True):
         assert_same_bits(got, expected)

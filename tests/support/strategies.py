@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
-from qfast.conformance.cases.inputs import brief_cases
+from qfast.conformance.cases.inputs import brief_inputs
 from qref import Fixed, Float, Posit, Scaled, Table, get_format
 from qref._formats import RULES
 
@@ -105,7 +105,7 @@ seeds = st.integers(0, 2**64 - 1)
 
 def edge_cases(fmt, dtype):
     """The ends of the format's range, and values and boundaries between, in ascending magnitude."""
-    return brief_cases(fmt, seed=0)[DTYPES.index(dtype)]
+    return brief_inputs(fmt, seed=0)[DTYPES.index(dtype)]
 
 
 @st.composite

@@ -28,26 +28,26 @@ def _nonzero(x: Tensor) -> Tensor:
 
 
 class Arithmetic(NamedTuple):
-    """Operands and results are patterns of `carrier` that hold values of `working`."""
+    """Operands and results are patterns of `working` that hold values of `precision`."""
 
-    carrier: DType
     working: DType
+    precision: DType
 
     def settle(self, x: Tensor) -> Tensor:
-        """Rounds any value of the carrier to `working`."""
+        """Rounds any value of the working dtype to `precision`."""
         return self._outward(self._inward(x))
 
     def mul(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._outward(_mul(self._inward(x), self._inward(y), self.working))
+        return self._outward(_mul(self._inward(x), self._inward(y), self.precision))
 
     def div(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._outward(_div(self._inward(x), self._inward(y), self.working))
+        return self._outward(_div(self._inward(x), self._inward(y), self.precision))
 
     def _inward(self, x: Tensor) -> Tensor:
-        return convert(x, self.carrier, self.working)
+        return convert(x, self.working, self.precision)
 
     def _outward(self, x: Tensor) -> Tensor:
-        return convert(x, self.working, self.carrier)
+        return convert(x, self.precision, self.working)
 
 
 def mul_by_power_of_two(x: Tensor, power: Tensor, dtype: DType) -> Tensor:

@@ -66,11 +66,11 @@ class PortableCall(Call):
 class _Job:
     def __init__(self, call: PortableCall, x: Tensor, out: Tensor, extras: Extras) -> None:
         self.plan, self.table, self.extras = call.plan, call.table, extras
-        self.carrier, self.stochastic = call.plan.carrier, call.stochastic
+        self.working, self.stochastic = call.plan.working, call.stochastic
         self.x, self.out = x, out.view(signed_dtype(out.itemsize))
         self.order = sorted(range(x.ndim), key=out.stride)
         self.accepted: bool | Tensor = True
-        self.given = call.given_scales(extras, lambda values: patterns_of(values, self.carrier))
+        self.given = call.given_scales(extras, lambda values: patterns_of(values, self.working))
         given_shape = self.given[0].shape if self.given else None
         self.lengths = block_lengths(call.options.fmt, x.shape, extras.axis, given_shape)
         self.grid = grid_shape(x.shape, self.lengths)
@@ -112,14 +112,14 @@ class _Job:
 
     def _tensor_amax(self) -> Tensor:
         parts = self._parts(boxes.whole(self.x.shape))
-        values = (load(self.x[box], self.plan.input, self.carrier) for box in parts)
-        magnitudes = (magnitude(x, self.carrier) for x in values)
-        finite = (a.masked_fill_(a >= self.carrier.infinity, 0).amax() for a in magnitudes)
+        values = (load(self.x[box], self.plan.input, self.working) for box in parts)
+        magnitudes = (magnitude(x, self.working) for x in values)
+        finite = (a.masked_fill_(a >= self.working.infinity, 0).amax() for a in magnitudes)
         return reduce(torch.maximum, finite)
 
     def _choose(self, scaler: Scaler, panel: Box) -> Factors:
         inside = tuple(range(1, 2 * len(panel), 2))
-        magnitudes = (magnitude(self._read(box), self.carrier) for box in self._parts(panel))
+        magnitudes = (magnitude(self._read(box), self.working) for box in self._parts(panel))
         amax = reduce(torch.maximum, (a.amax(inside, keepdim=True) for a in magnitudes))
         scale, factors = scaler.choose(amax)
         if self.extras.block_scales is not None:
@@ -136,16 +136,16 @@ class _Job:
         divides, multiplies = not plan.input_code_bytes, not plan.output_code_bytes
         q = self._round(scaler.enter(q, factors.before) if divides else q, box)
         if divides and zero_point is not None:
-            q = round_patterns(add(q, zero_point, self.carrier), plan.shifted, self.carrier)
+            q = round_patterns(add(q, zero_point, self.working), plan.shifted, self.working)
         if multiplies and zero_point is not None:
-            q = sub(q, zero_point, self.carrier)
+            q = sub(q, zero_point, self.working)
         self._write(box, scaler.leave(q, factors.after) if multiplies else q)
 
     def _round(self, x: Tensor, box: Box) -> Tensor:
         draws = self._draws(box).view(x.shape) if self.stochastic else None
         if self.table is None:
-            return round_patterns(x, self.plan.rounding, self.carrier, draws)
-        return round_to_table(x, self.table, self.plan.rounding, self.carrier, draws)
+            return round_patterns(x, self.plan.rounding, self.working, draws)
+        return round_to_table(x, self.table, self.plan.rounding, self.working, draws)
 
     def _draws(self, box: Box) -> Tensor:
         """Each element's R."""
@@ -167,18 +167,18 @@ class _Job:
     def _read(self, box: Box) -> Tensor:
         x = self._view(self.x, box)
         if not self.plan.input_code_bytes:
-            return load(x, self.plan.input, self.carrier)
+            return load(x, self.plan.input, self.working)
         exact = self.table and self.table.exact
         return self._noting_refusals(decode(unsigned(x), self.plan.coding, exact))
 
     def _write(self, box: Box, y: Tensor) -> None:
         plan = self.plan
         if plan.stores:
-            y = round_patterns(y, plan.storing, self.carrier)
+            y = round_patterns(y, plan.storing, self.working)
         if plan.output_code_bytes:
             y = self._noting_refusals(encode(y, plan.coding)).clamp_(min=0)
         else:
-            y = store(y, self.carrier, plan.output)
+            y = store(y, self.working, plan.output)
         self._view(self.out, box).copy_(y)
 
     def _noting_refusals(self, words: Tensor) -> Tensor:

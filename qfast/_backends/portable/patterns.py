@@ -96,28 +96,28 @@ def convert(x: Tensor, source: DType, target: DType) -> Tensor:
     return result.masked_fill_(a > source.infinity, target.nan).to(signed_dtype(target.bits // 8))
 
 
-def load(x: Tensor, source: DType, carrier: DType) -> Tensor:
-    """The carrier's patterns for a tensor that holds `source`, or its bits."""
+def load(x: Tensor, source: DType, working: DType) -> Tensor:
+    """The working dtype's patterns for a tensor that holds `source`, or its bits."""
     if source == BFLOAT16:
-        return convert(x.view(torch.int16).to(torch.int32) << 16, FLOAT32, carrier)
+        return convert(x.view(torch.int16).to(torch.int32) << 16, FLOAT32, working)
     if source == FLOAT16:  # all of its values are normal in float32
-        return convert(x.to(torch.float32).view(torch.int32), FLOAT32, carrier)
-    return convert(x.view(signed_dtype(x.itemsize)), source, carrier)
+        return convert(x.to(torch.float32).view(torch.int32), FLOAT32, working)
+    return convert(x.view(signed_dtype(x.itemsize)), source, working)
 
 
-def store(x: Tensor, carrier: DType, target: DType) -> Tensor:
+def store(x: Tensor, working: DType, target: DType) -> Tensor:
     """The bits of `target`, which holds every value of `x`."""
     if target == BFLOAT16:
-        return (convert(x, carrier, FLOAT32) >> 16).to(torch.int16)
+        return (convert(x, working, FLOAT32) >> 16).to(torch.int16)
     if target == FLOAT16:
-        return convert(x, carrier, FLOAT32).view(torch.float32).to(torch.float16).view(torch.int16)
-    return convert(x, carrier, target)
+        return convert(x, working, FLOAT32).view(torch.float32).to(torch.float16).view(torch.int16)
+    return convert(x, working, target)
 
 
-def patterns_of(values: Tensor, carrier: DType) -> Tensor:
-    """For real numbers of any dtype, which the carrier holds."""
+def patterns_of(values: Tensor, working: DType) -> Tensor:
+    """For real numbers of any dtype, which the working dtype holds."""
     if values.is_floating_point():
-        return load(values, kernel_dtype("a scale", values.dtype), carrier)
+        return load(values, kernel_dtype("a scale", values.dtype), working)
     integers = values.to(torch.int64)
-    patterns = compose(integers.abs(), 0, carrier) | sign(integers >> 63, carrier)
-    return patterns.to(signed_dtype(carrier.bits // 8))
+    patterns = compose(integers.abs(), 0, working) | sign(integers >> 63, working)
+    return patterns.to(signed_dtype(working.bits // 8))

@@ -83,5 +83,5 @@ def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None
     else:
         up = draws_up(fraction, whole, draws, k, FLOAT64).long()
     decided = (wanted < _TAIL_BITS - 4) & (a >= k.tiny.smallest)
-    stand_in = torch.where(decided, (head & ~mask) + (up << drop), head | 1)
-    return round_patterns(torch.where(tail == 0, head, stand_in), k, FLOAT64, draws)
+    collapsed = torch.where(decided, (head & ~mask) + (up << drop), head | 1)
+    return round_patterns(torch.where(tail == 0, head, collapsed), k, FLOAT64, draws)

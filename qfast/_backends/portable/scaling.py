@@ -23,13 +23,13 @@ class Factors(NamedTuple):
 
 class Scaler:
     def __init__(self, plan: Plan, device: torch.device, tensor_amax: Tensor | None) -> None:
-        self._plan, self._k, self._carrier, self._device = plan, plan.scaling, plan.carrier, device
-        self._working = Arithmetic(plan.carrier, FLOAT32 if self._k.single else plan.carrier)
-        self._one = plan.carrier.bias << plan.carrier.man_bits
+        self._plan, self._k, self._working, self._device = plan, plan.scaling, plan.working, device
+        self._arithmetic = Arithmetic(plan.working, FLOAT32 if self._k.single else plan.working)
+        self._one = plan.working.bias << plan.working.man_bits
         self.tensor_scale: Tensor | None = None
         if tensor_amax is None:
             return
-        div, one, reach = self._working.div, self._word(self._one), self._word(self._k.reach)
+        div, one, reach = self._arithmetic.div, self._word(self._one), self._word(self._k.reach)
         if self._k.rule == Rule.two_level:
             self._stretch = self._limited(div(reach, tensor_amax))
             self.tensor_scale = div(one, self._stretch)
@@ -39,12 +39,12 @@ class Scaler:
 
     def choose(self, amax: Tensor) -> tuple[Tensor, Factors]:
         """Each block's scale, and its factors."""
-        carrier, w = self._carrier, self._working
+        working, w = self._working, self._arithmetic
         if self._k.rule == Rule.power_of_two:
             scale = after = self._power_of_two(amax)
-            before = denormalize(2 * self._one - normalize(scale, carrier), carrier)
+            before = denormalize(2 * self._one - normalize(scale, working), working)
         else:
-            scale = w.settle(round_patterns(self._candidate(amax), self._plan.to_scale, carrier))
+            scale = w.settle(round_patterns(self._candidate(amax), self._plan.to_scale, working))
             before = after = scale
         if self.tensor_scale is not None:
             after = self._limited(w.mul(self.tensor_scale, scale))
@@ -53,65 +53,65 @@ class Scaler:
             else:
                 before = w.div(self._stretch, scale)
         # A block of zeros stays zeros, and one that holds infinity or NaN becomes all NaN.
-        zero, invalid = amax == 0, amax >= carrier.infinity
-        return scale.masked_fill(invalid, carrier.nan), Factors(
+        zero, invalid = amax == 0, amax >= working.infinity
+        return scale.masked_fill(invalid, working.nan), Factors(
             before.masked_fill(zero | invalid, self._one),
-            after.masked_fill(zero, 0).masked_fill_(invalid, carrier.nan),
+            after.masked_fill(zero, 0).masked_fill_(invalid, working.nan),
         )
 
     def enter(self, x: Tensor, before: Tensor) -> Tensor:
-        k, carrier = self._k, self._carrier
+        k, working = self._k, self._working
         if k.rule == Rule.power_of_two:
             # What is not finite passes through, since its block's factor is 1.
-            quotient = mul_by_power_of_two(x, before, carrier)
-            quotient = torch.where(magnitude(x, carrier) < carrier.infinity, quotient, x)
+            quotient = mul_by_power_of_two(x, before, working)
+            quotient = torch.where(magnitude(x, working) < working.infinity, quotient, x)
         elif k.rule in (Rule.given, Rule.absmax):
-            quotient = self._working.div(x, before)
+            quotient = self._arithmetic.div(x, before)
         else:
-            quotient = self._working.mul(x, before)
+            quotient = self._arithmetic.mul(x, before)
         if not k.guarded:
             return quotient
         # Finite, and zero exactly when the input is. NaN's sign must not reach a code.
         least = int(k.rule == Rule.power_of_two)
-        a = magnitude(quotient, carrier).clamp_(least, carrier.infinity - 1)
-        size = magnitude(x, carrier)
-        return a.masked_fill_(size == 0, 0) | sign(x, carrier).masked_fill_(
-            size > carrier.infinity, 0
+        a = magnitude(quotient, working).clamp_(least, working.infinity - 1)
+        size = magnitude(x, working)
+        return a.masked_fill_(size == 0, 0) | sign(x, working).masked_fill_(
+            size > working.infinity, 0
         )
 
     def leave(self, q: Tensor, after: Tensor) -> Tensor:
-        carrier = self._carrier
+        working = self._working
         if self._k.rule == Rule.power_of_two:
-            y = mul_by_power_of_two(q, after, carrier)
-            y = torch.where(magnitude(q, carrier) > carrier.infinity, q, y)
+            y = mul_by_power_of_two(q, after, working)
+            y = torch.where(magnitude(q, working) > working.infinity, q, y)
         else:
-            y = self._working.mul(q, after)
-        a = magnitude(y, carrier)
-        return (self._limited(a) | sign(y, carrier)).masked_fill_(a > carrier.infinity, carrier.nan)
+            y = self._arithmetic.mul(q, after)
+        a = magnitude(y, working)
+        return (self._limited(a) | sign(y, working)).masked_fill_(a > working.infinity, working.nan)
 
     def _power_of_two(self, amax: Tensor) -> Tensor:
-        k, carrier = self._k, self._carrier
+        k, working = self._k, self._working
         # The rules differ in which mantissas carry into the next exponent.
-        finite = normalize(amax.clamp(max=carrier.infinity), carrier)
-        field = (((finite + k.carry) >> carrier.man_bits) - k.emax).masked_fill_(
+        finite = normalize(amax.clamp(max=working.infinity), working)
+        field = (((finite + k.carry) >> working.man_bits) - k.emax).masked_fill_(
             amax == 0, k.lowest_field
         )
         field.clamp_(k.lowest_field, k.highest_field)
-        return denormalize(field << carrier.man_bits, carrier)
+        return denormalize(field << working.man_bits, working)
 
     def _candidate(self, amax: Tensor) -> Tensor:
-        w, element = self._working, self._word(self._k.element_max)
+        w, element = self._arithmetic, self._word(self._k.element_max)
         if self._k.rule == Rule.two_level:
             reciprocal = w.div(self._word(self._one), element)
             return w.mul(amax, self._limited(w.mul(self._stretch, reciprocal)))
         s = w.div(amax, element)
         if self.tensor_scale is not None:
             s = w.div(s, self.tensor_scale)
-        return s.masked_fill(s > self._carrier.infinity, 0).clamp_(min=self._k.least)
+        return s.masked_fill(s > self._working.infinity, 0).clamp_(min=self._k.least)
 
     def _limited(self, a: Tensor) -> Tensor:
         return a.clamp(max=self._k.largest)
 
     def _word(self, word: int) -> Tensor:
-        dtype = signed_dtype(self._carrier.bits // 8)
+        dtype = signed_dtype(self._working.bits // 8)
         return torch.full((), word, dtype=dtype, device=self._device)

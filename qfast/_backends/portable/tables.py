@@ -24,16 +24,16 @@ class Arrays(NamedTuple):
 
 
 def round_to_table(
-    x: Tensor, table: Arrays, k: Rounding, carrier: DType, draws: Tensor | None
+    x: Tensor, table: Arrays, k: Rounding, working: DType, draws: Tensor | None
 ) -> Tensor:
-    keys = x ^ magnitude(negative_mask(x), carrier)
+    keys = x ^ magnitude(negative_mask(x), working)
     index = torch.searchsorted(table.thresholds, keys.contiguous())
     if draws is not None:
         index += _draws_next(
             x, look_up(table.exact, index), look_up(table.exact, index + 1), k, draws
         )
     results = look_up(table.results, index)
-    return results.masked_fill_(magnitude(x, carrier) > carrier.infinity, carrier.nan)
+    return results.masked_fill_(magnitude(x, working) > working.infinity, working.nan)
 
 
 def _draws_next(x: Tensor, lo: Tensor, hi: Tensor, k: Rounding, draws: Tensor) -> Tensor:

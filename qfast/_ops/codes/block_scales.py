@@ -26,7 +26,7 @@ class BlockScales(NamedTuple):
 
 
 def kept_parts(
-    fmt: Scaled, found: Tensor, grid: tuple[int, ...], working: torch.dtype, check: bool
+    fmt: Scaled, found: Tensor, grid: tuple[int, ...], precision: torch.dtype, check: bool
 ) -> BlockScales:
     """From what a kernel wrote to `Extras.block_scales`."""
     amax, scales = found[:-1].view(2, *grid)
@@ -40,23 +40,23 @@ def kept_parts(
         )
     tensor_scale = None
     if fmt.rule in TWO_LEVEL_RULES:
-        call = prepare("float64", *_EXACT, torch.float64, working, None, found.device)
-        tensor_scale = call.round(found[-1], working, NO_EXTRAS)
+        call = prepare("float64", *_EXACT, torch.float64, precision, None, found.device)
+        tensor_scale = call.round(found[-1], precision, NO_EXTRAS)
     return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)
 
 
 def factors(
-    fmt: Scaled, blocks: BlockScales, working: torch.dtype, carrier: DType, check: bool
+    fmt: Scaled, blocks: BlockScales, precision: torch.dtype, working: DType, check: bool
 ) -> Tensor:
-    """What each block's elements are multiplied by, as the carrier's bits."""
+    """What each block's elements are multiplied by, as the working dtype's bits."""
     codes, tensor_scale, zero_blocks = blocks
-    bits = torch.empty_like(codes, dtype=signed_dtype(carrier.bits // 8))
+    bits = torch.empty_like(codes, dtype=signed_dtype(working.bits // 8))
     task = Task(scale=tensor_scale is not None, reads_codes=codes.itemsize)
-    call = prepare(fmt.scale, *_EXACT, working, torch_dtype(carrier), task, codes.device)
+    call = prepare(fmt.scale, *_EXACT, precision, torch_dtype(working), task, codes.device)
     accepted = call.run(codes, bits, Extras(scale=tensor_scale), fresh=True)
     if check and not accepted:
         raise ValueError(f"packed scales hold a code outside {short_name(fmt.scale)}")
     if tensor_scale is not None:
-        largest = carrier.pattern(kernel_dtype("dtype", working).max)
-        bits.masked_fill_(bits == carrier.infinity, largest)
+        largest = working.pattern(kernel_dtype("dtype", precision).max)
+        bits.masked_fill_(bits == working.infinity, largest)
     return bits if zero_blocks is None else bits.masked_fill_(zero_blocks, 0)

@@ -70,7 +70,7 @@ class Packed:
             grid = _grid(fmt, self.shape, self.axis)
             expected["scales"] = (code_dtype(fmt.scale), grid)
             if fmt.rule in TWO_LEVEL_RULES:
-                expected["tensor_scale"] = (self._working, ())
+                expected["tensor_scale"] = (self._precision, ())
             if not has_zero(fmt.element):
                 expected["zero_blocks"] = (torch.bool, grid)
         for name in ("data", "scales", "tensor_scale", "zero_blocks"):
@@ -98,14 +98,14 @@ class Packed:
 
     def unpack(self, *, check: bool = True) -> Tensor:
         """With `check=False` a code outside the format gives NaN, and nothing is read back."""
-        fmt, codes, wide = self.format, self.codes(), self._working == torch.float64
+        fmt, codes, wide = self.format, self.codes(), self._precision == torch.float64
         call = self._call()
         if check:
             self._check_tensor_scale()
         scale, zero_point = checked_values(fmt, wide, self.scale, self.zero_point, check)
         if isinstance(fmt, Scaled) and self.scales is not None:
             blocks = BlockScales(self.scales, self.tensor_scale, self.zero_blocks)
-            scale = factors(fmt, blocks, self._working, call.plan.carrier, check)
+            scale = factors(fmt, blocks, self._precision, call.plan.working, check)
         values = torch.empty_like(codes, dtype=self.dtype)
         extras = Extras(axis=self.axis, scale=scale, zero_point=zero_point)
         accepted = call.run(codes, values, extras, fresh=True)
@@ -192,7 +192,7 @@ class Packed:
         raise ValueError(f"packed tensor_scale must be positive and finite, got {float(scale)}")
 
     @property
-    def _working(self) -> torch.dtype:
+    def _precision(self) -> torch.dtype:
         return torch.float64 if self.source_dtype == torch.float64 else torch.float32
 
     def __repr__(self) -> str:
@@ -243,8 +243,8 @@ def pack(
     call.pack_bits(codes, fmt.bits, data)
     parts = {"scale": extras.scale, "zero_point": extras.zero_point}
     if isinstance(fmt, Scaled):
-        working = torch.promote_types(tensor.dtype, torch.float32)
-        parts |= kept_parts(fmt, found, grid, working, check)._asdict()
+        precision = torch.promote_types(tensor.dtype, torch.float32)
+        parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
     return Packed(
         format=fmt,
         shape=tuple(tensor.shape),

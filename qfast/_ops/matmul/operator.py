@@ -11,7 +11,14 @@ from torch import Tensor
 
 from qfast._plan.dtypes import dtype_name, kernel_dtype
 from qfast._torch import evaluated_while_tracing, transforms_active
-from qref._formats import STOCHASTIC_MODES, Accumulator, Format, Summing, TensorCore, with_inputs
+from qref._formats import (
+    STOCHASTIC_MODES,
+    Accumulator,
+    AnyAccumulator,
+    Format,
+    TensorCore,
+    with_inputs,
+)
 
 from ..randomness import check_sources, key_tensor
 from ..tracing import exporting_to_onnx
@@ -25,13 +32,13 @@ _library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _matmul_op = torch.ops.qfast.matmul.default
-_KINDS = get_args(Summing)
+_KINDS = get_args(AnyAccumulator)
 
 
 def matmul(
     a: Tensor,
     b: Tensor,
-    accumulator: Summing,
+    accumulator: AnyAccumulator,
     *,
     c: Tensor | None = None,
     generator: torch.Generator | None = None,
@@ -82,12 +89,12 @@ def run_described(
     return (_Product.apply if transformed else _matmul_op)(a, b, c, text, key, dtype, check)
 
 
-def describe(accumulator: Summing, *input_names: str) -> tuple[str, bool]:
+def describe(accumulator: AnyAccumulator, *input_names: str) -> tuple[str, bool]:
     """Its text for the operator, and whether it is stochastic."""
     return evaluated_on(_describe, accumulator, *input_names)
 
 
-def evaluated_on(function: Callable[..., Any], how: Summing, *names: str) -> Any:
+def evaluated_on(function: Callable[..., Any], how: AnyAccumulator, *names: str) -> Any:
     """Calls `function` now, even while compiling. torch 2.10 then takes only plain arguments."""
     if not (torch.compiler.is_dynamo_compiling() and isinstance(how, _KINDS)):
         return function(how, *names)
@@ -106,7 +113,7 @@ def _evaluated(function: Callable[..., Any], kind: type, options: Any, *names: s
     return function(kind(**dict(options)), *names)
 
 
-def _describe(accumulator: Summing, *input_names: str) -> tuple[str, bool]:
+def _describe(accumulator: AnyAccumulator, *input_names: str) -> tuple[str, bool]:
     how = with_inputs(accumulator, (input_names[0], input_names[1]))
     return _text(how), how.rounding in STOCHASTIC_MODES
 

@@ -11,9 +11,7 @@ import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from qfast._backends import choice as _backends
-from qfast._backends import cuda as _cuda
-from qfast._backends import prepare as _prepare
+from qfast._backends import choice, cuda, prepare
 from qfast._cli import main
 from qfast.conformance import command
 from qfast.conformance.subjects.subject import backend_subject
@@ -44,7 +42,7 @@ def capturing():
 
 def install():
     spec = importlib.util.spec_from_file_location("_cuda_native", MODULE)
-    module, backend_for = importlib.util.module_from_spec(spec), _prepare.backend_for
+    module, backend_for = importlib.util.module_from_spec(spec), prepare.backend_for
     spec.loader.exec_module(module)
 
     @contextmanager
@@ -52,10 +50,10 @@ def install():
         yield state.stream
 
     use_stream(state.stream)
-    _cuda.cuda_module, _cuda.current_stream = lambda: module, current_stream
-    _cuda.is_capturing = lambda: state.capturing
-    _backends.cuda_unavailable = lambda device=None: None
-    _prepare.backend_for = lambda device, chosen: (
+    cuda.cuda_module, cuda.current_stream = lambda: module, current_stream
+    cuda.is_capturing = lambda: state.capturing
+    choice.cuda_unavailable = lambda device=None: None
+    prepare.backend_for = lambda device, chosen: (
         chosen if chosen == "cuda" else backend_for(device, chosen)
     )
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
-from qfast._backends import cpu as _cpu
-from qfast._backends import prepare as _prepare
+from qfast._backends import cpu, prepare
 from qfast._backends.memory import View, _bounds
 from qfast._plan.geometry import grid_shape
 
@@ -36,10 +35,10 @@ def _memory(view):
 class _Kernel:
     def __init__(self, process, plan):
         self.process, self.plan = process, plan
-        source, output, work, source_codes, output_codes = struct.unpack_from("=5Q", plan)
+        source, output, staged, source_codes, output_codes = struct.unpack_from("=5Q", plan)
         self.src_bytes = source_codes or _ITEMSIZES[source]
         self.dst_bytes = output_codes or _ITEMSIZES[output]
-        self.scale_bytes = _ITEMSIZES[work]
+        self.scale_bytes = _ITEMSIZES[staged]
 
     def contiguous(self, src, dst, count, key, offset, fresh):
         dims = [(count, self.src_bytes, self.dst_bytes, 1, 0, count)]
@@ -100,9 +99,9 @@ def remote_build(command):
         @contextmanager
         def in_use():
             with (
-                mock.patch.object(_cpu.native, "Kernel", lambda _, plan: _Kernel(process, plan)),
-                mock.patch.object(_cpu.native, "matmul", partial(_matmul, process)),
-                mock.patch.object(_prepare, "_cached", _prepare._derive),
+                mock.patch.object(cpu.native, "Kernel", lambda _, plan: _Kernel(process, plan)),
+                mock.patch.object(cpu.native, "matmul", partial(_matmul, process)),
+                mock.patch.object(prepare, "_cached", prepare._derive),
             ):
                 yield
 

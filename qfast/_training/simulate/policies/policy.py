@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 
 from qfast._training.casts.cast import Cast, CastSpec, as_cast, warn_if_unsigned
-from qref._formats import Summing, check_choice, check_int, check_summing
+from qref._formats import AnyAccumulator, check_accumulator, check_choice, check_int
 
 from ..operands.layout import has_tensor_scale
 from .names import WITH_A_WEIGHT, is_product
@@ -37,7 +37,7 @@ class Policy:
     grad_input: Cast | None
     grad_weight: Cast | None
     bias: Cast | None
-    accumulator: Summing | None
+    accumulator: AnyAccumulator | None
     ops: tuple[str, ...]
     hadamard: int | None
     hadamard_seed: int
@@ -52,7 +52,7 @@ class Policy:
         grad_input: CastSpec | None = None,
         grad_weight: CastSpec | None = None,
         bias: CastSpec | None = None,
-        accumulator: Summing | None = None,
+        accumulator: AnyAccumulator | None = None,
         ops: Iterable[str] | str = _DEFAULT_OPS,
         *,
         hadamard: int | None = None,
@@ -65,7 +65,7 @@ class Policy:
             if getattr(getattr(casts[role], "scale", None), "requires_grad", False):
                 raise ValueError(f"{role}: a Policy cannot learn a scale. Use a Quantizer for that")
         if accumulator is not None:
-            check_summing(accumulator)
+            check_accumulator(accumulator)
         skipped = tuple(dict.fromkeys(map(_check_skipped, _each(skip))))
         names = [check_choice("op", name, OPS) for name in _each(ops)]
         if ops is not _DEFAULT_OPS and (both := [name for name in names if name in skipped]):

@@ -8,7 +8,7 @@ from torch import Tensor
 from qfast._ops.matmul.operator import describe, evaluated_on, run_described
 from qfast._plan.dtypes import dtype_name, get_format
 from qfast._training.casts.cast import Cast
-from qref._formats import Accumulator, Summing, display_name
+from qref._formats import Accumulator, AnyAccumulator, display_name
 
 from ..operands.geometry import C, Geometry, others
 from ..operands.layout import round_operand
@@ -16,7 +16,7 @@ from .unscaled import Unscaled, element_format, split
 
 
 def summed(
-    how: Summing,
+    how: AnyAccumulator,
     geometry: Geometry,
     made: int,
     tensors: list[Tensor],

@@ -1,8 +1,8 @@
-// A thread's place in its team and its cell, and the maximum over a team.
+// A thread's place in its thread group and its tile, and the maximum over a thread group.
 #pragma once
 
-#include "cuda/cells.h"
 #include "cuda/packs.cuh"
+#include "cuda/tiles.h"
 
 namespace qfast::gpu {
 
@@ -12,21 +12,21 @@ struct Place {
   int count;
 };
 
-// This thread's cell. Past the last cell it is empty, and its threads still join each reduction.
-class Cell {
+// This thread's tile. Past the last tile it is empty, and its threads still join each reduction.
+class Tile {
  public:
-  QFAST_DEVICE explicit Cell(const Cells& cells)
-      : team(1 << cells.team_bits),
-        lane(static_cast<int>(threadIdx.x) & (team - 1)),
-        cells_(cells) {
-    uint64_t rest = thread_index() >> cells.team_bits;
-    if (rest >= static_cast<uint64_t>(cells.count)) return;
+  QFAST_DEVICE explicit Tile(const Tiles& tiles)
+      : group(1 << tiles.group_bits),
+        lane(static_cast<int>(threadIdx.x) & (group - 1)),
+        tiles_(tiles) {
+    uint64_t rest = thread_index() >> tiles.group_bits;
+    if (rest >= static_cast<uint64_t>(tiles.count)) return;
     int height = 1;
-    for (int d = 0; d < cells.ndim; ++d) {
-      const Axis& axis = cells.axes[d];
+    for (int d = 0; d < tiles.ndim; ++d) {
+      const Axis& axis = tiles.axes[d];
       // Division is slow, and most calls need none.
-      const uint64_t outer = d + 1 < cells.ndim ? rest / axis.cells : 0;
-      const uint64_t index = rest - outer * axis.cells;
+      const uint64_t outer = d + 1 < tiles.ndim ? rest / axis.tiles : 0;
+      const uint64_t index = rest - outer * axis.tiles;
       const int64_t block = axis.parts == 1            ? index
                             : axis.period == axis.size ? 0
                                                        : index / axis.parts;
@@ -34,9 +34,9 @@ class Cell {
       const int64_t start = block * axis.period + inside;
       const int64_t length = least(axis.extent, least(axis.period - inside, axis.size - start));
       at_.add(axis.stride, start);
-      at_.scale += (d == 0 && cells.across ? start : block) * axis.stride.scale;
+      at_.scale += (d == 0 && tiles.across ? start : block) * axis.stride.scale;
       if (d == 0) width = static_cast<int>(length);
-      if (d > 0 && d == cells.rows) height = static_cast<int>(length);
+      if (d > 0 && d == tiles.rows) height = static_cast<int>(length);
       rest = outer;
     }
     in_row_ = (width + pack_size - 1) / pack_size;
@@ -48,16 +48,16 @@ class Cell {
 
   QFAST_DEVICE Place place(int pack) const {
     Offsets at = at_;
-    if (cells_.rows > 0) {
+    if (tiles_.rows > 0) {
       const int row = static_cast<int>(static_cast<unsigned>(pack) / in_row_);
-      at.add(cells_.axes[cells_.rows].stride, row);
+      at.add(tiles_.axes[tiles_.rows].stride, row);
       pack -= row * in_row_;
     }
-    at.add(cells_.axes[0].stride, pack * pack_size);
+    at.add(tiles_.axes[0].stride, pack * pack_size);
     return {at, least(width - pack * pack_size, int{pack_size})};
   }
 
-  const int team, lane;
+  const int group, lane;
   int width = 0, packs = 0;
 
  private:
@@ -66,33 +66,33 @@ class Cell {
     return a < b ? a : b;
   }
 
-  const Cells& cells_;
+  const Tiles& tiles_;
   Offsets at_{};
   int in_row_ = 1;
 };
 
-// How many blocks a cell has.
+// How many blocks a tile has.
 template <bool across>
-constexpr int blocks_in_cell = across ? pack_size : 1;
+constexpr int blocks_in_tile = across ? pack_size : 1;
 
 template <class V, int blocks>
 QFAST_DEVICE void raise_to(Pack<V, blocks>& amax, const Pack<V, pack_size>& x, bool finite_only) {
   QFAST_UNROLL
   for (int j = 0; j < pack_size; ++j) {
-    const V a = x.at[j] & (Carrier<V>::sign - 1);
+    const V a = x.at[j] & (Working<V>::sign - 1);
     amax.at[j % blocks] =
-        max(amax.at[j % blocks], finite_only && a >= Carrier<V>::infinity ? V{} : a);
+        max(amax.at[j % blocks], finite_only && a >= Working<V>::infinity ? V{} : a);
   }
 }
 
-// Every thread of the block must call this, once. Each gets its team's maxima.
+// Every thread of the block must call this, once. Each gets its thread group's maxima.
 template <class V, int blocks>
-QFAST_DEVICE void share_maxima(Pack<V, blocks>& amax, int team) {
-  for (int distance = 1; distance < team && distance < warp; distance *= 2) {
+QFAST_DEVICE void share_maxima(Pack<V, blocks>& amax, int group) {
+  for (int distance = 1; distance < group && distance < warp; distance *= 2) {
     amax = each(amax, [&](V a, int) { return max(a, __shfl_xor_sync(~0u, a, distance)); });
   }
   if constexpr (blocks == 1) {
-    if (team <= warp) return;
+    if (group <= warp) return;
     __shared__ V of_warp[threads / warp];
     if (threadIdx.x % warp == 0) of_warp[threadIdx.x / warp] = amax.at[0];
     __syncthreads();
@@ -103,10 +103,10 @@ QFAST_DEVICE void share_maxima(Pack<V, blocks>& amax, int team) {
 
 template <class V>
 QFAST_DEVICE Pack<V, pack_size> read_values(DType dtype, const Span<const char>& span) {
-  return with_constant<DType::float16, carrier_of<V>>(dtype, [&](auto d) {
+  return with_constant<DType::float16, working_dtype<V>>(dtype, [&](auto d) {
     using T = Bits<decltype(d)::value>;
     return each(read<T, pack_size>(span),
-                [](T bits, int) { return to_carrier<V, decltype(d)::value>(bits); });
+                [](T bits, int) { return to_working<V, decltype(d)::value>(bits); });
   });
 }
 
