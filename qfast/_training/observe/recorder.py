@@ -11,10 +11,10 @@ from torch import Tensor
 
 from qfast._ops.sharded import local_part
 from qfast._torch import backward_pass_id, modes_disabled
-from qfast.nn import Quantizer
 
 from ..casts.cast import Cast
 from ..casts.gradients import on_gradient
+from ..casts.quantizer import Quantizer
 from ..simulate.frames.attachment import assignment_of
 from ..simulate.frames.frame import Frame
 from ..simulate.frames.listener import Listener
