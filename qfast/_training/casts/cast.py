@@ -137,6 +137,12 @@ Cast.__module__ = "qfast"
 CastSpec = Cast | FormatSpec
 
 
+def call(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
+    """`cast(x)`. The compiler of torch 2.10 and 2.11 hashes an object that is called, and fails if
+    that is a cast which was made while it traced."""
+    return Cast.__call__(cast, x, **overrides)
+
+
 def as_cast(role: str, spec: CastSpec | None, keeps_dtype: bool = True) -> Cast | None:
     try:
         cast = spec if spec is None or isinstance(spec, Cast) else Cast(spec)

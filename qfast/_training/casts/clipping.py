@@ -18,19 +18,13 @@ from qfast._plan.dtypes import get_format
 from qfast._torch import evaluated_while_tracing
 from qref._formats import POWER_OF_TWO_RULES, Fixed, Float, Scaled
 
-from .cast import Cast, is_stochastic
+from .cast import Cast, call, is_stochastic
 
 # A recipe's division and product may each be off by half a float32 step, which is no clipping.
 RECIPE_SLACK = 2.0**-21
 
 # Rounds one tensor, always with the same random bits. It takes options of `quantize`.
 Rounding = Callable[..., Tensor]
-
-
-def call(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
-    """`cast(x)`. The compiler of torch 2.10 and 2.11 hashes an object that is called, and fails if
-    that is a cast which was made while it traced."""
-    return Cast.__call__(cast, x, **overrides)
 
 
 def round_clipping_gradient(cast: Cast, x: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from qfast._ops.tracing import exporting_to_onnx
 from qfast._torch import ConvertingModule
 
-from .cast import Cast, CastSpec, as_cast
-from .clipping import call, round_clipping_gradient
+from .cast import Cast, CastSpec, as_cast, call
+from .clipping import round_clipping_gradient
 from .gradients import rounding_gradient
 
 _GIVEN = ("scale", "zero_point")

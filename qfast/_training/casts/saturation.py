@@ -19,8 +19,8 @@ from qfast._plan.scaling import exponent_range
 from qfast._torch import is_plain, is_traced, transforms_active
 from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES, Format, Scaled
 
-from .cast import Cast, is_stochastic, round_maybe_sparse
-from .clipping import RECIPE_SLACK, call, out_of_range, past_the_last_value
+from .cast import Cast, call, is_stochastic, round_maybe_sparse
+from .clipping import RECIPE_SLACK, out_of_range, past_the_last_value
 from .watch import is_watched, watchers
 
 _library = torch.library.Library("qfast", "FRAGMENT")

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qfast._training.casts.cast import Cast
-from qfast._training.casts.clipping import call
+from qfast._training.casts.cast import Cast, call
 from qfast._training.casts.gradients import round_gradient
 from qref._formats import TWO_LEVEL_RULES, Scaled
 
