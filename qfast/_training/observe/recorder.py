@@ -16,9 +16,8 @@ from ..casts.cast import Cast
 from ..casts.gradients import on_gradient
 from ..casts.quantizer import Quantizer
 from ..simulate.frames.attachment import assignment_of
-from ..simulate.frames.frame import Frame
-from ..simulate.frames.listener import Listener
-from ..simulate.frames.site import Site, is_dense_float
+from ..simulate.frames.listener import Listener, ModuleCall
+from ..simulate.frames.site import is_dense_float
 from ..simulate.operands.geometry import C
 from ..simulate.operands.layout import Dims, has_tensor_scale
 from ..simulate.policies.policy import Policy
@@ -71,7 +70,7 @@ class Recorder(Listener):
             self.tallies = {}
 
     def run_module(
-        self, frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self, frame: ModuleCall, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         if _pass.fused:
             return forward(*args, **kwargs)
@@ -85,30 +84,34 @@ class Recorder(Listener):
         return self._watch(frame, "quantizer", "grad_output", module.backward_cast, None, y, True)
 
     def operand(
-        self, site: Site, op: str, product: Product, index: int, name: str, x: Tensor
+        self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
-        self._record(site.frame, op, name, product.cast(index), product.geometry.dims(index, C), x)
+        self._record(frame, op, name, product.cast(index), product.geometry.dims(index, C), x)
         cast = getattr(product.policy, f"grad_{product.roles[index]}")
-        return self._watch(site.frame, op, f"grad_{name}", cast, None, x, False)
+        return self._watch(frame, op, f"grad_{name}", cast, None, x, False)
 
-    def bias(self, site: Site, op: str, cast: Cast | None, bias: Tensor) -> None:
-        self._record(site.frame, op, "bias", cast, None, bias)
+    def bias(self, frame: ModuleCall, op: str, cast: Cast | None, bias: Tensor) -> None:
+        self._record(frame, op, "bias", cast, None, bias)
 
-    def result(self, site: Site, op: str, policy: Policy, y: Tensor, dims: Dims | None) -> Tensor:
-        self._record(site.frame, op, site.output, policy.output, None, y)
-        return self._watch(site.frame, op, f"grad_{site.output}", policy.grad_output, dims, y, True)
+    def result(
+        self, frame: ModuleCall, op: str, policy: Policy, name: str, y: Tensor, dims: Dims | None
+    ) -> Tensor:
+        self._record(frame, op, name, policy.output, None, y)
+        return self._watch(frame, op, f"grad_{name}", policy.grad_output, dims, y, True)
 
-    def fused_attention(self, site: Site, call: Callable[..., Tensor], qkv: list[Tensor]) -> Tensor:
+    def fused_attention(
+        self, frame: ModuleCall, call: Callable[..., Tensor], qkv: list[Tensor]
+    ) -> Tensor:
         for index, name in reversed(list(enumerate("QKV"))):
             x, last = qkv[index], qkv[index].ndim - 1
             summed, kept = (last - 1, last) if name == "V" else (last, last - 1)
-            self._record(site.frame, "attention", name, None, Dims((summed,), (kept,)), x)
-            qkv[index] = self._watch(site.frame, "attention", f"grad_{name}", None, None, x, False)
-        return self.result(site, "attention", UNSIMULATED, call(*qkv), None)
+            self._record(frame, "attention", name, None, Dims((summed,), (kept,)), x)
+            qkv[index] = self._watch(frame, "attention", f"grad_{name}", None, None, x, False)
+        return self.result(frame, "attention", UNSIMULATED, "output", call(*qkv), None)
 
     def _watch(
         self,
-        frame: Frame,
+        frame: ModuleCall,
         op: str,
         role: str,
         cast: Cast | None,
@@ -120,7 +123,7 @@ class Recorder(Listener):
         return on_gradient(x, partial(self._add, key, cast, dims), copies)
 
     def _record(
-        self, frame: Frame, op: str, role: str, cast: Cast | None, dims: Dims | None, x: Tensor
+        self, frame: ModuleCall, op: str, role: str, cast: Cast | None, dims: Dims | None, x: Tensor
     ) -> None:
         # A forward pass that runs inside a backward pass is a checkpoint's recomputation.
         if backward_pass_id() == -1:
@@ -136,7 +139,7 @@ class Recorder(Listener):
         return x
 
 
-def _may_fuse(frame: Frame) -> bool:
+def _may_fuse(frame: ModuleCall) -> bool:
     module = frame.module
     if _pass.in_parts or not isinstance(module, _FUSING) or module.training:
         return False
@@ -146,7 +149,7 @@ def _may_fuse(frame: Frame) -> bool:
 
 
 def _run_both_ways(
-    frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    frame: ModuleCall, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Once in parts, for the tallies, and once unseen, for the result."""
     try:

@@ -15,9 +15,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qfast._backends.memory import overlap, view_of
 
 from ..casts.cast import Cast
-from .frames.frame import Frame
-from .frames.listener import Listener
-from .frames.site import Site, is_dense_float
+from .frames.listener import Listener, ModuleCall
+from .frames.site import is_dense_float
 from .modules.membership import listen
 from .operands import whole
 from .operands.geometry import C
@@ -85,19 +84,19 @@ class _Finder(Listener):
                 self._steps[x] = _Step(call, args, kwargs, index)
 
     def operand(
-        self, site: Site, op: str, product: Product, index: int, name: str, x: Tensor
+        self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
         if product.roles[index] == "weight":
-            self._add(site.frame, x, product.cast(index), product.geometry.dims(index, C))
-        elif site.frame.origin(x).sources:
-            self.mixed(site.frame, x)
+            self._add(frame, x, product.cast(index), product.geometry.dims(index, C))
+        elif frame.origin(x).sources:
+            self.mixed(frame, x)
         return x
 
-    def mixed(self, frame: Frame, weight: Tensor) -> None:
+    def mixed(self, frame: ModuleCall, weight: Tensor) -> None:
         if is_dense_float(weight):
             self._add(frame, weight, None, None)
 
-    def _add(self, frame: Frame, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
+    def _add(self, frame: ModuleCall, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
         if not x.numel():
             return
         sources, where = frame.origin(x).sources, frame.label()

@@ -2,7 +2,7 @@
 
 import threading
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -10,9 +10,7 @@ from torch.nn import Module
 from qfast._torch import CALL
 
 from ..policies.rules import Assignment
-
-if TYPE_CHECKING:
-    from .listener import Listener
+from .listener import Listener
 
 _VERSION = 2  # of a pickled module. scope.py reads version 1
 

@@ -1,7 +1,7 @@
 """One call of a module."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
@@ -19,10 +19,8 @@ from qfast._torch import (
 from ..policies.rules import Assignment, label
 from .attachment import Attachment, attachment_of
 from .held import hold_all
+from .listener import Listener
 from .origins import Held, Origin, origin_of
-
-if TYPE_CHECKING:
-    from .listener import Listener
 
 
 class Frame:

@@ -191,17 +191,17 @@ class Site:
             x = rounding_gradient(operands[i], getattr(product.policy, f"grad_{roles[i]}"), False)
             if listener is not None:
                 name = (names or roles)[i]
-                x = listener.operand(self, op, product, i, name, x)
+                x = listener.operand(self.frame, op, product, i, name, x)
             operands[i] = x
         if bias is not None and listener is not None:
-            listener.bias(self, op, product.policy.bias, bias)
+            listener.bias(self.frame, op, product.policy.bias, bias)
         if bias is not None and product.policy.bias is not None:
             bias = product.policy.bias(bias)
         output = product.policy.output
         if listener is None:
             return run_product(product, operands[A], operands[B], bias, output)
         y = run_product(product, operands[A], operands[B], bias, None)
-        y = listener.result(self, op, product.policy, y, geometry.dims(C, A))
+        y = listener.result(self.frame, op, product.policy, self.output, y, geometry.dims(C, A))
         return y if output is None else output(y)
 
     def _note_product(
@@ -236,7 +236,7 @@ class Site:
         self._note_covered(Sighting(op, self.function, ""), rounds)
         y = rounding_gradient(y, policy.grad_output, copies=policy.output is None)
         if self.listener is not None:
-            y = self.listener.result(self, op, policy, y, None)
+            y = self.listener.result(self.frame, op, policy, self.output, y, None)
         y = y if policy.output is None else policy.output(y)
         y = jagged.from_values(y, first) if first.is_nested else y
         return (y, *results[1:]) if isinstance(results, tuple) else y

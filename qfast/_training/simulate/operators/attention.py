@@ -56,7 +56,7 @@ def scaled_dot_product(
             return None
         # Opening it up would change the result, so a listener sees it from outside.
         return site.listener.fused_attention(
-            site, lambda *qkv: site.call(*qkv, *options, **keywords), [query, key, value]
+            site.frame, lambda *qkv: site.call(*qkv, *options, **keywords), [query, key, value]
         )
     if jagged.is_jagged(query) and jagged.is_jagged(key) and jagged.is_jagged(value):
         each = zip(*map(jagged.sequences, (query, key, value)), strict=True)
