@@ -11,7 +11,7 @@ from ._training.simulate.policies import coverage
 _CLASSES: dict[str, dict[str, type]] = {
     "_observe": {},
     "_observe.recorder": {"Key": recorder.Key, "Recorder": recorder.Recorder},
-    "_observe.tally": {"Effect": statistics.Effect, "Tally": statistics.Tally},
+    "_observe.tally": {"Effect": statistics.Effect, "Tally": statistics.TensorStatistics},
     "_optim": {},
     "_optim.loss_scale": {"LossScale": loss_scale.LossScale},
     "_optim.rounder": {"Rounder": rounder.Rounder},
@@ -21,7 +21,7 @@ _CLASSES: dict[str, dict[str, type]] = {
         "Coverage": coverage.Coverage,
         "Covered": coverage.Covered,
         "LeftOut": coverage.LeftOut,
-        "Sighting": coverage.Sighting,
+        "Sighting": coverage.CoverageRecord,
     },
     "_simulate.scope": {"Scope": scope.Scope},
 }

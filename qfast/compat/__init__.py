@@ -27,5 +27,5 @@ def install() -> None:
         for module in (package, *(importlib.import_module(found.name) for found in inner)):
             sys.modules[module.__name__.removeprefix(f"{__name__}.")] = module
     # A spawned worker imports the script afresh, but it is given this path.
-    if (stand_ins := str(Path(__path__[0], "_stand_ins"))) not in sys.path:
-        sys.path.insert(0, stand_ins)
+    if (shims := str(Path(__path__[0], "_shims"))) not in sys.path:
+        sys.path.insert(0, shims)

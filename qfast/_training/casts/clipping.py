@@ -21,7 +21,7 @@ from qref._formats import POWER_OF_TWO_RULES, Fixed, Float, Scaled
 from .cast import Cast, call, is_stochastic
 
 # A recipe's division and product may each be off by half a float32 step, which is no clipping.
-RECIPE_SLACK = 2.0**-21
+FLOAT32_SCALING_SLACK = 2.0**-21
 
 # Rounds one tensor, always with the same random bits. It takes options of `quantize`.
 Rounding = Callable[..., Tensor]
@@ -58,7 +58,7 @@ def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
     up = rounding(rounding="toward_positive", overflow="saturate", dtype=wide)
     down = rounding(rounding="toward_negative", overflow="saturate", dtype=wide)
     exact = fmt.rule in POWER_OF_TWO_RULES if isinstance(fmt, Scaled) else cast.scale is None
-    slack = 0 if exact else x.abs().to(wide) * RECIPE_SLACK
+    slack = 0 if exact else x.abs().to(wide) * FLOAT32_SCALING_SLACK
     above, below = x - up > slack, down - x > slack
     # A posit also moves what underflows away from zero. If a format has values of both signs, its
     # top is positive and its bottom negative, which tells the two cases apart.

@@ -20,7 +20,7 @@ from qfast._torch import is_plain, is_traced, transforms_active
 from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES, Format, Scaled
 
 from .cast import Cast, call, is_stochastic, round_maybe_sparse
-from .clipping import RECIPE_SLACK, out_of_range, past_the_last_value
+from .clipping import FLOAT32_SCALING_SLACK, out_of_range, past_the_last_value
 from .watch import is_watched, watchers
 
 _library = torch.library.Library("qfast", "FRAGMENT")
@@ -143,7 +143,11 @@ def _reach(fmt: Scaled) -> tuple[float, float]:
     if fmt.rule in TWO_LEVEL_RULES:
         return -math.inf, math.inf
     exact = fmt.rule in POWER_OF_TWO_RULES
-    largest = 2.0 ** exponent_range(fmt.scale)[1] if exact else fmt.scale.max * (1 + RECIPE_SLACK)
+    largest = (
+        2.0 ** exponent_range(fmt.scale)[1]
+        if exact
+        else fmt.scale.max * (1 + FLOAT32_SCALING_SLACK)
+    )
     return fmt.min * largest if fmt.min < 0 else -math.inf, fmt.max * largest
 
 

@@ -15,7 +15,7 @@ from ..simulate.modules.membership import listen
 from ..text_table import text_table
 from .eager import run_eagerly
 from .recorder import Key, Recorder
-from .statistics import LOWEST_EXPONENT, Effect, Tally
+from .statistics import LOWEST_EXPONENT, Effect, TensorStatistics
 
 _HEADINGS = (
     "Module",
@@ -54,7 +54,7 @@ class Observation:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the statistics so far, and observes nothing."""
         recorder = Recorder(self._recorder.candidates)
-        recorder.tallies = self._recorder.read()
+        recorder.statistics = self._recorder.read()
         return vars(self) | {"_recorder": recorder, "_undo": ExitStack()}
 
     def __enter__(self) -> Self:
@@ -66,9 +66,9 @@ class Observation:
     def records(self) -> list[dict[str, Any]]:
         """A dict of plain values for each module, role and format: see docs/observing.md."""
         return [
-            _describe(key, tally) | _describe_effect(effect)
-            for key, tally in self._tallies()
-            for effect in tally.effects or [None]  # type: ignore[list-item]
+            _describe(key, stats) | _describe_effect(effect)
+            for key, stats in self._sorted_statistics()
+            for effect in stats.effects or [None]  # type: ignore[list-item]
         ]
 
     def plot(
@@ -80,9 +80,9 @@ class Observation:
         """
         from .plot import plot
 
-        return plot(self._tallies(), path, modules, roles)
+        return plot(self._sorted_statistics(), path, modules, roles)
 
-    def _tallies(self) -> list[tuple[Key, Tally]]:
+    def _sorted_statistics(self) -> list[tuple[Key, TensorStatistics]]:
         """In the model's order, with each module's forward pass first."""
         place = {name: index for index, name in enumerate(self._order)}
         items = self._recorder.read().items()
@@ -111,18 +111,18 @@ class Observation:
 Observation.__module__ = "qfast"
 
 
-def _describe(key: Key, tally: Tally) -> dict[str, Any]:
-    bins = tally.histogram.nonzero()[:, 0].tolist()
+def _describe(key: Key, stats: TensorStatistics) -> dict[str, Any]:
+    bins = stats.histogram.nonzero()[:, 0].tolist()
     return key._asdict() | {
         "direction": "backward" if key.role.startswith("grad_") else "forward",
-        "calls": tally.calls,
-        "count": tally.count,
-        "zeros": tally.zeros,
-        "not_finite": tally.not_finite,
-        "smallest": tally.smallest if bins else 0.0,
-        "largest": tally.largest,
-        "rms": tally.norm / math.sqrt(max(tally.count - tally.not_finite, 1)),
-        "histogram": {index + LOWEST_EXPONENT: int(tally.histogram[index]) for index in bins},
+        "calls": stats.calls,
+        "count": stats.count,
+        "zeros": stats.zeros,
+        "not_finite": stats.not_finite,
+        "smallest": stats.smallest if bins else 0.0,
+        "largest": stats.largest,
+        "rms": stats.norm / math.sqrt(max(stats.count - stats.not_finite, 1)),
+        "histogram": {index + LOWEST_EXPONENT: int(stats.histogram[index]) for index in bins},
     }
 
 

@@ -7,12 +7,14 @@ from typing import Any
 from qref._formats import Scaled, display_name
 
 from .recorder import Key
-from .statistics import LOWEST_EXPONENT, Effect, Tally
+from .statistics import LOWEST_EXPONENT, Effect, TensorStatistics
 
 _COLUMNS, _MOST_PANELS = 3, 90
 
 
-def plot(tallies: list[tuple[Key, Tally]], path: Any, modules: str, roles: str) -> Any:
+def plot(
+    statistics: list[tuple[Key, TensorStatistics]], path: Any, modules: str, roles: str
+) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -20,9 +22,9 @@ def plot(tallies: list[tuple[Key, Tally]], path: Any, modules: str, roles: str) 
             "plots need matplotlib, from the `plot` extra: pip install '.[plot]'"
         ) from None
     chosen = [
-        (key, tally)
-        for key, tally in tallies
-        if fnmatchcase(key.module, modules) and fnmatchcase(key.role, roles) and tally.largest
+        (key, stats)
+        for key, stats in statistics
+        if fnmatchcase(key.module, modules) and fnmatchcase(key.role, roles) and stats.largest
     ]
     if not 0 < len(chosen) <= _MOST_PANELS:
         raise ValueError(
@@ -32,22 +34,22 @@ def plot(tallies: list[tuple[Key, Tally]], path: Any, modules: str, roles: str) 
     columns = min(len(chosen), _COLUMNS)
     rows = math.ceil(len(chosen) / columns)
     figure = Figure(figsize=(4.2 * columns, 2.4 * rows + 0.3), layout="constrained")
-    for index, (key, tally) in enumerate(chosen):
-        _panel(figure.add_subplot(rows, columns, index + 1), key, tally)
+    for index, (key, stats) in enumerate(chosen):
+        _panel(figure.add_subplot(rows, columns, index + 1), key, stats)
     figure.supxlabel("log2 of the magnitude", fontsize="medium")
     if path is not None:
         figure.savefig(path)
     return figure
 
 
-def _panel(axes: Any, key: Key, tally: Tally) -> None:
-    bins = tally.histogram.nonzero()[:, 0]
-    shares = (tally.histogram[bins] / tally.count).tolist()
+def _panel(axes: Any, key: Key, stats: TensorStatistics) -> None:
+    bins = stats.histogram.nonzero()[:, 0]
+    shares = (stats.histogram[bins] / stats.count).tolist()
     exponents = (bins + LOWEST_EXPONENT).tolist()
     axes.bar(exponents, shares, width=1, align="edge", color="0.45")
     left, right = exponents[0] - 6, exponents[-1] + 10
-    for row, effect in enumerate(tally.effects):
-        height, (low, high, label) = -0.14 * max(shares) * (row + 1), _range(effect, tally)
+    for row, effect in enumerate(stats.effects):
+        height, (low, high, label) = -0.14 * max(shares) * (row + 1), _range(effect, stats)
         axes.plot(
             [low, high],
             [height] * 2,
@@ -58,17 +60,17 @@ def _panel(axes: Any, key: Key, tally: Tally) -> None:
         )
         axes.text(left + 0.3, height, label, fontsize=7, va="center", clip_on=True)
     axes.set_xlim(left, right)
-    axes.set_ylim(-0.14 * max(shares) * (len(tally.effects) + 0.6), 1.05 * max(shares))
+    axes.set_ylim(-0.14 * max(shares) * (len(stats.effects) + 0.6), 1.05 * max(shares))
     axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= max(shares)])
     axes.set_title(f"{key.module or '(model)'}: {key.role}", fontsize="medium")
 
 
-def _range(effect: Effect, tally: Tally) -> tuple[float, float, str]:
+def _range(effect: Effect, stats: TensorStatistics) -> tuple[float, float, str]:
     cast, fmt = effect.cast, effect.cast.fmt
     low, high = math.log2(fmt.smallest_subnormal), math.log2(max(fmt.max, -fmt.min))
     label, shift = display_name(fmt)[:30] + " (in use)" * effect.in_use, 0.0
     if isinstance(fmt, Scaled):
-        label, shift = f"{label}, largest block", math.log2(tally.largest) - high
+        label, shift = f"{label}, largest block", math.log2(stats.largest) - high
     elif cast.scale is not None:
         shift = math.log2(float(cast.scale.max() if hasattr(cast.scale, "max") else cast.scale))
     return low + shift, high + shift, label

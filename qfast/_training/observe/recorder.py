@@ -1,4 +1,4 @@
-"""The listener that feeds the tallies. It changes no value and draws from no generator."""
+"""The listener that feeds the statistics. It changes no value and draws from no generator."""
 
 import copy
 import threading
@@ -22,7 +22,7 @@ from ..simulate.operands.geometry import C
 from ..simulate.operands.layout import Dims, has_tensor_scale
 from ..simulate.policies.policy import Policy
 from ..simulate.products.product import UNSIMULATED, Product
-from .statistics import Tally
+from .statistics import TensorStatistics
 
 # With no gradient these may take a fused path, whose bits differ from those of their parts.
 _FUSING = (
@@ -31,7 +31,7 @@ _FUSING = (
     torch.nn.TransformerEncoder,
 )
 
-_lock = threading.RLock()  # for every tally: autograd and DataParallel add from their own threads
+_lock = threading.RLock()  # autograd and DataParallel add statistics from their own threads
 
 
 class _Pass(threading.local):
@@ -52,22 +52,28 @@ class Key(NamedTuple):
 class Recorder(Listener):
     def __init__(self, candidates: list[Cast]) -> None:
         self.candidates, self.has_tensor_scale = candidates, any(map(has_tensor_scale, candidates))
-        self.tallies: dict[Key, Tally] = {}
+        self.statistics: dict[Key, TensorStatistics] = {}
         self.active = True
 
-    def read(self) -> dict[Key, Tally]:
-        """The tallies as they stand. Later calls do not change the result."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.candidates, self.active = state["candidates"], state["active"]
+        self.has_tensor_scale = any(map(has_tensor_scale, self.candidates))
+        # Version 0.1.0 pickled the statistics as "tallies".
+        self.statistics = state["tallies" if "tallies" in state else "statistics"]
+
+    def read(self) -> dict[Key, TensorStatistics]:
+        """The statistics as they stand. Later calls do not change the result."""
         with _lock:
             settled = {}
-            for key, tally in self.tallies.items():
-                tally.settle()
-                settled[key] = copy.copy(tally)
-                settled[key].effects = list(map(copy.copy, tally.effects))
+            for key, stats in self.statistics.items():
+                stats.settle()
+                settled[key] = copy.copy(stats)
+                settled[key].effects = list(map(copy.copy, stats.effects))
             return settled
 
     def reset(self) -> None:
         with _lock:
-            self.tallies = {}
+            self.statistics = {}
 
     def run_module(
         self, frame: ModuleCall, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -133,9 +139,9 @@ class Recorder(Listener):
         if not self.active or x.layout != torch.strided:
             return x
         with _lock, torch.no_grad(), modes_disabled():
-            if key not in self.tallies:
-                self.tallies[key] = Tally()
-            self.tallies[key].add(local_part(x.detach()), dims, cast, self.candidates)
+            if key not in self.statistics:
+                self.statistics[key] = TensorStatistics()
+            self.statistics[key].add(local_part(x.detach()), dims, cast, self.candidates)
         return x
 
 
@@ -151,7 +157,7 @@ def _may_fuse(frame: ModuleCall) -> bool:
 def _run_both_ways(
     frame: ModuleCall, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Once in parts, for the tallies, and once unseen, for the result."""
+    """Once in parts, for the statistics, and once unseen, for the result."""
     try:
         _pass.in_parts = True
         frame.run(forward, *args, **kwargs)

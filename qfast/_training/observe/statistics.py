@@ -1,6 +1,6 @@
 """Running totals for one tensor of one layer. Their size does not grow with the run.
 
-They are added up on the tensor's device, and read back only by `Tally.settle`.
+They are added up on the tensor's device, and read back only by `TensorStatistics.settle`.
 """
 
 import math
@@ -109,7 +109,7 @@ def _read(unread: Unread) -> list[list]:  # type: ignore[type-arg]
 
 
 @dataclass
-class Tally:
+class TensorStatistics:
     effects: list[Effect] = field(default_factory=list)
     calls: int = 0
     count: int = 0

@@ -110,7 +110,7 @@ def test_memory_does_not_grow_and_removal_restores_the_model():
         for _ in range(2):
             for _ in range(3):
                 output_and_gradients(model)
-            sizes.append(len(pickle.dumps(stats._recorder.tallies)))
+            sizes.append(len(pickle.dumps(stats._recorder.statistics)))
         with pytest.raises(ValueError, match="already observed"):
             observe(model.block)
     assert sizes[1] < 1.001 * sizes[0]

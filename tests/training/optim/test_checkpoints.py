@@ -163,8 +163,8 @@ def trainer_for(wrap, folder):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     page = (ROOT / "docs/optimizer.md").read_text("utf-8")
-    recipe = {}
-    exec(re.search(r"^def use_loss_scale.*?\n\n\n", page, re.S | re.M)[0], recipe)
+    snippet = {}
+    exec(re.search(r"^def use_loss_scale.*?\n\n\n", page, re.S | re.M)[0], snippet)
     model = Regression()
     optimizer = wrap(optim.SGD(model.parameters(), 0.1, momentum=0.9))
     arguments = transformers.TrainingArguments(
@@ -184,7 +184,7 @@ def trainer_for(wrap, folder):
         model, arguments, train_dataset=data, optimizers=(optimizer, None)
     )
     if isinstance(optimizer, QuantizedOptimizer):
-        recipe["use_loss_scale"](trainer, optimizer)
+        snippet["use_loss_scale"](trainer, optimizer)
     return trainer, optimizer
 
 

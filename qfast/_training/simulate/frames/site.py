@@ -12,7 +12,7 @@ from qfast._training.casts.gradients import rounding_gradient
 
 from ..operands import jagged
 from ..operands.geometry import A, B, C, Geometry
-from ..policies.coverage import Sighting
+from ..policies.coverage import CoverageRecord
 from ..policies.policy import PRODUCTS, Policy
 from ..policies.record import OPERATOR, UNROUNDED
 from ..products.precision import result_dtype
@@ -148,10 +148,10 @@ class Site:
                 if asks and op not in policy.skip and self.function not in policy.skip:  # type: ignore[union-attr]
                     owner[0].record.add(UNROUNDED, owner[1])
 
-    def _note_covered(self, sighting: Sighting, rounds: bool) -> None:
+    def _note_covered(self, operator: CoverageRecord, rounds: bool) -> None:
         assignment, self.accounted = self.frame.assignment, True
         assert assignment is not None
-        assignment.record.add(OPERATOR, *sighting)
+        assignment.record.add(OPERATOR, *operator)
         if rounds:
             with_side_effects(setattr, assignment.rule, "rounded", True)
 
@@ -215,7 +215,7 @@ class Site:
         axes = product.geometry.summed_axes()[: 2 if forward_only else None]
         rounds = policy._rounds_product(roles, bias is not None)
         facts = (roles, names, axes, bias is not None, dtype_name(result_dtype(a)))
-        self._note_covered(Sighting(op, self.function, "", *facts), rounds)
+        self._note_covered(CoverageRecord(op, self.function, "", *facts), rounds)
 
     def result(self, op: str, compute: Callable[[], Any]) -> Any:
         """An operator that is not a product. Of several results, the first is the one to round."""
@@ -233,7 +233,7 @@ class Site:
             self._leave_out(op, "its result is not dense and real", ())
             return results
         rounds = policy.output is not None or policy.grad_output is not None
-        self._note_covered(Sighting(op, self.function, ""), rounds)
+        self._note_covered(CoverageRecord(op, self.function, ""), rounds)
         y = rounding_gradient(y, policy.grad_output, copies=policy.output is None)
         if self.listener is not None:
             y = self.listener.result(self.frame, op, policy, self.output, y, None)

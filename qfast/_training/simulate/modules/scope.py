@@ -154,9 +154,9 @@ class Scope(partial):  # type: ignore[type-arg]
 
 
 def _scoped(
-    module: Module, attachment: Attachment, shadowed: Any, /, *args: Any, **kwargs: Any
+    module: Module, attachment: Attachment, previous: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    forward = partial(type(module).forward, module) if shadowed is None else shadowed
+    forward = partial(type(module).forward, module) if previous is None else previous
     return enter(module, attachment, "scope", forward, args, kwargs)
 
 
@@ -219,10 +219,10 @@ def _rebind(module: Module, attachment: Attachment) -> None:
     """Gives a shallow copy wrappers of its own."""
     for name, value in list(vars(module).items()):
         if isinstance(value, Scope):
-            original, _, shadowed = value.args
-            if isinstance(shadowed, MethodType) and shadowed.__self__ is original:
-                shadowed = MethodType(shadowed.__func__, module)
-            vars(module)[name] = Scope(module, attachment, shadowed)
+            original, _, previous = value.args
+            if isinstance(previous, MethodType) and previous.__self__ is original:
+                previous = MethodType(previous.__func__, module)
+            vars(module)[name] = Scope(module, attachment, previous)
     _install(module, attachment)
 
 
@@ -234,6 +234,6 @@ def _from_version_1(state: dict[str, Any]) -> tuple[Any, ...]:
         rule = Rule("", state["policy"]) if state["matched"] else None
         attachment.assignment = Assignment(Rules([], state["strict"]), rule, state["name"])
         attachment.assignment.is_root = not state["name"]
-        for sighting in state["sightings"]:
-            attachment.assignment.record.add(OPERATOR, *sighting)
+        for operator in state["sightings"]:
+            attachment.assignment.record.add(OPERATOR, *operator)
     return state["module"], attachment, state["shadowed"]

@@ -18,7 +18,7 @@ from .record import ALONE, OPERATOR, RAN, UNROUNDED, USED
 from .rules import Assignment
 
 
-class Sighting(NamedTuple):
+class CoverageRecord(NamedTuple):
     """One operator in a module's record."""
 
     op: str
@@ -96,22 +96,22 @@ def coverage_of(
     remarks, alone = list(notes), []
     for name, module, assignment in members:
         policy, record = assignment.policy, assignment.record
-        sightings = [Sighting(*fields) for fields in record.facts(OPERATOR)]
-        for sighting in sightings:
-            where = (name, sighting.op, sighting.function)
-            if sighting.reason or policy is None:
-                left_out.append(LeftOut(*where, sighting.reason))
+        operators = [CoverageRecord(*fields) for fields in record.facts(OPERATOR)]
+        for operator in operators:
+            where = (name, operator.op, operator.function)
+            if operator.reason or policy is None:
+                left_out.append(LeftOut(*where, operator.reason))
                 continue
-            for product, operand, cast, axis in _tensors(sighting, policy):
+            for product, operand, cast, axis in _tensors(operator, policy):
                 entry = Covered(*where, product, operand, cast, axis)
                 covered[*where, product, operand, axis] = entry
-            remarks += caveats(policy, sighting.op, sighting.roles, sighting.dtype)
+            remarks += caveats(policy, operator.op, operator.roles, operator.dtype)
         alone += [name] * len(record.facts(ALONE))
         weights = [own for (own,) in record.facts(UNROUNDED)]
         if module is not None:
             if isinstance(module, torch.jit.ScriptModule):
                 left_out.append(LeftOut(name, "", "", "qfast cannot see inside TorchScript"))
-            elif matrices_of(module) and not sightings and not record.facts(USED):
+            elif matrices_of(module) and not operators and not record.facts(USED):
                 left_out.append(LeftOut(name, "", "", "no known operator has run in it yet"))
             weights += _unseen_weights(module, assignment)
         unrounded += [f"{name}.{own}" if name else own for own in weights]
@@ -141,27 +141,27 @@ def _unseen_weights(module: Module, assignment: Assignment) -> list[str]:
 
 
 def _tensors(
-    sighting: Sighting, policy: Policy
+    operator: CoverageRecord, policy: Policy
 ) -> Iterator[tuple[str, str, Cast | None, tuple[int, ...]]]:
     def result(product: str, role: str) -> tuple[str, str, Cast | None, tuple[int, ...]]:
         cast = getattr(policy, role)
         has_axis = cast is not None and isinstance(cast.fmt, Scaled)
         return product, role, cast, (cast.axis,) if has_axis else ()
 
-    if not sighting.roles:
+    if not operator.roles:
         yield from (result("forward", "output"), result("backward", "grad_output"))
         return
     roles, names, axes = (
-        (*sighting.roles, "grad_output"),
-        (*sighting.names, "grad_output"),
-        iter(sighting.axes),
+        (*operator.roles, "grad_output"),
+        (*operator.names, "grad_output"),
+        iter(operator.axes),
     )
-    for made in (C, A, B)[: len(sighting.axes) // 2]:
+    for made in (C, A, B)[: len(operator.axes) // 2]:
         product = "forward" if made == C else f"{names[made]} gradient"
         if made != C and roles[made] == "weight" and policy.hadamard:
             product += f", Hadamard {policy.hadamard}"
         for operand in others(made):
             yield product, names[operand], getattr(policy, roles[operand]), next(axes)
-        if made == C and sighting.has_bias:
+        if made == C and operator.has_bias:
             yield result(product, "bias")
         yield result(product, "output" if made == C else f"grad_{roles[made]}")

@@ -74,10 +74,15 @@ class _Lowered:
     """A layer's forward, and then the quantizer. A copy of the layer gets its own."""
 
     def __init__(self, layer: nn.Module, quantizer: Quantizer) -> None:
-        self.layer, self.shadowed, self.quantizer = layer, vars(layer).get("forward"), quantizer
+        self.layer, self.previous, self.quantizer = layer, vars(layer).get("forward"), quantizer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.layer, self.quantizer = state["layer"], state["quantizer"]
+        # Version 0.1.0 pickled the layer's previous forward as "shadowed".
+        self.previous = state["shadowed" if "shadowed" in state else "previous"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        forward = self.shadowed or type(self.layer).forward.__get__(self.layer)
+        forward = self.previous or type(self.layer).forward.__get__(self.layer)
         return self.quantizer(forward(*args, **kwargs))
 
 
