@@ -1,6 +1,7 @@
 """What a release wrote must open in every later one. The files in stored/ are never rewritten."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from qfast.compat.qtorch.optim import OptimLP
 from qfast.compat.qtorch.quant import fixed_point_quantize
 
 from .support import pickled
-from .support.helpers import ROOT, assert_same_bits
+from .support.helpers import ROOT, assert_same_bits, run_python
+from .training import released_pickles
 
 STORED = ROOT / "tests/stored"
 
@@ -69,14 +71,39 @@ def test_optimizer_state(name, wrap):
     assert_same_bits(state["state"][0]["momentum_buffer"], stored["later momentum"])
 
 
-@pytest.mark.parametrize("name", pickled.OBJECTS)
+PICKLES = {name: source for source in (pickled, released_pickles) for name in source.OBJECTS}
+
+
+@pytest.mark.parametrize("name", PICKLES)
 def test_pickles(name):
-    data, expected = load(pickled.FILE.name)[name]
-    for got, wanted in zip(pickled.results(name, data), expected, strict=True):
+    data, expected = torch.load(PICKLES[name].FILE, weights_only=True)[name]
+    for got, wanted in zip(PICKLES[name].results(name, data), expected, strict=True):
         if isinstance(wanted, torch.Tensor):
             assert_same_bits(got, wanted)
         else:
             assert got == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="each pickle gets a forked process")
+def test_pickles_load_in_a_process_that_has_not_imported_qfast(tmp_path):
+    # In these the first thing to be looked up has a private path that is now gone.
+    bare = [b"cqfast._quantize\nquantize\n.", b"cqfast._observe.tally\nTally\n."]
+    code = f"""
+        import os, pickle, sys, torch
+
+        pickles = dict(enumerate({bare!r}))
+        for path in {[str(pickled.FILE), str(released_pickles.FILE)]!r}:
+            pickles |= {{name: data for name, (data, _) in torch.load(path).items()}}
+        for name, data in pickles.items():
+            assert "qfast" not in sys.modules
+            if not os.fork():
+                pickle.loads(data)
+                print(name, flush=True)
+                os._exit(0)
+            assert os.wait()[1] == 0, name
+    """
+    assert run_python(code, tmp_path).splitlines() == ["0", "1", *PICKLES]
 
 
 @pytest.mark.parametrize("name", ["vectors-1.hex", "vectors-1.csv"])
