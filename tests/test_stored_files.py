@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import pytest
 import torch
@@ -82,6 +83,13 @@ def test_pickles(name):
             assert_same_bits(got, wanted)
         else:
             assert got == wanted
+
+
+def test_a_removed_handle_in_a_pickle_does_not_hide_the_newer_simulation():
+    stored = torch.load(released_pickles.FILE, weights_only=True)
+    model, _ = pickle.loads(stored["simulated model and an old handle"][0])
+    with pytest.raises(ValueError, match="already simulated"):
+        qfast.simulate(model, qfast.Policy("e4m3"))
 
 
 @pytest.mark.slow

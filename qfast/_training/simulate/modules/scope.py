@@ -229,7 +229,9 @@ def _rebind(module: Module, attachment: Attachment) -> None:
 def _from_version_1(state: dict[str, Any]) -> tuple[Any, ...]:
     """A scope's arguments. The module's state is set after this, with the scope as its forward."""
     attachment = Attachment()
-    _install(state["module"], attachment)
+    # A removed Simulation keeps its old scopes, which must not displace those of a newer one.
+    if state["simulated"] or attachment_of(state["module"]) is None:
+        _install(state["module"], attachment)
     if state["simulated"]:
         rule = Rule("", state["policy"]) if state["matched"] else None
         attachment.assignment = Assignment(Rules([], state["strict"]), rule, state["name"])
