@@ -28,12 +28,14 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Cast:
     """The arguments of a `quantize` that is made again and again. `cast(x)` makes it.
 
     The options are `overflow`, `axis`, `scale`, `zero_point`, `random_bits`, `generator` and
     `dtype`. Whatever takes a cast also takes a bare format or spec.
+
+    Two casts are equal if their arguments are. Tensors and arrays are compared by their values.
     """
 
     fmt: Format
@@ -120,6 +122,23 @@ class Cast:
             object.__setattr__(cast, name, each)
         return cast
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Cast):
+            return NotImplemented
+        return (
+            self._fixed_options() == other._fixed_options()
+            and _same_values(self.scale, other.scale)
+            and _same_values(self.zero_point, other.zero_point)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._fixed_options())
+
+    def _fixed_options(self) -> tuple[Any, ...]:
+        """All but the scale and the zero point, whose values may change in place."""
+        rounding = (self.rounding, self.overflow, self.random_bits, self.generator)
+        return self.fmt, self.axis, self.dtype, *rounding
+
     def __repr__(self) -> str:
         parts = [repr(display_name(self.fmt))]
         parts += [repr(self.rounding)] * (self.rounding != "nearest_even")
@@ -135,6 +154,24 @@ class Cast:
 Cast.__module__ = "qfast"
 
 CastSpec = Cast | FormatSpec
+
+
+def _same_values(first: Any, second: Any) -> bool:
+    """Compares scales or zero points, whatever their dtypes and devices.
+
+    Shapes must match, unless both have one element. A tensor whose values cannot simply be read,
+    such as a meta tensor or a DTensor, equals only itself.
+    """
+    if first is second or first is None or second is None:
+        return first is second
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        return first == second
+    a: Any = as_tensor("scale", first, CPU)
+    b: Any = as_tensor("scale", second, CPU)
+    if not (is_plain(a) and is_plain(b)):
+        return False
+    a, b = (x.detach().cpu().double() for x in (a, b))
+    return a.item() == b.item() if a.numel() == b.numel() == 1 else torch.equal(a, b)
 
 
 def call(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:

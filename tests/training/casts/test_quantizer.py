@@ -2,12 +2,13 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from qfast import Cast, quantize
+from qfast import Cast, Policy, quantize, round_weights, simulate
 from qfast.nn import Quantizer, strip_quantizers
 
 from ...support.helpers import assert_same_bits, normal
@@ -28,6 +29,50 @@ def test_a_cast_is_frozen_data():
     assert_same_bits(cast(normal(9)), quantize(normal(9), "e4m3", overflow="saturate", scale=0.5))
     with pytest.raises(AttributeError):
         cast.rounding = "to_odd"
+
+
+@pytest.mark.parametrize("option", ["scale", "zero_point"])
+@pytest.mark.parametrize("make", [torch.tensor, np.array, lambda v: torch.tensor(v).bfloat16()])
+def test_casts_and_policies_compare_tensors_and_arrays_by_value(make, option):
+    def cast(values):
+        return Cast("uint4", **{"zero_point": 1, option: values})
+
+    equal = [cast(make([1.0, 2.0])), cast(make([1.0, 2.0])), cast(torch.tensor([1, 2]))]
+    others = [cast(make(values)) for values in ([1.0, 3.0], [[1.0], [2.0]], [1.0, 2.0, 2.0])]
+    others += [cast(1), cast(None), cast(torch.ones(2, device="meta"))]
+    for wrap in (lambda each: each, Policy):
+        first = wrap(equal[0])
+        assert [first == wrap(each) for each in equal] == [True] * 3
+        assert [first != wrap(each) for each in others] == [True] * 6
+        assert len({wrap(each) for each in equal + others}) == 7
+        assert first == pickle.loads(pickle.dumps(first))
+    assert len({cast(2), cast(make(2.0)), cast(make([2.0]))}) == 1
+    assert equal[0] != "uint4"
+
+
+def test_a_cast_stays_in_a_set_while_its_scale_is_learned():
+    cast = Cast("int4", scale=nn.Parameter(torch.ones(2)))
+    casts, before = {cast}, copy.deepcopy(cast)
+    cast.scale.data *= 2
+    assert (cast in casts, before in casts) == (True, False)
+
+
+def test_tied_weights_agree_if_their_scales_are_equal():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[0].weight = model[1].weight = nn.Parameter(normal(2, 2))
+    scale = torch.tensor([[0.5], [0.25]])
+    policies = {name: Policy(weight=Cast("int4", scale=scale.clone())) for name in "01"}
+    with simulate(model, policies):
+        expected = model(normal(3, 2))
+    assert round_weights(model, policies, normal(3, 2)) == ["0.weight"]
+    assert_same_bits(model(normal(3, 2)), expected)
+
+
+@pytest.mark.parametrize(("fmt", "sign"), [("table([1,2,4])", 1), ("table([-4,-2,-1])", -1)])
+def test_a_table_of_one_sign_clips_at_both_ends(fmt, sign):
+    x = sign * torch.tensor([-1, 0, 0.5, 1, 3, 4, 5])
+    _, grad = gradient(Quantizer(fmt, clip_gradient=True), x, torch.ones(7))
+    assert grad.tolist() == [0, 0, 0, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
