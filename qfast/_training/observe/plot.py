@@ -6,10 +6,13 @@ from typing import Any
 
 from qref._formats import Scaled, display_name
 
+from ..text_table import printable
 from .recorder import Key
 from .statistics import LOWEST_EXPONENT, Effect, TensorStatistics
 
 _COLUMNS, _MOST_PANELS = 3, 90
+# For names, in which matplotlib would otherwise take dollar signs and backslashes for TeX.
+_LITERALLY = {"parse_math": False, "usetex": False}
 
 
 def plot(
@@ -58,11 +61,12 @@ def _panel(axes: Any, key: Key, stats: TensorStatistics) -> None:
             alpha=0.35,
             solid_capstyle="butt",
         )
-        axes.text(left + 0.3, height, label, fontsize=7, va="center", clip_on=True)
+        axes.text(left + 0.3, height, label, fontsize=7, va="center", clip_on=True, **_LITERALLY)
     axes.set_xlim(left, right)
     axes.set_ylim(-0.14 * max(shares) * (len(stats.effects) + 0.6), 1.05 * max(shares))
     axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= max(shares)])
-    axes.set_title(f"{key.module or '(model)'}: {key.role}", fontsize="medium")
+    title = f"{printable(key.module) or '(model)'}: {key.role}"
+    axes.set_title(title, fontsize="medium", **_LITERALLY)
 
 
 def _range(effect: Effect, stats: TensorStatistics) -> tuple[float, float, str]:

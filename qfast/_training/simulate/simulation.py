@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from torch.nn import Module
 
+from ..text_table import printable
 from .frames.attachment import assignment_of
 from .modules.calls import survey
 from .modules.membership import dismiss, enrol
@@ -108,7 +109,9 @@ def simulate(model: Module, policies: Policies, *, strict: bool = False) -> Simu
                     "first, with its remove() or with qfast.remove_simulation(model)"
                 )
             if strict and is_opaque(module, matched.get(module)):
-                raise ValueError(f"strict=True, but {name or 'the model'} is TorchScript")
+                raise ValueError(
+                    f"strict=True, but {printable(name) or 'the model'} is TorchScript"
+                )
         for name, module in model.named_modules():
             enrol(module, Assignment(rules, matched.get(module), name))
         # What `torch.compile` returns only wraps the model.

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qfast._backends.memory import overlap, view_of
 
 from ..casts.cast import Cast
+from ..text_table import printable
 from .frames.listener import Listener, ModuleCall
 from .frames.site import is_dense_float
 from .modules.membership import listen
@@ -161,7 +162,7 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
                 "calls, as when it is offloaded or sharded. Round it first, or use simulate"
             )
         _check_agreement(parameter, uses[parameter])
-    plans = [_plan(names[p], p, uses[p]) for p in rounded]
+    plans = [_plan(printable(names[p]), p, uses[p]) for p in rounded]
     unused = {entry.module for entry in coverage.left_out if not entry.op}
     left = [
         names[p]
@@ -171,7 +172,8 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     if left := [*coverage.unrounded, *left]:
         warnings.warn(
             f"round_weights left these unrounded, since no product that it can round used them on "
-            f"these inputs: {', '.join(left)}. Give their modules the policy None to say so",
+            f"these inputs: {printable(', '.join(left))}. Give their modules the policy None "
+            "to say so",
             stacklevel=2,
         )
     with torch.no_grad():

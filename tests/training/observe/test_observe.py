@@ -1,6 +1,7 @@
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -177,3 +178,14 @@ def test_the_plot(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="choose 0 tensors"):
         stats.plot(modules="nothing")
+
+
+@pytest.mark.parametrize(("name", "shown"), [(r"$\bad$", r"$\bad$"), ("\x1b[2J", r"\x1b[2J")])
+def test_a_modules_name_stays_text_in_the_plot(name, shown, tmp_path):
+    matplotlib = pytest.importorskip("matplotlib")
+    layers = nn.ModuleDict({name: nn.Linear(2, 2)})
+    with observe(layers, "e4m3") as stats:
+        layers[name](normal(2))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        stats.plot(tmp_path / "plot.svg", roles="input")
+    assert f"{shown}: input" in ElementTree.parse(tmp_path / "plot.svg").getroot().itertext()

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from qfast._training.casts.cast import Cast
-from qfast._training.text_table import text_table
+from qfast._training.text_table import printable, text_table
 from qref._formats import Scaled, display_name
 
 from ..operands.geometry import A, B, C, others
@@ -73,8 +73,8 @@ class Coverage:
             rows = [[*_where(entry), entry.reason] for entry in self.left_out]
             parts.append(text_table(["Left out", "Op", "Function", "Why"], rows))
         if self.unrounded:
-            parts.append(f"These weights ran unrounded: {', '.join(self.unrounded)}.")
-        return "\n\n".join(parts + [f"Note: {note}." for note in self.notes])
+            parts.append(f"These weights ran unrounded: {printable(', '.join(self.unrounded))}.")
+        return "\n\n".join(parts + [f"Note: {printable(note)}." for note in self.notes])
 
 
 def _where(entry: Covered | LeftOut) -> list[str]:

@@ -13,6 +13,7 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from qfast._torch import evaluated_while_tracing, with_side_effects
+from qfast._training.text_table import printable
 
 from .policy import Policies, Policy
 from .record import Record
@@ -44,7 +45,7 @@ def _idle(pattern: str, ops: tuple[str, ...]) -> str:
 
 @evaluated_while_tracing
 def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(printable(message), stacklevel=2)
 
 
 class Rules:
@@ -102,7 +103,7 @@ def is_opaque(module: Module, rule: Rule | None) -> bool:
 
 
 def label(name: str, module: Module) -> str:
-    return f"{name or 'the model'} ({type(module).__name__})"
+    return printable(f"{name or 'the model'} ({type(module).__name__})")
 
 
 def match(model: Module, policies: Policies) -> tuple[list[Rule], dict[Module, Rule]]:
