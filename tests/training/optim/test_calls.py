@@ -16,7 +16,7 @@ from qfast.compat.qtorch.optim import OptimLP
 from qfast.optim import DynamicScale, QuantizedOptimizer
 
 from ...support.helpers import assert_same_bits, normal
-from .test_optimizer import (
+from .helpers import (
     OPTIMIZERS,
     assert_same_parameters,
     network,

@@ -18,7 +18,7 @@ from qfast.compat.qtorch.optim import OptimLP
 from qfast.optim import DynamicScale, QuantizedOptimizer
 
 from ...support.helpers import ROOT, assert_same_bits, normal
-from .test_optimizer import CASTS, OPTIMIZERS, assert_same_parameters, network, train
+from .helpers import CASTS, OPTIMIZERS, assert_same_parameters, network, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*pin_memory")
 

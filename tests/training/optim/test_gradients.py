@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from qfast.optim import DynamicScale, QuantizedOptimizer
 
-from .test_optimizer import one_weight, step_with
+from .helpers import one_weight, step_with
 
 SCALES = pytest.mark.parametrize("scale", [1024, "dynamic"])
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

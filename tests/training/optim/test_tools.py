@@ -19,8 +19,8 @@ from qfast.nn import Quantizer
 from qfast.optim import QuantizedOptimizer
 
 from ...support.helpers import assert_same_bits, normal
+from .helpers import CASTS, OPTIMIZERS, assert_same_parameters, network
 from .test_calls import EXACT, Run
-from .test_optimizer import CASTS, OPTIMIZERS, assert_same_parameters, network
 
 ROUNDING = {
     "QuantizedOptimizer": lambda plain: QuantizedOptimizer(plain, "e2m1", master="float32"),
