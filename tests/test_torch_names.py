@@ -119,6 +119,7 @@ class Doubles(_torch.TracedMode):
         return 2 * result if func is torch.sin else result
 
 
+@pytest.mark.compiles
 def test_a_traced_mode_acts_once():
     torch.compiler.reset()
     x, mode = torch.ones(()), Doubles()
@@ -130,6 +131,7 @@ def test_a_traced_mode_acts_once():
     assert _torch.function_modes() == []
 
 
+@pytest.mark.compiles
 def test_what_the_compiler_is_asked_while_it_traces():
     torch.compiler.reset()
     notes, calls = type("Notes", (), {})(), []
@@ -162,6 +164,7 @@ def test_what_the_compiler_is_asked_while_it_traces():
 
 
 @pytest.mark.parametrize("calls", [False, True])
+@pytest.mark.compiles
 def test_a_function_can_be_kept_from_being_compiled_alone(calls):
     def callee(x):
         return x + torch.compiler.is_compiling()
@@ -175,6 +178,7 @@ def test_a_function_can_be_kept_from_being_compiled_alone(calls):
     assert torch.compile(lambda x: marked(x), backend="eager")(torch.zeros(())) == 3
 
 
+@pytest.mark.compiles
 def test_compiled_code_can_be_made_to_run_eagerly():
     compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     (before, undo), (during, _) = _torch.force_eager(), _torch.force_eager()

@@ -107,7 +107,15 @@ def dynamic(parameters, initial=1, **options):
 
 
 @pytest.mark.parametrize("overflow", ["standard", "saturate"])
-@pytest.mark.parametrize("place", ["optimizer", "quantizer", "compiled quantizer", "sparse"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "optimizer",
+        "quantizer",
+        pytest.param("compiled quantizer", marks=pytest.mark.compiles),
+        "sparse",
+    ],
+)
 def test_a_step_is_skipped_exactly_when_the_draw_overflows(place, overflow):
     cast = Cast("e5m2", "stochastic", overflow=overflow)
 
@@ -183,7 +191,16 @@ def saturating(kind):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("kind", ["plain", "nested", "deep", "compiled", "compiled function"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "plain",
+        "nested",
+        "deep",
+        pytest.param("compiled", marks=pytest.mark.compiles),
+        pytest.param("compiled function", marks=pytest.mark.compiles),
+    ],
+)
 def test_only_the_scaled_pass_is_watched(kind):
     function, p, elsewhere = saturating(kind), nn.Parameter(torch.ones(1)), []
 
@@ -211,6 +228,7 @@ def test_a_pass_that_fails_is_watched_no_longer():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.compiles
 def test_a_loss_may_be_scaled_inside_compiled_code():
     torch.compiler.reset()
     p, quantizer = nn.Parameter(torch.ones(1)), Quantizer(backward="e4m3")

@@ -188,6 +188,7 @@ def trainer_for(wrap, folder):
     return trainer, optimizer
 
 
+@pytest.mark.slow
 def test_trainer_clips_and_accumulates_as_with_a_plain_optimizer(tmp_path):
     def exact(sgd):
         return QuantizedOptimizer(sgd, *["float32"] * 4, loss_scale=DynamicScale(64, interval=2))
@@ -197,6 +198,7 @@ def test_trainer_clips_and_accumulates_as_with_a_plain_optimizer(tmp_path):
     assert_same_parameters(wrapped.model, plain.model)
 
 
+@pytest.mark.slow
 def test_trainer_resumes_bit_for_bit(tmp_path):
     (whole, first), (resumed, second) = (trainer_for(quantized, tmp_path) for _ in range(2))
     whole.train()

@@ -51,10 +51,8 @@ def saturating(place, fmt):
 @pytest.mark.parametrize(
     ("place", "fmt", "scale"),
     [
-        *(
-            (place, "e4m3", 256)
-            for place in ("optimizer", "grad_output", "grad_weight", "compiled quantizer")
-        ),
+        *((place, "e4m3", 256) for place in ("optimizer", "grad_output", "grad_weight")),
+        pytest.param("compiled quantizer", "e4m3", 256, marks=pytest.mark.compiles),
         ("quantizer", "e5m2", 32768),
         ("quantizer", "int8", 64),
         ("quantizer", "posit(8,1)", 4096),

@@ -20,6 +20,8 @@ from ...support.transformers_models import (
 )
 from .auditor import Auditor
 
+pytestmark = pytest.mark.slow  # transformers takes seconds to load its models
+
 # No one of the three holds all the values of another.
 CASTS = {"input": "mxfp6_e2m3", "weight": "mxfp6_e3m2", "grad_output": "scaled(float(5,1),32)"}
 EVERYTHING = Policy(**CASTS, ops=("linear", "conv", "attention", "matmul"))
@@ -178,7 +180,6 @@ def test_a_mixture_of_experts_trains_under_trainer_and_resumes(tmp_path):
         assert_same_bits(*pair)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_compiled_mixture_of_experts_has_the_same_logits_and_coverage():
     torch.compiler.reset()

@@ -64,6 +64,7 @@ def test_a_product_that_cannot_be_rounded_is_refused_or_listed(function):
     assert simulation.coverage().unrounded == ()
 
 
+@pytest.mark.compiles
 def test_the_compiler_passes_over_none_of_them():
     torch.compiler.reset()
     functions = {name: f for name, f in UNROUNDABLE.items() if "::" not in name}
@@ -145,7 +146,7 @@ class Multiplies(torch.autograd.Function):
         return gradient @ w.T, x.T @ gradient
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
 def test_the_backward_pass_of_a_custom_function_is_not_claimed(compiled):
     torch.compiler.reset()
     model = with_a_layer(lambda x, w: Multiplies.apply(x, w))

@@ -135,6 +135,7 @@ def test_the_compiler_keeps_every_rounding(reentrant):
         assert traced == simulation.coverage()
 
 
+@pytest.mark.compiles
 def test_the_compiler_notices_a_simulation_come_and_go():
     torch.compiler.reset()
     model, x = nn.Sequential(nn.Conv1d(4, 4, 1), nn.ReLU(inplace=True)), normal(2, 4, 3)

@@ -89,6 +89,7 @@ def test_a_tensor_made_from_parameters_is_a_weight(how, mode):
         assert_same_bits(model(X, ONE, ORDER), EXPECTED)
 
 
+@pytest.mark.compiles
 def test_the_compiler_finds_the_same_weights():
     torch.compiler.reset()
     # The first two have sizes that depend on the data.
