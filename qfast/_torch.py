@@ -44,7 +44,8 @@ def _key_bits(*names: str) -> int:
 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Any other key means that memory alone does not tell the values, or that someone is watching.
+# Any other key means that memory alone does not give the values (sparse, conjugate, meta), or that
+# a subclass or a transform must see each operator.
 _OTHER_KEYS = ~_key_bits(
     "ADInplaceOrView",
     *(
@@ -96,12 +97,12 @@ def base_of(x: Tensor) -> Tensor:
 
 
 def sharing_memory(x: Tensor, others: Sequence[Tensor]) -> list[Tensor]:
-    """Those whose storage is that of `x`. Some may have no storage at all."""
+    """Those of `others` that share the storage of `x`. It accepts tensors with no storage."""
     return [other for other in others if _C._is_alias_of(x, other)]  # type: ignore[attr-defined]
 
 
 def stored_indices(coo: Tensor) -> Tensor:
-    """Those of a sparse tensor, which need not be coalesced."""
+    """The indices of a sparse tensor, which need not be coalesced."""
     return coo._indices()
 
 
@@ -115,7 +116,7 @@ def dense_mask(mask: Any, device: torch.device) -> Any:
 
 
 def library_path() -> str:
-    """The extension module that has torch's libraries behind it."""
+    """The file of torch's extension module, which links to torch's shared libraries."""
     return _C.__file__
 
 
@@ -149,7 +150,7 @@ _MARK = "qfast_watched"
 
 
 def backward_pass_id() -> int:
-    """Of the pass whose node is running, on whichever thread. It is -1 outside any."""
+    """The id of the backward pass whose node is running on this thread, or -1 outside any."""
     return torch._C._current_graph_task_id()
 
 
@@ -161,12 +162,12 @@ def adds_to_gradients(parameters: Sequence[Tensor]) -> bool:
     try:
         with torch.enable_grad():
             return any(_C._will_engine_execute_node(get_gradient_edge(p).node) for p in leaves)
-    except RuntimeError:  # its answer for a leaf whose gradient is returned
+    except RuntimeError:  # raised for a leaf whose gradient `torch.autograd.grad` returns
         return False
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
-    """The running pass calls this as it ends. A pass that fails only lets go of it."""
+    """Has the running pass call `callback` as it ends. A pass that fails drops it uncalled."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -204,8 +205,8 @@ def not_compiled(function: SomeFunction) -> SomeFunction:
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether `x` stands for the tensors of later runs. Before torch 2.13, `is_compiling` can be
-    false while the backward pass of an operator is traced."""
+    """Whether `x` is a tracer's placeholder, with no values. Before torch 2.13, `is_compiling` can
+    be false while the backward pass of an operator is traced."""
     return torch.compiler.is_compiling() or (type(x) is not Tensor and is_fake(x))
 
 
@@ -256,22 +257,26 @@ def _look(context: Any) -> None:
 
 
 def _show(x: object) -> None:
-    """Gives the next function that is evaluated while tracing the graph, and the traced `x`."""
+    """Stores the compiler's tracer and its variable for `x` in `_seen`, while tracing.
+
+    An `evaluated_while_tracing` function gets only constants as arguments. Called right after this,
+    it can reach the graph and `x` through `_take`.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_look)
 
 
 def _take() -> tuple[Any, dict[Any, Any], Any]:
-    """The graph, notes that last as long as it, and the traced value."""
+    """What `_show` stored: the graph, a dict that lives as long as it does, and the variable."""
     graph = _seen.pop("tracer").output
     return graph, vars(graph).setdefault("qfast_notes", {}), _seen.pop("x")
 
 
 def traced_tensor(x: Tensor) -> tuple[int, bool]:
-    """While compiling: a number for its memory, and whether it can be given an attribute.
+    """While compiling: an id of the memory of `x`, and whether `x` can be given an attribute.
 
-    The compiler shows a mode neither `x.T` nor `x.data`, but those have the number of `x`.
+    The compiler shows a mode neither `x.T` nor `x.data`, but those have the same id as `x`.
     """
     _show(x)
     return _traced_tensor()
@@ -281,7 +286,7 @@ def traced_tensor(x: Tensor) -> tuple[int, bool]:
 def _traced_tensor() -> tuple[int, bool]:
     graph, notes, x = _take()
     variable, memory = _variable(x), _memory(_variable(x))
-    notes[id(memory)] = memory  # alive, so that nothing else takes its number
+    notes[id(memory)] = memory  # kept alive, so that its id is not reused
     return id(memory), graph.side_effects.is_attribute_mutation(variable)
 
 
@@ -372,7 +377,10 @@ class TracedMode(TorchFunctionMode):
 
 
 def hide_this_graph_from_traced_modes() -> None:
-    """While compiling under a mode that was entered outside. torch would run the graph under it."""
+    """While compiling: has the finished graph run with each `TracedMode` off.
+
+    torch leaves on a mode that was entered outside the graph, which would then act twice.
+    """
     _show(None)
     _wrap_backend()
 
@@ -414,7 +422,7 @@ modes_disabled = _C.DisableTorchFunction
 
 @never_compiled_alone(calls=False)
 def run_under(mode: TorchFunctionMode, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """As in a `with` block, which the compiler refuses inside a checkpoint."""
+    """Calls `function` under `mode`. The compiler refuses a `with` block inside a checkpoint."""
     with_side_effects(_C._push_on_torch_function_stack, mode)
     try:
         return function(*args, **kwargs)
@@ -451,7 +459,7 @@ def has_forward_hooks(module: Module) -> bool:
 
 
 def own_parameters(module: Module) -> dict[str, Any]:
-    """With those that are None, and the plain tensors that torch.func puts in their place."""
+    """Includes those that are None, and the plain tensors that torch.func puts in their place."""
     return module._parameters
 
 
@@ -460,12 +468,12 @@ def own_buffers(module: Module) -> dict[str, Any]:
 
 
 def own_children(module: Module) -> dict[str, Any]:
-    """With those that are None, and each name of one that has several."""
+    """Unlike `named_children`, includes those that are None, and every name of a shared child."""
     return module._modules
 
 
 class ConvertingModule(Module):
-    """A module that has a say in what `to`, `half` and the like do to its tensors."""
+    """A module whose `_converted` decides what `to`, `half` and the like do to each tensor."""
 
     def __init__(self) -> None:
         if not hasattr(Module, "_apply"):
@@ -490,7 +498,7 @@ LOAD_HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dic
 HAS_STEPPED = "_opt_called"
 
 # If an optimizer has this attribute, GradScaler leaves unscaling and skipping to its step. For the
-# length of that step it sets the two others: the scale, or None once unscaled, and a count.
+# length of that step it sets the two others: the scale (None once unscaled) and an overflow flag.
 UNSCALES_ITSELF = "_step_supports_amp_scaling"
 GRAD_SCALE, FOUND_INF = "grad_scale", "found_inf"
 
@@ -500,7 +508,10 @@ _ONLY_WRAP = ("torch.optim.lr_scheduler", "torch._dynamo.eval_frame")
 
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
-    """A step that somebody else has wrapped comes as it is, and so still runs the global hooks."""
+    """The optimizer's `step`, without torch's wrapper that runs the hooks.
+
+    A step that another library has wrapped is returned as it is, and still runs the global hooks.
+    """
     function = getattr(optimizer.step, "__func__", optimizer.step)
     while inspect.isfunction(function) and hasattr(function, "__wrapped__"):
         if function.__code__ is _RUNS_HOOKS:
@@ -530,7 +541,7 @@ def called_from(module: str) -> bool:
 
 
 def wrap_checkpoints(recomputing: Callable[[Function, Sequence[Any]], Function]) -> None:
-    """Has each checkpoint recompute with `recomputing(function, arguments)`, for good.
+    """Has each checkpoint recompute with `recomputing(function, arguments)`. It is never undone.
 
     torch has no hook for this, so the entry points of both kinds of checkpoint are wrapped.
     """

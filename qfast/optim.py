@@ -91,7 +91,7 @@ class QuantizedOptimizer(Wrapper):
         return f"QuantizedOptimizer({self.optimizer!r}{options})"
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy of a parameter has no gradient.
+        # A copied parameter has no gradient, so what is known about the gradients is left out.
         return {k: v for k, v in super().__getstate__().items() if k != "_gradients"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -113,7 +113,7 @@ class QuantizedOptimizer(Wrapper):
         return master.values.detach() if master else None
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss to call `backward` on. One that another of these has scaled is scaled once."""
+        """The loss to call `backward` on. Optimizers that share a loss scale it only once."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"the loss must be a tensor, got {type(loss).__name__}")
         self._gradients.awaits_scaled_loss = False
@@ -218,7 +218,8 @@ class QuantizedOptimizer(Wrapper):
         return loss
 
     def _evaluate(self, closure: Callable[[], Any], evaluation: int) -> Any:
-        """Once the weights have moved a step cannot be skipped, so it is tried at a lower scale."""
+        """Calls the closure. An overflow in the first evaluation skips the step. By a later one the
+        weights have moved, so the closure is tried again at a lower scale."""
         if evaluation:
             self._gradients.close()
         while True:

@@ -26,6 +26,7 @@ def install() -> None:
         inner = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         for module in (package, *(importlib.import_module(found.name) for found in inner)):
             sys.modules[module.__name__.removeprefix(f"{__name__}.")] = module
-    # A spawned worker imports the script afresh, but it is given this path.
+    # A spawned worker starts with an empty `sys.modules`, but inherits `sys.path`. There it finds
+    # the shims, which call this function.
     if (shims := str(Path(__path__[0], "_shims"))) not in sys.path:
         sys.path.insert(0, shims)

@@ -1,4 +1,4 @@
-"""Gives a function of a tensor's values a derivative."""
+"""Attaches a chosen derivative to a function that autograd cannot differentiate."""
 
 from collections.abc import Callable
 from typing import Any

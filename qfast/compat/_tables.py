@@ -45,12 +45,13 @@ def nearest(listed: tuple[float, ...]) -> Cast:
 
 
 def by_hints(table: Tensor, hints: Tensor, a: Tensor) -> Tensor:
-    # An entry can be chosen only above the least of its hint and those after it, and these ascend.
+    # The last entry whose hint is exceeded wins, but hints need not be sorted. The minimum of each
+    # hint and all later ones picks the same entry, and is sorted, as `bucketize` needs.
     bounds = hints.nan_to_num(math.inf, math.inf).flip(0).cummin(0).values.flip(0).to(a.device)
     results = torch.cat([table.new_zeros(1), table]).to(a)
     return torch.where(a.isnan(), a, results[torch.bucketize(a, bounds)])
 
 
 def by_magnitude(lookup: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """The sign is put back, and zero stays zero."""
+    """Looks up |x| and restores the sign. Zero stays zero."""
     return lookup(x.abs()).mul_(x.sign())

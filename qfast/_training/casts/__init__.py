@@ -1,1 +1,1 @@
-"""A rounding that is made on every step, with its gradient and its overflow check."""
+"""`Cast` and `Quantizer`, the rounding of gradients, and the checks for going out of range."""

@@ -30,7 +30,7 @@ _DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Cast:
-    """The arguments of a `quantize` that is made again and again. `cast(x)` makes it.
+    """A format and the options to round to it with. `cast(x)` calls `quantize` with them.
 
     The options are `overflow`, `axis`, `scale`, `zero_point`, `random_bits`, `generator` and
     `dtype`. Whatever takes a cast also takes a bare format or spec.
@@ -71,7 +71,7 @@ class Cast:
         options = (self.fmt, self.rounding, self.overflow, self.random_bits)
         task = task_for(self.scale, self.zero_point)
         checked_plan(*options, torch.float32, self.dtype or torch.float32, task)
-        # A tensor's values may yet change, so each call checks those.
+        # A tensor's values can change later, so they are checked on each call instead.
         scale, zero_point = (
             None if isinstance(value, Tensor) else as_tensor(name, value, CPU)
             for name, value in (("scale", self.scale), ("zero_point", self.zero_point))
@@ -83,9 +83,10 @@ class Cast:
         return quantize(x, **self._arguments() | overrides)
 
     def _into(self, x: Tensor, out: Tensor | None, seed: int | None = None) -> Tensor:
-        """With no gradient, into `x` itself, memory apart from it, or with None a new tensor.
+        """Rounds into `out`, or into a new tensor if that is None. It records no gradient.
 
-        It is for many small calls, where the checks of `quantize` cost more than the rounding.
+        `out` must be `x` itself or not overlap it. This is the fast path for many small calls,
+        where the checks of `quantize` cost more than the rounding.
         """
         simple = self.scale is None and self.zero_point is None and not isinstance(self.fmt, Scaled)
         like = x if out is None else out
@@ -116,7 +117,7 @@ class Cast:
         }
 
     def _with(self, option: str, value: Any) -> "Cast":
-        """Unchecked, in steps that the compiler can follow."""
+        """A copy with one option replaced. It skips `__init__`, whose checks cannot be traced."""
         cast = object.__new__(Cast)
         for name, each in (self._arguments() | {option: value}).items():
             object.__setattr__(cast, name, each)
@@ -175,8 +176,8 @@ def _same_values(first: Any, second: Any) -> bool:
 
 
 def call(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
-    """`cast(x)`. The compiler of torch 2.10 and 2.11 hashes an object that is called, and fails if
-    that is a cast which was made while it traced."""
+    """`cast(x)`, for code that may be compiled. torch 2.10 and 2.11 hash an object that is called,
+    which fails for a cast that was made while tracing."""
     return Cast.__call__(cast, x, **overrides)
 
 
@@ -191,7 +192,7 @@ def as_cast(role: str, spec: CastSpec | None, keeps_dtype: bool = True) -> Cast 
 
 
 def warn_if_unsigned(role: str, cast: Cast | None) -> None:
-    """For a cast of weights, which are rarely all positive."""
+    """Warns if a cast of weights has no negative values, since weights are rarely all positive."""
     if cast is not None and cast.fmt.min >= 0 and cast.zero_point is None:
         warnings.warn(
             f"{role}: {display_name(cast.fmt)} has no negative values, so every negative weight is "
@@ -205,7 +206,8 @@ def is_stochastic(cast: Cast | None) -> bool:
 
 
 def round_maybe_sparse(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
-    """Gradients and optimizer states can be sparse, and `quantize` refuses those any scale."""
+    """Gradients and optimizer states can be sparse. `quantize` cannot scale a sparse tensor, so
+    that case goes through a dense one."""
     scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None
     if torch.compiler.is_compiling() or x.layout == torch.strided or not scaled:
         return cast(x, **overrides)

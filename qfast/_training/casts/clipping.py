@@ -20,7 +20,8 @@ from qref._formats import POWER_OF_TWO_RULES, Fixed, Float, Scaled
 
 from .cast import Cast, call, is_stochastic
 
-# A recipe's division and product may each be off by half a float32 step, which is no clipping.
+# Unless a scale is a power of two, dividing by it and multiplying back each round in float32. A
+# relative difference up to this size comes from those roundings, and not from clipping.
 FLOAT32_SCALING_SLACK = 2.0**-21
 
 # Rounds one tensor, always with the same random bits. It takes options of `quantize`.
@@ -43,7 +44,7 @@ def clipped(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
 def out_of_range(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
     if not isinstance(cast.fmt, Float | Fixed):
         return past_the_last_value(cast, x, rounding)
-    # Two results that differ may be stored alike in 16 bits.
+    # Compare in float32 or wider, since two different results may be the same in a 16-bit dtype.
     wide = torch.promote_types(x.dtype, torch.float32)
     bounded = rounding(dtype=wide)
     # A DTensor has no `!=` in torch 2.10 and 2.11.
@@ -53,7 +54,8 @@ def out_of_range(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
 
 
 def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
-    """There, rounding toward an infinity moves an element the other way."""
+    """Where `x` lies beyond an end of the format. Only there does rounding up give less than `x`,
+    or rounding down more."""
     fmt, wide = cast.fmt, torch.promote_types(x.dtype, torch.float32)
     up = rounding(rounding="toward_positive", overflow="saturate", dtype=wide)
     down = rounding(rounding="toward_negative", overflow="saturate", dtype=wide)
@@ -64,7 +66,7 @@ def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
     # top is positive and its bottom negative, which tells the two cases apart.
     if _has_both_signs(str(fmt)):
         above, below = above & (x > 0), below & (x < 0)
-    # A posit has no result for a quotient that has overflowed.
+    # If x / scale overflows to infinity, a posit rounds it to NaN.
     infinite = x.isinf() if cast.scale is None else x.isinf() | (up.isnan() & ~x.isnan())
     return above | below | infinite
 
@@ -76,7 +78,7 @@ def _has_both_signs(text: str) -> bool:
 
 
 def shared_draws(cast: Cast, x: Tensor) -> dict[str, Any]:
-    """The arguments under which several roundings of `x` draw alike."""
+    """Options that give several stochastic roundings of `x` the same random bits."""
     if not is_stochastic(cast):
         return {}
     source = {} if cast.generator is None else {"generator": cast.generator}

@@ -39,7 +39,7 @@ class _OnGradient(torch.autograd.Function):
 
 
 class _OnGradientWithTangent(_OnGradient):
-    """The compiler refuses a class that has a `jvp`, and forward mode one that has none."""
+    """A class of its own, since forward-mode autograd needs `jvp` and the compiler refuses it."""
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
@@ -47,7 +47,10 @@ class _OnGradientWithTangent(_OnGradient):
 
 
 def on_gradient(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> Tensor:
-    """`x`, whose gradient goes through `change`. Unless it `copies`, nothing may write to it."""
+    """Returns `x`, with `change` applied to its gradient in the backward pass.
+
+    Without `copies` the result is a view that autograd forbids writing to.
+    """
     if not torch.compiler.is_compiling() and transforms_active():
         return _OnGradientWithTangent.apply(x, change, copies)
     if not (x.requires_grad and torch.is_grad_enabled()):
@@ -56,12 +59,12 @@ def on_gradient(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> 
 
 
 def round_gradient(cast: Cast, gradient: Tensor) -> Tensor:
-    """It is NaN if a dynamic loss scale watches this pass, and the rounding went out of range."""
+    """The rounded gradient, or NaN if it went out of range under a dynamic loss scale."""
     return round_and_flag(cast, gradient)
 
 
 def rounding_gradient(x: Tensor, cast: Cast | None, copies: bool) -> Tensor:
-    """`x`, whose gradient is rounded."""
+    """Returns `x`, with its gradient rounded in the backward pass."""
     if cast is None or exporting_to_onnx():
         return x
     if not (is_tracing() or torch.compiler.is_exporting()):

@@ -60,7 +60,7 @@ class Quantizer(ConvertingModule):
         return self._current("backward")
 
     def _current(self, direction: str) -> Cast | None:
-        """With the tensors that the module holds now, which `to` or a load may have replaced."""
+        """The cast with the module's present tensors, since `to` or a load may replace them."""
         cast = self._casts[direction]
         for held, option in self._held:
             if held == direction and cast is not None:
@@ -68,7 +68,7 @@ class Quantizer(ConvertingModule):
         return cast
 
     def _converted(self, convert: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """A scale that was rounded to 16 bits would make another format of the cast."""
+        """Keeps a scale out of 16-bit dtypes, where rounding it would change every result."""
         y = convert(x)
         holds_it = x.is_floating_point() and y.dtype in (torch.float32, torch.float64)
         return y if y.dtype == x.dtype or holds_it else x.to(y.device)

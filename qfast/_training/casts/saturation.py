@@ -40,7 +40,7 @@ def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
         if torch.is_grad_enabled() or not is_plain(gradient):
             return round_maybe_sparse(cast, gradient)
         return cast._into(gradient, None)
-    # This is the one draw that the cast would make.
+    # Draw the key as the cast would, and share it between the rounding and the overflow check.
     key = key_tensor(cast.generator, None, gradient.device) if is_stochastic(cast) else None
     scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None
     if traced or gradient.layout == torch.strided or not scaled:
@@ -52,8 +52,9 @@ def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
 
 
 def flag_saturation(cast: Cast, gradient: Tensor, rounded: Tensor) -> Tensor:
-    """As `round_and_flag`, for a gradient that was rounded elsewhere. The random bits are unknown
-    then, so whatever some draw takes out of range counts. For blocks, no draw matters."""
+    """As `round_and_flag`, for a gradient that was rounded elsewhere. Its random bits are
+    unknown, so an element counts if any draw could take it out of range. That loses nothing for a
+    block format, whose check does not depend on the draw."""
     if not (is_traced(gradient) or (watchers and is_watched())):
         return rounded
     return _flag(cast, gradient, rounded, None)
@@ -61,7 +62,7 @@ def flag_saturation(cast: Cast, gradient: Tensor, rounded: Tensor) -> Tensor:
 
 def overflows(cast: Cast | None, x: Tensor, key: Tensor | None) -> Tensor:
     """One bool: whether `x` is not finite, or rounding it with this Philox key goes out of range
-    where a lower loss scale would help. For a DTensor it speaks of this rank's part."""
+    where a lower loss scale would help. For a DTensor it covers only this rank's part."""
     x = summed(x.detach())
     if x.layout != torch.strided and cast is not None and cast.scale is not None:
         x = x.to_dense()
@@ -109,7 +110,7 @@ def _given(cast: Cast, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _round(cast: Cast, x: Tensor, key: Tensor | None, **options: Any) -> Tensor:
-    """`quantize` takes a key only as a number, which would have to be read from the device."""
+    """Rounds with a key that stays on the device. `quantize` would need it read back as a seed."""
     if key is None:
         return call(cast, x, **options)
     arguments = Arguments(
@@ -138,8 +139,8 @@ def _values(x: Tensor) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _reach(fmt: Scaled) -> tuple[float, float]:
-    """The last values at the largest scale. Short of them a block's own scale follows the loss
-    scale, and so clips the same elements at any."""
+    """The format's range at its largest block scale. Inside that range a block's scale follows the
+    loss scale, so a lower loss scale would clip the same elements."""
     if fmt.rule in TWO_LEVEL_RULES:
         return -math.inf, math.inf
     exact = fmt.rule in POWER_OF_TWO_RULES
@@ -152,7 +153,7 @@ def _reach(fmt: Scaled) -> tuple[float, float]:
 
 
 def _outside(x: Tensor, low: float, high: float) -> Tensor:
-    """What is not finite is outside any bounds."""
+    """One bool: whether any element is outside the bounds, or is not finite."""
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     if x.numel() == 0:
         return x.new_zeros((), dtype=torch.bool)
@@ -162,7 +163,7 @@ def _outside(x: Tensor, low: float, high: float) -> Tensor:
 
 
 def _seen_inside(x: Tensor, fmt: Format) -> bool:
-    """No rounding leaves the range from inside it, and on the CPU that is quick to see."""
+    """A shortcut on the CPU: if every element is inside the range, no rounding can leave it."""
     if not (x.is_cpu and is_plain(x) and x.numel()):
         return False
     return fmt.min <= float(x.min()) and float(x.max()) <= fmt.max

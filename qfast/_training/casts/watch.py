@@ -24,7 +24,8 @@ from qfast._torch import (
 
 
 class _Watch:
-    """Only its pass keeps it alive, so a pass that fails ends its watch too."""
+    """Marks a running pass. Only that pass's final callback refers to it, so it also leaves
+    `watchers` when the pass fails."""
 
     def __init__(self) -> None:
         self.pass_id = backward_pass_id()
@@ -77,7 +78,7 @@ def _hand_down(_: object) -> None:
 
 
 class _Nested(torch.autograd.Function):
-    """Its backward pass runs that of `inner`."""
+    """Starts a nested backward pass through `inner`, as a reentrant checkpoint does."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, inner: list[Tensor]) -> Tensor:
@@ -92,7 +93,8 @@ class _Nested(torch.autograd.Function):
 
 @cache
 def _check_autograd() -> None:
-    """Autograd promises none of this, and an overflow that nobody saw would be trained on."""
+    """Tries pass ids and marks once. torch does not promise their behaviour, and if it changed,
+    overflows would go unnoticed."""
     seen = []
 
     def look(_: Tensor) -> None:

@@ -10,7 +10,7 @@ _lock = threading.RLock()
 
 
 class _Pause:
-    """Lasts from the first of some observations to the last, in whatever order they end."""
+    """Keeps the compiler off until the last of its observers has ended, in whatever order."""
 
     def __init__(self, undo: Callable[[], None]) -> None:
         self.undo, self.observers = undo, 0
@@ -26,7 +26,7 @@ _pause = _Pause(lambda: None)
 
 
 def run_eagerly(observer: object) -> Callable[[], None]:
-    """Until the result is called, or `observer` is freed along with its model."""
+    """Turns the compiler off until the result is called, or `observer` is freed with its model."""
     global _pause
     with _lock:
         was_eager, undo = force_eager()

@@ -35,7 +35,7 @@ _lock = threading.RLock()  # autograd and DataParallel add statistics from their
 
 
 class _Pass(threading.local):
-    """Which of its two runs a module that may fuse is in, if any."""
+    """Which of the two runs in `_run_both_ways` this thread is in, if any."""
 
     in_parts = fused = False
 
@@ -62,7 +62,7 @@ class Recorder(Listener):
         self.statistics = state["tallies" if "tallies" in state else "statistics"]
 
     def read(self) -> dict[Key, TensorStatistics]:
-        """The statistics as they stand. Later calls do not change the result."""
+        """A snapshot of the statistics, which later calls of the model do not change."""
         with _lock:
             settled = {}
             for key, stats in self.statistics.items():
@@ -157,7 +157,7 @@ def _may_fuse(frame: ModuleCall) -> bool:
 def _run_both_ways(
     frame: ModuleCall, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Once in parts, for the statistics, and once unseen, for the result."""
+    """Runs a module unfused for the statistics, and again as torch would, for the result."""
     try:
         _pass.in_parts = True
         frame.run(forward, *args, **kwargs)

@@ -23,7 +23,7 @@ _BINS = FLOAT64.bias - LOWEST_EXPONENT + 1
 
 
 class Totals(NamedTuple):
-    """Three vectors, which differ in how two calls' values are put together."""
+    """Figures that are still on the device, grouped by how those of two calls are combined."""
 
     counts: Tensor  # are added
     maxima: Tensor
@@ -41,7 +41,7 @@ Unread = dict[torch.device, Totals]
 
 
 def _add(unread: Unread, counts: Tensor, maxima: list[Tensor], magnitudes: list[Tensor]) -> None:
-    """The norms are those of `magnitudes`."""
+    """Adds one call's counts and maxima to its device's totals, and the norms of `magnitudes`."""
     wide = torch.float32 if counts.is_mps else torch.float64
     norms = [_norm(each, wide) for each in magnitudes]
     totals = Totals(counts, torch.stack(maxima).to(wide), torch.stack(norms))
@@ -57,13 +57,13 @@ def _norm(magnitudes: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _magnitudes(x: Tensor, wanted: Tensor) -> Tensor:
-    """The others count as zero. Picking the wanted ones out would wait for their number."""
+    """|x| where `wanted`, and zero elsewhere. Indexing with the mask would wait for the device."""
     return x.abs().to(torch.promote_types(x.dtype, torch.float32)).where(wanted, 0)
 
 
 @dataclass
 class Effect:
-    """What one cast does."""
+    """The error that one cast makes on a tensor, over all calls."""
 
     cast: Cast
     in_use: bool
@@ -71,7 +71,7 @@ class Effect:
     saturated: int = 0
     error_norm: float = 0.0
     largest_error: float = 0.0
-    # Of the tensors that it was tried on, since a simulation may come and go while it is observed.
+    # Over only the calls that this cast was tried on. A simulation may start or end meanwhile.
     count: int = 0
     norm: float = 0.0
     unread: Unread = field(default_factory=dict)
@@ -83,7 +83,8 @@ class Effect:
         wide = torch.promote_types(x.dtype, torch.float32)
         y, finite = cast(x, dtype=wide, **draws), x.isfinite()
         lost = y == 0
-        if not isinstance(cast.fmt, Scaled) and cast.scale is None:  # some formats lift them
+        # Posits and some modes round a tiny value away from zero, which is underflow too.
+        if not isinstance(cast.fmt, Scaled) and cast.scale is None:
             lost |= x.abs() < cast.fmt.smallest_subnormal / 2
         counts = [(lost & (x != 0)).sum(), (clipped(cast, x, **draws) & finite).sum()]
         error = _magnitudes(y - x, finite & y.isfinite())
@@ -101,7 +102,7 @@ class Effect:
 
 
 def _read(unread: Unread) -> list[list]:  # type: ignore[type-arg]
-    """Takes out one device's totals."""
+    """Removes one device's totals, and returns them as lists."""
     device = next(iter(unread))
     values = [part.tolist() for part in unread[device]]
     del unread[device]
@@ -110,6 +111,8 @@ def _read(unread: Unread) -> list[list]:  # type: ignore[type-arg]
 
 @dataclass
 class TensorStatistics:
+    """The range of one tensor over all calls, and the effect of each cast on it."""
+
     effects: list[Effect] = field(default_factory=list)
     calls: int = 0
     count: int = 0
@@ -127,7 +130,7 @@ class TensorStatistics:
         self, x: Tensor, dims: Dims | None, in_use: Cast | None, candidates: list[Cast]
     ) -> None:
         self.effects = self.effects or [Effect(cast, False) for cast in candidates]
-        # By its text, since a Quantizer's cast is made afresh around the scales that it holds.
+        # Compared by repr, which omits a scale's values: a Quantizer's may change on each step.
         same = [e for e in self.effects if e.in_use and repr(e.cast) == repr(in_use)]
         if in_use is not None and same:
             same[0].cast = in_use
@@ -142,7 +145,7 @@ class TensorStatistics:
         magnitudes = _magnitudes(x, finite)
         counted = magnitudes != 0
         bins = (magnitudes.frexp().exponent - (1 + LOWEST_EXPONENT)).flatten()
-        # `bincount` would wait for the largest bin.
+        # `bincount` would wait for the device, to learn its result's size.
         histogram = x.new_zeros(_BINS, dtype=torch.int64)
         histogram = histogram.index_add(0, bins, counted.flatten().long())
         counts = torch.cat([torch.stack([(x == 0).sum(), (~finite).sum()]), histogram])

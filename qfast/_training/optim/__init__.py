@@ -1,1 +1,1 @@
-"""The parts of `qfast.optim`."""
+"""The parts of `qfast.optim`: gradients, loss scales, master weights and stored state."""

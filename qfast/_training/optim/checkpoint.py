@@ -19,19 +19,22 @@ def in_get_or_set_state_dict() -> bool:
 
 
 def in_any_call() -> bool:
-    """A load fills in only the entries that a new optimizer's state dict already has."""
+    """Whether torch.distributed.checkpoint is the caller. It loads only the entries that a new
+    optimizer's state dict already has, so each must then be there, if only as a placeholder."""
     return called_from("torch.distributed.checkpoint")
 
 
 def with_entry(state: Mapping[Tensor, Any], key: str) -> dict[Tensor, Any]:
-    """A flattened state is read back by the names in `optimizer.state`, so these must be there."""
+    """`state` with an empty entry under `key` for each parameter. A flattened checkpoint is read
+    back only for the names that `optimizer.state` has."""
     return defaultdict(lambda: {key: {}}, {p: {**entry, key: {}} for p, entry in state.items()})
 
 
 def spread(
     state_dict: dict[str, Any], key: str, own: Mapping[str, Any], indices: Sequence[int]
 ) -> dict[str, Any]:
-    """A dict in `own` goes by index. Every parameter gets all the other fields."""
+    """Puts `own` into each parameter's state. A field that is a dict is split by parameter index,
+    and any other field is repeated for every parameter."""
     state = dict(state_dict["state"])
     by_index = {name: value for name, value in own.items() if isinstance(value, dict)}
     for index in indices:
@@ -42,7 +45,7 @@ def spread(
 
 
 def gathered(state_dict: dict[str, Any], key: str, by_parameter: Sequence[str]) -> dict[str, Any]:
-    """The inverse of `spread`. Parameters may go by their names here."""
+    """The inverse of `spread`. The state may be keyed by parameter names instead of indices."""
     if "state" not in state_dict:  # some optimizers have a layout of their own
         return dict(state_dict)
     state = dict(state_dict["state"])

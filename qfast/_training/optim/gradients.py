@@ -5,8 +5,9 @@ known in one of three ways:
 
 - From `unscale_` until a step or a scaled backward pass, every gradient is unscaled, even one that
   the caller has since clipped, replaced or added to.
-- A step leaves a note on each gradient, which holds until that tensor is written to. It goes with
-  the tensor, however that is dropped. For the next scaled backward pass, it holds regardless.
+- A step notes the scale in an attribute of each gradient, so the note is dropped with the tensor.
+  Writing to the tensor voids the note, except for the next scaled backward pass, which adds to the
+  gradient and so must still rescale it.
 - Any other gradient is new, and has the scale of the last backward pass.
 """
 
@@ -38,21 +39,21 @@ _NOTE = "_qfast_scale_and_version"
 class _Gradient:
     values: Tensor
     scale: float
-    is_new: bool
+    is_new: bool  # whether it has yet to be rounded
     is_assumed: bool = False  # whether its scale is only taken to be that of the last pass
 
 
 class Gradients:
     def __init__(self, cast: Cast | None, scale: LossScale, rounder: Rounder) -> None:
         self.cast, self._scale, self._round = cast, scale, rounder
-        # A compiled graph or a CUDA graph runs its backward pass without a word to `reopen`.
+        # False once a loss is scaled in a compiled or CUDA graph, which never calls `reopen`.
         self.sees_every_pass = True
         self._scale_of_new: float | None = None
         self._current: dict[Tensor, _Gradient] = {}
         self._overflowed = False
         # From `unscale_` on: each parameter that it saw, with the gradient that it had.
         self._unscaled: dict[Tensor, weakref.ref[Tensor] | None] = {}
-        # Narrow gradients as they were unscaled, with the tensor and version that they stand for.
+        # For a 16-bit gradient: the tensor, its version, and its unscaled values in float32.
         self._wide: dict[Tensor, tuple[Tensor, int, Tensor]] = {}
         self._left: dict[Tensor, float] = {}  # the scale that the last step left each with
         self.awaits_scaled_loss = False  # whether no loss has been scaled since the last step
@@ -119,7 +120,8 @@ class Gradients:
         return False
 
     def unscale(self, every: list[tuple[int, Tensor]], step: int, keeps_wide: bool = False) -> None:
-        """With `keeps_wide`, a narrow gradient that is then left alone loses nothing by this."""
+        """Rounds and unscales in place. `keeps_wide` also keeps a 16-bit gradient in float32, which
+        the step uses unless the caller has changed the gradient, so that nothing underflows."""
         if self.cast is None and not self._scale.is_used:
             return
         try:
@@ -182,8 +184,11 @@ class Gradients:
             self._hooks.pop()
 
     def _on_backward(self, _: Tensor) -> None:
-        """For a pass that `reopen` was not told of. One that adds to unscaled gradients, as for a
-        penalty, is unscaled too."""
+        """Handles a backward pass after `unscale_` that did not call `reopen`.
+
+        If it adds to the unscaled gradients, as a penalty does, they still count as unscaled. If
+        they were dropped, or the pass may have been scaled unseen, its gradients count as new.
+        """
         if not (self._scale.is_used and self.sees_every_pass) or self._were_dropped():
             # The hooks stay for now, since autograd is going through them.
             self._unscaled, self._wide = {}, {}
@@ -206,7 +211,8 @@ class Gradients:
         return _Gradient(values, self._scale_of_new or self._scale.value, True, True)
 
     def _remove(self, outer_scale: Tensor) -> None:
-        """As a fused kernel does: in float32 or wider, with the result left in `p.grad` too."""
+        """Divides by a GradScaler's scale as a fused kernel does: in float32 or wider, with the
+        result left in `p.grad` too."""
         for gradient in self._current.values():
             given = gradient.values
             gradient.values = given.to(wide_dtype(given)).div_(outer_scale.to(given.device))
@@ -230,7 +236,7 @@ class Gradients:
         if not any(found):
             return False
         if self.cast is not None:
-            # Once unscaled, such a gradient would look like any other.
+            # Make it NaN: once unscaled, a gradient that overflowed the cast would look in range.
             for p, flag in flags.items():
                 values = self._current[p].values
                 values.mul_(torch.where(flag, math.nan, 1.0).to(values.dtype))

@@ -107,7 +107,7 @@ class LossScale:
         return scaled
 
     def resume(self, value: float, good_steps: int, skipped_steps: int) -> None:
-        """A static scale stays what it was set to."""
+        """Takes stored counters, and the stored value if dynamic. A static scale keeps its own."""
         self.good_steps, self.skipped_steps = good_steps, skipped_steps
         if self.dynamic and value == 1 != self.dynamic.initial:
             warnings.warn(

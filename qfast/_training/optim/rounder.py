@@ -1,4 +1,4 @@
-"""The optimizer's roundings. Their random bits depend only on its seed and on where they fall."""
+"""The optimizer's roundings. Random bits depend only on the seed, step, parameter and role."""
 
 import hashlib
 from typing import Any
@@ -16,7 +16,7 @@ class Rounder:
         self.seed = seed
 
     def __call__(self, cast: Cast, x: Tensor, place: tuple[Any, ...], out: Tensor) -> Tensor:
-        """`place` is the step, the parameter's index and the role. Sparse results skip `out`."""
+        """`place` is the step, the parameter's index and the role. A sparse `x` ignores `out`."""
         seed = self.key(place) if is_stochastic(cast) else None
         if x.layout != torch.strided:
             return round_maybe_sparse(cast, x, seed=seed)
@@ -24,8 +24,8 @@ class Rounder:
 
     def key(self, place: tuple[Any, ...]) -> int:
         if self.seed is None:
-            # Ranks are often seeded apart, and replicas must round alike with no message between
-            # them.
+            # Ranks often have different torch seeds, but replicas must round alike without
+            # communicating. So a distributed run uses a fixed seed.
             together = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.seed = 0 if together else int(key_tensor(None, None, "cpu")) % 2**64
         text = " ".join(map(str, (self.seed, *place)))

@@ -18,15 +18,15 @@ BY_PARAMETER = ("masters", "master_steps", "master_indices")
 _COUNTS = ("steps", "good_steps", "skipped_steps")
 _FIELDS = ("steps", "seed", "loss_scale", "good_steps", "skipped_steps", "masters", "master_steps")
 
-# Where an entry must be there, this is the seed that is not drawn yet, and the step of a master
-# that is not made yet.
+# torch.distributed.checkpoint needs every entry to exist. This is the placeholder for a seed that
+# has not been drawn yet, and for the step of a master that has not been made yet.
 NOT_YET = -1
 
 
 def to_stored(
     steps: int, seed: int | None, scale: LossScale, masters: dict[int, Master], all_indices: bool
 ) -> dict[str, Any]:
-    """Masters go by their parameter's index, as torch's own state does."""
+    """Masters are keyed by their parameter's index, as torch's own state does."""
     stored = {
         "version": VERSION,
         "steps": steps,
@@ -65,7 +65,7 @@ def checked(stored: Any) -> dict[str, Any]:
 def masters_of(
     own: Mapping[str, Any], parameters: Sequence[Tensor], keeps_masters: bool
 ) -> dict[Tensor, Master]:
-    # `dcp.load` leaves the number that was under an index, and adds the loaded one under its text.
+    # `dcp.load` keeps the old entry under 0 and adds the loaded one under "0". The later one wins.
     steps, indices = (
         {int(index): number for index, number in own.get(name, {}).items()}
         for name in ("master_steps", "master_indices")

@@ -14,7 +14,7 @@ from .working_copies import Substitution
 
 
 class Update:
-    """A step that is cut short cannot be taken back, for no copy of the state is kept. So what it
+    """A step that is interrupted cannot be undone, since no copy of the state is kept. So what it
     has changed by then is rounded as usual, and the rest is left alone.
 
     Args:
@@ -36,7 +36,7 @@ class Update:
         self._substitution = Substitution(optimizer, self._copies, STEP_HOOKS)
         self._versions = [version_of(copy) for copy in working.values()]
         self._evaluations = 0
-        self._computing = False  # whether the optimizer has all that it needs to change its state
+        self._computing = False  # whether the optimizer has gradients, so may change its state
         self._returned = False
         self._roundings: list[tuple[Callable[[Tensor], None], Tensor]] | None = None
         self.taken = False  # whether any weight has moved, or the step ran to its end
@@ -73,7 +73,7 @@ class Update:
         return loss
 
     def _finish(self) -> None:
-        """If it is interrupted, a second call goes on where it stopped."""
+        """Rounds what the step changed. After an interrupt, a second call does what is left."""
         for copy in self._copies.values():
             copy.grad = None
         if self._roundings is None:
@@ -89,7 +89,7 @@ class Update:
             self._roundings.pop()
 
     def _moved(self) -> list[Tensor]:
-        # A fused kernel writes without counting a version, so it must be taken to have run.
+        # A fused kernel does not bump a tensor's version, so assume that it has written.
         fused = {
             p
             for group in self._optimizer.param_groups

@@ -39,7 +39,8 @@ class Weights:
         master = self.masters.get(p)
         if master is None or master.values.shape != p.shape:
             return p.detach().to(wide_dtype(p), copy=True)
-        # Where the parameter is not what its master gave, someone has loaded or changed it.
+        # Round the master again as its last step did. An element of the parameter that differs has
+        # been loaded or changed since, and replaces the master's.
         values = master.values
         if values.dtype != p.dtype or values.device != p.device or p.itemsize < 4:
             values = values.to(p.device, wide_dtype(p))
@@ -62,7 +63,7 @@ class Weights:
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:
-    """NumPy compares large ones several times faster than torch does."""
+    """NumPy compares large tensors several times faster than torch does."""
     if a.numel() < _LARGE:
         return torch.equal(a, b)
     bits = signed_dtype(a.itemsize)

@@ -16,10 +16,10 @@ def wide_dtype(x: Tensor) -> torch.dtype:
 
 
 class Substitution:
-    """While it applies, each copy has the place and the state of its parameter, and the hooks in
-    the named attributes are set aside for the wrapper to run.
+    """Between `apply` and `undo`, each working copy replaces its parameter in the optimizer's
+    groups and state. The hooks in the attributes that `hooks` names are off: the wrapper runs them.
 
-    An interrupt may come between any two lines, so `undo` is right from any point of either method.
+    An interrupt may come between any two lines, so `undo` must work from any point of either.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""An optimizer that stands in front of another."""
+"""The base of the optimizers that wrap another: `QuantizedOptimizer` and `OptimLP`."""
 
 import warnings
 from collections import OrderedDict
@@ -36,13 +36,13 @@ _NOTES = (HAS_STEPPED, GRAD_SCALE, FOUND_INF)
 
 
 class Wrapper(Optimizer):
-    """It shares the other's groups, state and hooks, even after a load has replaced them.
+    """Shares the wrapped optimizer's groups, state and hooks, even after a load has replaced them.
 
-    The wrapper runs the hooks, around all of its own work. A subclass has the methods that raise
-    NotImplementedError here.
+    The wrapper runs the hooks, around all of its own work. A subclass must define the methods that
+    raise NotImplementedError here.
     """
 
-    # Where a state dict holds the wrapper's own state, and which fields of that go by parameter.
+    # The key of the wrapper's own state in a state dict, and its fields that are per parameter.
     _KEY: ClassVar[str]
     _BY_PARAMETER: ClassVar[tuple[str, ...]]
     # Whether `_step` does GradScaler's work, as a fused optimizer's step does.
@@ -159,7 +159,8 @@ class Wrapper(Optimizer):
         raise NotImplementedError
 
     def _read_own_state(self, own: Any) -> Callable[[], None]:
-        """Checks it, and returns the function that takes it. A plain optimizer's is None."""
+        """Checks the stored state, and returns a function that applies it, so that a refused load
+        changes nothing. `own` is None in a plain optimizer's state dict."""
         raise NotImplementedError
 
     def _update_dtype(self, p: Tensor) -> torch.dtype:

@@ -1,6 +1,11 @@
 """`simulate`: rounds the operands and results of a model's operators.
 
-scope.py makes each module's forward run under the torch function mode of interceptor.py. The mode
-follows which tensors are weights, with origins.py, and hands each operator that it knows to
-operators.py. That describes the operator as products, which site.py records and product.py rounds.
+simulation.py and weights.py hold the public functions. A call goes down through these folders:
+
+    modules/     wraps each module's forward, and intercepts its operators with a function mode
+    operators/   describes each operator that it knows as products
+    frames/      the state of a call: its policy, its listener, and which tensors are weights
+    products/    rounds the operands of a product's three passes, and multiplies them
+    policies/    which policy each module has, and the coverage records of what ran
+    operands/    a product's dimensions, and the layout of its operands for rounding
 """

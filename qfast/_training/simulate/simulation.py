@@ -39,7 +39,7 @@ class Simulation:
             self._rules.check()
 
     def _end(self) -> bool:
-        """Returns whether it was still on."""
+        """Takes the simulation off its modules. Returns whether any still had it."""
         with lock:
             if self._final is not None:
                 return False

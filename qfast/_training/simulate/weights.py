@@ -102,7 +102,7 @@ class _Finder(Listener):
             return
         sources, where = frame.origin(x).sources, frame.label()
         memory = x.untyped_storage().data_ptr()
-        # A lazy module's parameter has got its memory only now.
+        # A lazy module's parameter had no memory when `_by_memory` was made.
         sharing = self._by_memory.get(memory) or [
             p for p in sources if p.untyped_storage().data_ptr() == memory
         ]
@@ -114,12 +114,15 @@ class _Finder(Listener):
                 f"the weight in {where} is computed on each call, so it cannot be rounded once. "
                 "Give that module the policy None, or use simulate"
             )
-        # What is computed from a parameter, and left alone, needs the parameter left alone.
+        # An unrounded tensor that is computed from a parameter needs all of it to stay unrounded.
         for p, part in (parts or {p: whole.viewed(p, p) for p in sources}).items():
             self.uses[p].setdefault((part, id(cast), dims), _Use(part, cast, dims, where))
 
     def _copied(self, parameter: Tensor, x: Tensor, dims: Dims) -> dict[Tensor, Part]:
-        """If `x` only holds the parameter's elements, making it from their places shows which."""
+        """The part of `parameter` that `x` is a copy of, if it is one.
+
+        Repeating the steps that made `x` on a tensor of positions shows where each element is from.
+        """
         try:
             places = self._steps[x].redone(parameter, whole.positions(parameter))
             memory = Part(0, (parameter.numel(),), (1,)).of(parameter)
@@ -192,7 +195,7 @@ def _run(
     finder, modes = _Finder(model), {module: module.training for module in model.modules()}
     with simulate(model, policies) as simulation, torch.no_grad():
         for rule in simulation._rules.rules:
-            rule.has_casts = False  # the caller's own warning says what was left
+            rule.has_casts = False  # no warning of idle patterns: `round_weights` gives its own
         stop = listen(model, finder, borrows=True)
         try:
             model.eval()(*args, **kwargs)
@@ -206,7 +209,8 @@ def _run(
 def _like_their_siblings(
     model: Module, uses: dict[Tensor, list[_Use]], unreached: dict[Tensor, Policy]
 ) -> dict[Tensor, list[_Use]]:
-    """Experts may be modules of their own. They differ from those that ran only in their number."""
+    """Uses for experts that are separate modules and did not run. Each copies those of a parameter
+    that has the same class of owner, the same layout, and the same name apart from numbers."""
 
     def kinds() -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
         for name, p in model.named_parameters():

@@ -1,4 +1,4 @@
-"""Importing this puts the drop-in in its place."""
+"""Found by `import qtorch_plus` in a spawned worker. It replaces itself with the drop-in."""
 
 from qfast.compat import install
 

@@ -12,20 +12,21 @@ from qfast._torch import CALL
 from ..policies.rules import Assignment
 from .listener import Listener
 
-_VERSION = 2  # of a pickled module. scope.py reads version 1
+_VERSION = 2  # of a pickled module. modules/scope.py reads version 1, from qfast 0.1.0
 
 
 class Attachment:
-    """It does not refer to its module, so DataParallel's replicas share it."""
+    """A module's simulation and listener. It does not refer to the module, so that DataParallel's
+    replicas can share it."""
 
     def __init__(self) -> None:
         self.assignment: Assignment | None = None
         self.listener: Listener | None = None
         self.listener_name = ""  # the module's name in the model that is listened to
-        # By thread, for those that are recomputing a checkpoint from under another simulation.
+        # By thread id: the earlier assignment under which that thread is recomputing a checkpoint.
         self.replays: dict[int, Assignment | None] = {}
         self.users = 0  # how many threads are changing it, and need it to stay on the module
-        self.attributes: tuple[str, ...] = ()  # the names of its plain tensors
+        self.attributes: tuple[str, ...] = ()  # the module's attributes that are plain tensors
         self.replicated: tuple[str, ...] = ()  # those of them that are parameters in the original
 
     def current(self) -> Assignment | None:
@@ -50,7 +51,7 @@ class Attachment:
 
 
 def attachment_of(module: Module) -> Attachment | None:
-    call = getattr(module, CALL)  # scope.py's wrapper is given the module and its attachment
+    call = getattr(module, CALL)  # if attached, a partial of (module, attachment): see scope.py
     return call.args[1] if isinstance(call, partial) else None
 
 

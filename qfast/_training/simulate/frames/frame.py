@@ -24,6 +24,8 @@ from .origins import Held, Origin, origin_of
 
 
 class Frame:
+    """Which policy and listener apply to the operators that run during one call of a module."""
+
     _traced_table: Held
 
     def __init__(
@@ -34,7 +36,7 @@ class Frame:
         held: Held,
         runner: Callable[..., Any],
     ) -> None:
-        """`runner` is interceptor.py's `run_in`."""
+        """`outer` is the caller's frame. `runner` is `run_in`, from modules/interceptor.py."""
         self.module, self.assignment, self.outer = module, assignment, outer
         self._held, self._runner = held, runner
         self.policy = None if assignment is None else assignment.policy
@@ -47,7 +49,8 @@ class Frame:
         self.in_parametrization: bool = type(module) is ParametrizationList or (
             outer is not None and outer.in_parametrization
         )
-        self.projection: Tensor | None = None  # its last weight, inside multi-head attention
+        # Inside multi-head attention, the weight of its output projection.
+        self.projection: Tensor | None = None
         self.traced, self.had_gradients = is_dynamo_compiling(), is_grad_enabled()
 
     @never_compiled_alone(calls=False)
@@ -56,7 +59,7 @@ class Frame:
         return self._runner(self, function, *args, **kwargs)
 
     def listen(self, attachment: Attachment | None) -> None:
-        """Takes the module's own listener. Without one it is heard as part of its caller."""
+        """Takes the module's own listener. Without one, its operators count as its caller's."""
         if attachment is not None and attachment.listener is not None:
             self.listener, self.listener_name = attachment.listener, attachment.listener_name
 
@@ -77,7 +80,10 @@ class Frame:
         return held
 
     def traced_table(self) -> Held:
-        """For a graph that starts inside this eager call, and so cannot use the call's own."""
+        """The table of origins for a graph that starts inside this eager call.
+
+        The call's own table is keyed by tensors, and a traced one by ids of their memory.
+        """
         if first_in_this_graph("table"):
             hide_this_graph_from_traced_modes()
             with_side_effects(setattr, self, "_traced_table", {})

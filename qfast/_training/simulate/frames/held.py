@@ -21,7 +21,8 @@ from .origins import (
     origin_of,
 )
 
-# Autograd does not record an operand that needs no gradient. In these it is taken for a constant.
+# Autograd does not record an operand that needs no gradient. In these nodes, such an operand is
+# assumed to be a constant, such as a mask. In any other it may be an activation.
 _ELEMENTWISE = ("MulBackward", "DivBackward", "AddBackward", "SubBackward", "WhereBackward")
 _LONGEST_HISTORY = 64
 
@@ -33,7 +34,7 @@ def plain_attributes(module: Module) -> tuple[str, ...]:
 
 
 def hold(held: Held, module: Module) -> None:
-    """Adds the module's own tensors."""
+    """Adds the origins of the module's own parameters, buffers and plain tensors to `held`."""
     for x in own_parameters(module).values():
         if x is not None and not isinstance(x, Parameter):  # as under torch.func
             held[key_of(x)] = Origin(WEIGHT, (x,))
@@ -56,7 +57,7 @@ def hold_all(held: Held, modules: list[Module]) -> None:
 
 
 def held_by(modules: list[Module], inputs: list[Tensor]) -> Held:
-    """`inputs` are those of the outermost call."""
+    """The table of origins that the outermost call starts with. `inputs` are its arguments."""
     held: Held = {}
     hold_all(held, modules)
     for x in inputs:
@@ -71,7 +72,8 @@ def held_by(modules: list[Module], inputs: list[Tensor]) -> Held:
 
 
 def _add_derived(held: Held, modules: list[Module], unknown: list[Tensor]) -> None:
-    """Finds those that share a parameter's memory, or that autograd saw made from parameters."""
+    """Adds each unknown tensor that is a view of a parameter, or whose autograd history has only
+    parameters in it."""
     unknown = [x for x in unknown if is_plain(x)]
     if not unknown:
         return
@@ -96,6 +98,6 @@ def _leaves(x: Tensor) -> list[Tensor]:
             return []
         nodes += [each for each in following if each is not None and each not in nodes]
     from_parameters = all(isinstance(leaf, Parameter) for leaf in leaves)
-    # With more dimensions than any of them, it has a batch in it.
+    # A tensor with more dimensions than any of its parameters has a batch, so is no weight.
     fits = any(leaf.ndim >= x.ndim for leaf in leaves)
     return list(leaves) if from_parameters and fits else []

@@ -1,8 +1,8 @@
 """Tells weights from activations, by following what each tensor was made from.
 
-A tensor that is no activation carries its origin as an attribute. That takes the same time however
-many there are, goes wherever the tensor goes, and ends with it. While the compiler traces, origins
-are also kept in a table, by the tensors' memory.
+A tensor that is not an activation carries its origin as an attribute, so a look-up takes constant
+time and the origin is freed with the tensor. While the compiler traces, origins are also kept in a
+table, keyed by the tensors' memory.
 """
 
 from collections import OrderedDict
@@ -45,12 +45,12 @@ class Origin:
 
 OF_ACTIVATION, OF_CONSTANT, OF_BUFFER = Origin(ACTIVATION), Origin(CONSTANT), Origin(BUFFER)
 
-# The origins of the tensors that modules hold, which are not marked.
+# The origins of tensors that modules hold. Those outlive the call, so they get no attribute.
 Held = dict[Tensor | int, Origin]
 
 
 def is_parameter(x: Tensor) -> bool:
-    """`isinstance` alone would run Python for each tensor that is none."""
+    """Exact types come first, since `isinstance` runs Parameter's slow metaclass check."""
     return type(x) is Parameter or (type(x) is not Tensor and isinstance(x, Parameter))
 
 
@@ -145,7 +145,7 @@ def combined(name: str, is_product: bool, inputs: list[Tensor], origins: list[Or
             return OF_ACTIVATION
     if is_product and kind == SELECTED:
         return OF_ACTIVATION
-    # Indices that leave whole matrices, as an expert's number does, make no embedding.
+    # Indexing that picks rows may be an embedding. Picking whole matrices, such as experts, is not.
     if indices and ndim - indices < 2:
         kind = SELECTED
     sources = {key_of(source): source for i in weights for source in origins[i].sources}
@@ -157,7 +157,7 @@ def _is_matrix(x: Tensor) -> bool:
 
 
 def mark_written(x: Tensor, origin: Origin, held: Held) -> None:
-    """After an operator has written to `x`, and so to part of whatever `x` is a view of."""
+    """Updates the origin of `x` after a write, and that of the tensor that `x` is a view of."""
     base = x if is_dynamo_compiling() else base_of(x)  # a traced view shares its base's entry
     whole = combined("", False, [base, base], [origin_of(base, held), origin])
     mark(base, whole, held)

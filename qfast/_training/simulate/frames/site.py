@@ -24,13 +24,15 @@ Roles = tuple[str, str]
 
 
 class Site:
+    """One intercepted call of a torch function. A handler runs it through `product` or `result`."""
+
     def __init__(
         self, frame: Frame, name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
         self.frame, self.function = frame, name
         self.call, self.args, self.kwargs = call, args, kwargs
         self.listener = frame.listener
-        self.output = "output"  # a name for its result
+        self.output = "output"  # what a listener calls its result
         self.accounted = False  # whether it has been recorded, as covered or as left out
 
     def original(self) -> Any:
@@ -48,14 +50,16 @@ class Site:
         return "weight" if first >= least else "input", "weight" if second >= least else "input"
 
     def layer_roles(self, input: Tensor, weight: Tensor) -> Roles:
-        """For a function that names its operands, which is believed unless they are swapped."""
+        """For a function with `input` and `weight` arguments. Those names decide the roles, unless
+        a weight was given as the input and an activation as the weight."""
         swapped = (
             self.frame.origin(input).kind == WEIGHT and self.frame.origin(weight).kind <= TERMS
         )
         return ("weight", "input") if swapped else ("input", "weight")
 
     def parts(self, x: Tensor, function: Callable[..., Any], *args: Any) -> Sequence[Tensor]:
-        """Splits an operand with `function`. The mode is off in here, and would not follow that."""
+        """Splits an operand with `function`. The mode is off inside a handler, so this gives the
+        parts their origin."""
         parts, origin = function(x, *args), self.frame.origin(x)
         if origin.kind >= SELECTED:
             for part in parts:
@@ -79,7 +83,10 @@ class Site:
         return policy is not None and op in policy.ops and not self._makes_a_weight()
 
     def _makes_a_weight(self) -> bool:
-        """As spectral norm does. The layer's weight is then exact until its product rounds it."""
+        """Whether this computes a weight in a hook or a parametrization, as spectral norm does.
+
+        Such an operator is not rounded. The weight is, once, by the product that uses it.
+        """
         frame = self.frame
         if not frame.in_hooks:
             return frame.in_parametrization
@@ -87,7 +94,7 @@ class Site:
         return min([*kinds, WEIGHT]) > TERMS
 
     def policy_for(self, op: str, weights: Sequence[Tensor] = ()) -> Policy | None:
-        """None, with the reason recorded, if the operator is left out."""
+        """The policy that covers this operator. If none does, it records why and returns None."""
         policy, assignment = self.frame.policy, self.frame.assignment
         if self.covers(op):
             return policy
@@ -120,7 +127,8 @@ class Site:
         self._leave_out(op, reason, weights, advice)
 
     def _leave_out(self, op: str, reason: str, weights: Sequence[Tensor], advice: str = "") -> None:
-        """It is deliberate if there is no `advice`."""
+        """Records that the operator is left out. With `advice` that was not on purpose, so a strict
+        simulation raises if it is a product."""
         assignment, self.accounted = self.frame.assignment, True
         if assignment is None:
             return
@@ -171,7 +179,10 @@ class Site:
         roles: Roles = ("input", "weight"),
         names: Roles | None = None,
     ) -> Tensor | None:
-        """None if the call should run as the model wrote it. `names` are the operands' own."""
+        """Runs one product of `a` and `b`, or returns None if the call should run unchanged.
+
+        `names` label the operands in reports, such as "Q" and "K". By default their roles do.
+        """
         operands, listener = [a, b], self.listener
         if not (is_dense_float(a) and is_dense_float(b)):
             self.cannot_round("its operands are not dense and real", op)
@@ -186,7 +197,7 @@ class Site:
             if policy.weight is None:
                 self._note_unrounded(op, weights)
 
-        # The second first, so that their gradients are delivered in the usual order.
+        # Autograd runs later nodes first, so this order handles a's gradient before b's.
         for i in (B, A):
             x = rounding_gradient(operands[i], getattr(product.policy, f"grad_{roles[i]}"), False)
             if listener is not None:

@@ -53,7 +53,8 @@ def enter(
 def run_hooks(
     module: Module, attachment: Attachment, call: Function, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """A module's hooks are its own too. `call` runs them, and between them opens the forward."""
+    """Runs a module's hooks under its policy. `call` runs them and the forward, whose own wrapper
+    opens another frame."""
     frame = _open(module, attachment, "", args, kwargs)
     if frame is None:
         return call(*args, **kwargs)
@@ -105,7 +106,8 @@ def _close(frame: Frame) -> None:
 
 
 def _warn_of_unrounded(model: Module, rules: Rules) -> None:
-    """Once. No product was refused, so these were used out of sight or under another policy."""
+    """Warns once of weights that a strict run did not round. It refused no product, so they were
+    used where the mode cannot see, or under another module's policy."""
     if rules.warned:
         return
     rules.warned = True
@@ -136,7 +138,8 @@ def _outermost(
 
 
 def _note_called_alone(assignment: Assignment) -> None:
-    """As from a method such as `encode`, whose own operators no wrapper sees."""
+    """Records a call from outside the model's forward, as from a method such as `encode`. No
+    wrapper sees that method's own operators."""
     if assignment.record.facts(ALONE):
         return
     assignment.record.add(ALONE)

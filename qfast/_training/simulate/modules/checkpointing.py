@@ -1,8 +1,8 @@
 """Makes activation checkpointing recompute under the simulation that saw the first pass.
 
 A recomputation runs during the backward pass, outside every module's forward. By then the
-simulation may have been removed or replaced, so each change of one is kept while a checkpoint from
-before it lives.
+simulation may have been removed or replaced. So each change is logged, and the entry is kept as
+long as a checkpoint from before it is alive.
 """
 
 import threading
@@ -23,9 +23,10 @@ Function = Callable[..., Any]
 
 
 class _Moment:
-    """It refers only to later moments, so those that no checkpoint holds are freed."""
+    """A point in the log. It links only forward, so the part that no checkpoint needs is freed."""
 
-    change: tuple[Module, Assignment | None, "_Moment"] | None = None  # with what the module had
+    # The next change: a module, the assignment that it had until then, and the following moment.
+    change: tuple[Module, Assignment | None, "_Moment"] | None = None
 
 
 _now = _Moment()
@@ -33,7 +34,7 @@ _replaying = threading.local()
 
 
 def note_change(module: Module, before: Assignment | None) -> None:
-    """The caller holds the lock of scope.py."""
+    """Logs that a module's assignment is about to change. The caller holds `scope.lock`."""
     global _now
     later = _Moment()
     _now.change, _now = (module, before, later), later
@@ -46,7 +47,7 @@ def is_replaying() -> bool:
 def recomputing(
     attached: Callable[[Module], Any], function: Function, args: Sequence[Any]
 ) -> Function:
-    """`function`, which runs as it would now whenever it is called.
+    """Wraps `function` so that any later call runs under the simulation and frame of this moment.
 
     `attached(module)` is a context that gives the module's attachment.
     """
@@ -69,7 +70,7 @@ def recomputing(
 
 @contextmanager
 def _as_at(moment: _Moment, attached: Callable[[Module], Any]) -> Iterator[None]:
-    """For this thread alone."""
+    """Gives each module the assignment that it had at `moment`, for this thread alone."""
     then: dict[Module, Assignment | None] = {}
     change, thread = moment.change, threading.get_ident()
     while change is not None:

@@ -24,10 +24,10 @@ from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
 from ..policies import names
 from ..policies.record import USED
 
-# Their operators move or round tensors, and multiply none.
+# Namespaces whose operators move or round tensors, and multiply no matrices.
 _HARMLESS = ("c10d", "_c10d_functional", "fsdp", "profiler", "prims", "_dtensor", "qfast")
 _FACTORIES = ("arange", "eye", "rand", "randn", "ones_like", "empty_like", "full_like")
-_CHECKPOINT = "tag_activation_checkpoint"  # the compiler's form of one
+_CHECKPOINT = "tag_activation_checkpoint"  # the operator that the compiler makes of a checkpoint
 
 
 @cache
@@ -108,7 +108,7 @@ def _follow(
             origins.mark_written(x, origin, held)
     if origin.kind != origins.ACTIVATION:
         for x in made:
-            if origins.origin_of(x, held).kind != origin.kind:  # it may be an input, as it was
+            if origins.origin_of(x, held).kind != origin.kind:  # it may be an input, unchanged
                 origins.mark(x, origin, held)
 
 

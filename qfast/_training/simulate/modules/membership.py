@@ -43,11 +43,13 @@ def adopt(module: Module, parent: Assignment, name: str) -> None:
         enrol(module, assignment)
 
 
+# The wrappers call `adopt`, and `adopt` installs wrappers, so neither file can import the other.
 Rules.adopt = adopt
 
 
 def dismiss(module: Module) -> None:
-    """If the model around it stays simulated, it counts there as having the policy None."""
+    """Takes a module out of its simulation. In a model that stays simulated, it then counts as
+    having the policy None."""
     with lock:
         if (own := assignment_of(module)) is not None:
             own.rules.removed.append(weakref.ref(module))
@@ -64,7 +66,7 @@ def _assign(module: Module, assignment: Assignment | None) -> None:
 def listen(model: Module, listener: Listener, borrows: bool = False) -> Callable[[], None]:
     """Shows `listener` the operators of `model`, until the result is called.
 
-    If it `borrows`, it takes the place of any other for that long.
+    With `borrows` it replaces any other listener until then. Without, another one is an error.
     """
     before: dict[Module, tuple[Listener | None, str]] = {}
     modules = {module: name for name, module in model.named_modules() if can_attach(module)}

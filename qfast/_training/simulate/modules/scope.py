@@ -2,7 +2,7 @@
 
 Hooks would not do: an interrupt skips the one that must leave the mode, and so does a direct call
 of `forward`. Other tools replace `forward` too, and may drop the wrapper there, so a second one
-sits in the module's `__call__`. A wrapper that another tool keeps after removal only passes on.
+sits in the module's `__call__`. One that a tool keeps after removal just calls through.
 
 The wrappers are methods and partial functions, since the compiler would make a graph for each
 instance of any other class that it saw called. Pickled modules name the things in this file.
@@ -99,13 +99,13 @@ def _own_forward(module: Module) -> Function:
 
 
 def _method(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the forward of the module's class."""
+    """Wraps the forward of the module's class."""
     forward = partial(type(module).forward, module)
     return enter(module, attachment_of(module), "method", forward, args, kwargs)
 
 
 def _method_for(module: Module) -> MethodType:
-    """With the signature of the module's own, which other libraries read."""
+    """`_method`, bound to the module and with its forward's signature, which libraries inspect."""
     function = FunctionType(_method.__code__, globals())
     update_wrapper(function, type(module).forward, ("__doc__",), ())
     function.__name__ = "forward"
@@ -118,10 +118,10 @@ def _is_method(value: Any) -> bool:
 
 
 class Scope(partial):  # type: ignore[type-arg]
-    """Stands in for a forward that another tool had put on the module."""
+    """Wraps a forward that another tool had put on the module."""
 
     def __new__(cls, *arguments: Any) -> "Scope":
-        """They are those of `_scoped`. A pickle gives none, and sets them afterwards."""
+        """Takes the first three arguments of `_scoped`, or none when it is being unpickled."""
         return super().__new__(cls, _scoped, *arguments)
 
     def __reduce__(self) -> Any:
@@ -161,7 +161,7 @@ def _scoped(
 
 
 def _call(module: Module, attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the method that runs a module's hooks and its forward."""
+    """Wraps the method that runs a module's hooks and its forward."""
     forward, call = module.forward, _torch.with_hooks(module)
     if isinstance(forward, partial):
         is_wrapped = forward.func is _scoped and forward.args[1] is attachment
@@ -188,7 +188,8 @@ def _replicate(module: Module, attachment: Attachment) -> Module:
 
 
 def _reduce(module: Module, attachment: Attachment, protocol: int) -> Any:
-    """A copy needs mending once it has its state, and `copy.copy` has no other hook."""
+    """Has a copy's wrappers rebound to the copy once its state is set, or they would run the
+    original. `copy.copy` has no hook for that but `__reduce_ex__`."""
     reduced: Any = type(module).__reduce_ex__(module, protocol)
     make, arguments, *rest = reduced
     return (_awaiting_state, (make, arguments), *rest) if any(rest[:1]) else (make, arguments)
@@ -227,7 +228,8 @@ def _rebind(module: Module, attachment: Attachment) -> None:
 
 
 def _from_version_1(state: dict[str, Any]) -> tuple[Any, ...]:
-    """A scope's arguments. The module's state is set after this, with the scope as its forward."""
+    """A `Scope`'s arguments, from its state as qfast 0.1.0 pickled it. The module may not have its
+    own state yet."""
     attachment = Attachment()
     # A removed Simulation keeps its old scopes, which must not displace those of a newer one.
     if state["simulated"] or attachment_of(state["module"]) is None:

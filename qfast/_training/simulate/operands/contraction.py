@@ -1,6 +1,6 @@
 """Products in which each dimension has a label, as in `einsum`: linear layers and their kin."""
 
-from __future__ import annotations  # the compiler cannot evaluate those of inner functions
+from __future__ import annotations  # the compiler cannot evaluate inner functions' annotations
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ Labels = list[str]
 
 class Contraction(Geometry):
     def __init__(self, labels: list[Labels]) -> None:
-        """Those of a, b and c."""
+        """`labels` has those of a, b and the result c."""
         self.labels = labels
 
     def description(self) -> tuple[Any, ...]:
@@ -81,7 +81,8 @@ def contraction(a: Tensor, b: Tensor, labels: list[Labels]) -> Contraction:
 
 
 def _leading(count: int) -> Labels:
-    """Counted from the right, as broadcasting does."""
+    """Labels for batch dimensions, numbered from the right so that they line up as in
+    broadcasting."""
     return [f"{count - d}" for d in range(count)]
 
 

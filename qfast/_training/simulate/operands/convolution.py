@@ -30,7 +30,7 @@ class Convolution(Geometry):
         return ones, ones, ones, self.transposed, ones, 1
 
     def native(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Through the functions that autocast knows."""
+        """torch's own convolution, through the functions that autocast applies to."""
         n, options = len(self.stride), (self.stride, self.padding)
         if self.transposed:
             function = getattr(torch, f"conv_transpose{n}d")
@@ -69,8 +69,8 @@ class Convolution(Geometry):
 
     def lower(self, made: int, tensors: list[Tensor]) -> Lowered:
         """Sums run over channels and then the kernel, or over the batch and then positions."""
-        # The kernel slides over the `wide` tensor, and each of its stops is an element of the
-        # other.
+        # The kernel slides over the `wide` tensor, and each position gives one element of the
+        # `narrow` one. A transposed convolution swaps the two.
         wide, narrow = (C, A) if self.transposed else (A, C)
         shape = tensors[B].shape
         sizes = {A: list(tensors[A].shape[2:]), C: self._output_sizes(tensors[A], tensors[B])}
@@ -116,7 +116,7 @@ class Convolution(Geometry):
         )
 
     def _windows(self, x: Tensor, kernel: torch.Size, targets: list[int], backward: bool) -> Tensor:
-        """What each place in the kernel multiplies for each target, or zero if it meets none."""
+        """im2col: the element of `x` under each kernel tap at each target position, or zero."""
         n = len(kernel)
         index = torch.zeros((), dtype=torch.int64, device=x.device)
         inside = index == 0

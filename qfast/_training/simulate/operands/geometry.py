@@ -1,4 +1,4 @@
-"""What every kind of product tells about itself."""
+"""`Geometry`: which dimensions a product sums over, and how to write it as a matrix product."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from qfast._torch import evaluated_while_tracing
 from .layout import Dims
 
 # The three tensors of c = a b. Each product makes one of them, or its gradient, from the other two.
+# An argument called `made` says which: C for the forward pass, and A or B for their gradients.
 A, B, C = range(3)
 
 
@@ -47,14 +48,14 @@ class Geometry(ABC):
 
     @abstractmethod
     def description(self) -> tuple[Any, ...]:
-        """Arguments for its class, in plain values, that give the same `dims` once unsplit."""
+        """A cache key: constructor arguments for a geometry with the same `summed_axes`."""
 
     def summed_axes(self) -> tuple[tuple[int, ...], ...]:
-        """Of both operands, in the forward pass and then in each gradient's."""
+        """The summed dimensions of both operands: in the forward pass, then for each gradient."""
         return _summed_axes(type(self), self.description())
 
     def keeps_blocks(self, operand: int, made: int) -> bool:
-        """Whether an operand's summed dimensions are all that `lower` lays along the sum."""
+        """Whether `lower` keeps each block of the operand in one run along the sum."""
         return True
 
     def gradient(self, made: int, tensors: list[Tensor]) -> Tensor:

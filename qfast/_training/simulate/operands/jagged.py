@@ -7,7 +7,7 @@ from qfast._torch import ragged_dim
 
 
 def is_jagged(x: object) -> bool:
-    """With no holes between its sequences, whose contents would enter scales and sums."""
+    """Whether it is jagged with no holes between sequences. Holes would enter scales and sums."""
     return isinstance(x, Tensor) and x.layout == torch.jagged and x.lengths() is None  # type: ignore[attr-defined]
 
 
@@ -22,7 +22,7 @@ def from_values(values: Tensor, like: Tensor) -> Tensor:
 
 
 def sequences(x: Tensor) -> tuple[Tensor, ...]:
-    """This reads their lengths from the device."""
+    """Each sequence as a dense tensor. This reads their lengths back from the device."""
     return x.values().split(x.offsets().diff().tolist(), ragged_dim(x) - 1)  # type: ignore[attr-defined]
 
 

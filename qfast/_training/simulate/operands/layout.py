@@ -13,10 +13,10 @@ Axes = tuple[int, ...]
 
 
 class Dims(NamedTuple):
-    """How an operand enters a product. They count after any split into groups."""
+    """How an operand enters a product. Dimensions are numbered after any split into groups."""
 
     summed: Axes
-    kept: Axes  # each index has its own results
+    kept: Axes  # not summed, and absent from the other operand
     window: Axes = ()  # summed too, but no block runs along them: a convolution's kernel
     groups: tuple[int, int] | None = None  # a dimension, and how many groups it is split into
 
@@ -35,9 +35,8 @@ class Arranged(NamedTuple):
 
     def restore(self, y: Tensor, like: Tensor) -> Tensor:
         if not self.order:
-            return (
-                y if y.ndim == like.ndim else y.reshape(like.shape)
-            )  # a 0-d one was given an axis
+            # A 0-d operand was given an axis for its block.
+            return y if y.ndim == like.ndim else y.reshape(like.shape)
         inverse = [self.order.index(d) for d in range(len(self.order))]
         return y.reshape(self.permuted_shape).permute(inverse).reshape(like.shape)
 
@@ -59,7 +58,8 @@ def arrange(cast: Cast, x: Tensor, dims: Dims | None) -> Arranged:
     if fmt.block == "channel":  # one scale for all that an output channel or a token sums
         line, cast = tuple(sorted(line + dims.window)), cast._with("fmt", fmt._by_lines)
 
-    # Each run of dimensions becomes one. A line stays where it is, so that most need no copy.
+    # Each run of dimensions is merged into one. `line`, which the blocks run along, stays in place
+    # where it can, so that most operands need no copy.
     if isinstance(fmt.block, tuple):
         runs = [(d,) for d in range(x.ndim) if d not in line + dims.kept] + [dims.kept, line]
     else:

@@ -1,4 +1,4 @@
-"""From the part of a weight that one product used, the matrices that make up the whole weight."""
+"""For `round_weights`: extends the part of a weight that ran, such as one expert, to the whole."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from .layout import Dims
 
 
 class Part(NamedTuple):
-    """Elements of a parameter, as a view of its memory in elements from its first."""
+    """A strided view of a parameter. The offset counts from the parameter's first element."""
 
     offset: int
     sizes: tuple[int, ...]
@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 def viewed(parameter: Tensor, x: Tensor) -> Part:
-    """Of a view. Dimensions that are only expanded shrink to one element."""
+    """The part of `parameter` that its view `x` covers. An expanded dimension gets size 1."""
     sizes = tuple(size if stride else 1 for size, stride in zip(x.shape, x.stride(), strict=True))
     return Part(int(x.storage_offset() - parameter.storage_offset()), sizes, x.stride())
 
@@ -35,7 +35,10 @@ def positions(parameter: Tensor) -> Tensor:
 
 
 def gathered(parameter: Tensor, places: Tensor, dims: Dims) -> Part:
-    """One whole matrix of the kind that a copy was taken from. `places` are its elements'."""
+    """The layout of one whole matrix of `parameter`, inferred from a copy that indexing made.
+
+    `places` has the position in the parameter of each of the copy's elements.
+    """
     matrix = dims._replace(summed=dims.summed + dims.kept + dims.window).unsplit()
     own = {
         step: size
@@ -61,7 +64,7 @@ def gathered(parameter: Tensor, places: Tensor, dims: Dims) -> Part:
 
 
 def like_parts(part: Part, count: int) -> list[Part] | None:
-    """Parts of the same kind that fill `count` elements, or None if there can be none.
+    """Parts with the strides of `part` that tile `count` elements, or None if none can.
 
     They have the part's own shape where that divides what holds it. Otherwise they are larger.
     """

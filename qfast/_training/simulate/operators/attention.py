@@ -1,4 +1,4 @@
-"""Opens torch's fused attention operators up into their products."""
+"""Decomposes torch's fused attention operators into their products."""
 
 import math
 from types import FunctionType
@@ -54,7 +54,7 @@ def scaled_dot_product(
     if site.policy_for("attention") is None:
         if site.listener is None or not dense:
             return None
-        # Opening it up would change the result, so a listener sees it from outside.
+        # Decomposing it would change its bits, so a listener sees only its inputs and result.
         return site.listener.fused_attention(
             site.frame, lambda *qkv: site.call(*qkv, *options, **keywords), [query, key, value]
         )

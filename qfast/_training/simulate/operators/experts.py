@@ -1,4 +1,4 @@
-"""Products with a stack of weight matrices, as in a mixture of experts. Each is a matrix apart."""
+"""Products with a stack of weight matrices, as in a mixture of experts. Each is rounded alone."""
 
 from collections.abc import Callable
 from typing import Any
@@ -99,7 +99,8 @@ def grouped(
     right = site.parts(b, _groups, ends, 1 if a.ndim == 3 else 0)
     results: list[Any] = []
     for x, y in zip(left, right, strict=True):
-        # An expert that has no tokens is not rounded, but one product always ties in the gradient.
+        # An expert that has no tokens is not rounded, except the first, which links the result to
+        # autograd's graph.
         if results and not torch.compiler.is_compiling() and 0 in (*x.shape, *y.shape):
             results.append(results[0].new_zeros(len(x), y.shape[1]))
         else:

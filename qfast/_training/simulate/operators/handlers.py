@@ -1,4 +1,4 @@
-"""The operators that `simulate` knows, by name. A handler's None leaves the call as it is."""
+"""The operators that `simulate` knows, by name. A handler returns None to change nothing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -99,7 +99,7 @@ def _convolution(
     *_: Any,
     **__: Any,
 ) -> Tensor | None:
-    """The arguments that are passed over choose among cuDNN's algorithms."""
+    """The ignored arguments only choose among cuDNN's algorithms."""
     n = weight.ndim - 2
     if input.ndim not in (n + 1, n + 2) or not 1 <= n <= 3:
         return None  # torch has the better error

@@ -1,4 +1,4 @@
-"""The handlers of matrix products, under each of their names. None leaves a call as it is."""
+"""The handlers of matrix products, under each of their names. A result of None changes nothing."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -28,7 +28,8 @@ from . import experts
 
 Native = Callable[..., Tensor]
 
-# torch names the operands differently in each function, but the first two in an order that sorts.
+# torch names the operands differently in each function. Taking keywords in this order, and then any
+# others, gives the positional order for all of them.
 _FIRST_NAMES = ("input", "mat_a", "mat", "mat1", "batch1", "vec1", "mat2", "mat_b", "weight")
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -118,7 +119,7 @@ def grouped(site: Site, *args: Any, offs: Any = None, bias: Any = None, **kwargs
 def add_product(site: Site, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs: Any) -> Any:
     """addmm and its kin. An addend that is added unscaled to a product with a weight is a bias."""
     *before, a, b = _operands(args, kwargs)
-    if len(before) > 1:  # the older order: beta, the addend, alpha. A method has its addend first
+    if len(before) > 1:  # the deprecated order (beta, addend, alpha). A method's addend is first
         first = 0 if isinstance(before[0], Tensor) and before[0].ndim else 1
         beta, alpha = [*before[:first], *before[first + 1 :], alpha][:2]
         before = [before[first]]
@@ -175,7 +176,7 @@ def tensordot(site: Site, *args: Any, **kwargs: Any) -> Tensor | None:
 
 
 def einsum(site: Site, equation: Any, *operands: Any, **kwargs: Any) -> Any:
-    if isinstance(equation, Tensor):  # the compiler hands on the form with a list after each tensor
+    if isinstance(equation, Tensor):  # the sublist form, which the compiler does not convert
         text = ",".join([_term(each) for each in operands[::2]])
         text += "" if len(operands) % 2 else f"->{_term(operands[-1])}"
         return einsum(site, text, equation, *operands[1:-1:2])

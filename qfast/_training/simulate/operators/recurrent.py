@@ -1,4 +1,4 @@
-"""Opens torch's recurrent operators up into their products, two or three for each time step."""
+"""Decomposes torch's recurrent operators into their products, two or three for each time step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -117,7 +117,8 @@ def _run(
 def _sweep(
     site: Site, steps: Sequence[Tensor], state: State, weights: Sequence[Any]
 ) -> tuple[list[Tensor], State]:
-    """A step may have fewer rows than the state, whose other sequences then wait."""
+    """One layer in one direction. A packed step may have fewer rows than the state, and the other
+    rows then keep their values."""
     hidden = []
     for x in steps:
         new = _step(site, x, [part[: len(x)] for part in state], weights)

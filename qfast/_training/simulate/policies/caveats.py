@@ -51,7 +51,7 @@ def _fits(cast: Cast, dtype: str) -> bool:
 
 @lru_cache(maxsize=64)
 def _holds(dtype: str, fmt: Format) -> bool:
-    if fmt.bits > 16:  # then it holds what the dtype does, or more than that can
+    if fmt.bits > 16:  # a 16-bit dtype cannot hold them all
         return False
     values = torch.tensor(fmt.values(), dtype=torch.float64, device="cpu")
     return torch.equal(values.to(getattr(torch, dtype)).double(), values)

@@ -19,7 +19,7 @@ from .rules import Assignment
 
 
 class CoverageRecord(NamedTuple):
-    """One operator in a module's record."""
+    """One operator that ran in a module: how it was covered, or why it was left out."""
 
     op: str
     function: str
@@ -89,7 +89,7 @@ def _how(cast: Cast | None, axis: tuple[int, ...]) -> list[str]:
 def coverage_of(
     members: Iterable[tuple[str, Module | None, Assignment]], notes: Iterable[str]
 ) -> Coverage:
-    """`members` have their names. A module is None if it no longer exists."""
+    """Each member is a name, a module (None if it has been freed) and its assignment."""
     covered: dict[tuple[Any, ...], Covered] = {}
     left_out: list[LeftOut] = []
     unrounded: list[str] = []
@@ -133,7 +133,8 @@ def matrices_of(module: Module) -> list[str]:
 
 
 def _unseen_weights(module: Module, assignment: Assignment) -> list[str]:
-    """Those of a module that ran, yet was seen to use none: as by TorchScript or its own kernel."""
+    """The weight matrices of a module that ran without being seen to use any, as happens inside
+    TorchScript or a custom kernel."""
     policy, record = assignment.policy, assignment.record
     ran = record.facts(RAN) or isinstance(module, torch.jit.ScriptModule)
     asks = policy is not None and policy.weight is not None

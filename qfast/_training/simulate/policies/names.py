@@ -12,13 +12,13 @@ SUMS = ("sum", "mean", "nansum", "nanmean")
 # They count as products only where they take a weight.
 WITH_A_WEIGHT = (*SUMS, "cosine_similarity")
 
-# Each has products inside, or runs functions that the mode is not shown.
+# Each has products inside it, or calls functions that the mode cannot see.
 _OPAQUE = """bilinear _trilinear linalg_multi_dot chain_matmul cdist kron matrix_power
     linalg_matrix_power _transformer_encoder_layer_fwd cond while_loop scan associative_scan
     map_impl"""
 _OTHERS = "__matmul__ __rmatmul__ outer ger inner tensordot einsum addr addr_ linalg_vecdot"
 _LISTED = frozenset(f"{_OPAQUE} {_OTHERS}".split())
-# By its words, so that a kernel which a later torch or another library adds is noticed too.
+# Matching words in the name also catches kernels that a later torch or another library adds.
 _WORDS = re.compile(
     r"(^|_|::)([a-z0-9]*(mm|mv)|q?matmul|q?linear|v?dot|q?conv([123]d)?|convolution|attention|attn"
     r"|rnn|lstm|gru)(_|$)"

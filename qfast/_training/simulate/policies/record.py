@@ -8,16 +8,17 @@ from torch.compiler import is_dynamo_compiling
 
 from qfast._torch import evaluated_while_tracing, with_side_effects
 
-# The kinds of fact. ALONE is a call from outside the model's forward. The last two are about the
-# module's own parameters.
+# The kinds of fact. RAN: the module was called. ALONE: it was called from outside the model's
+# forward. OPERATOR: the fields of a `CoverageRecord`. USED and UNROUNDED: the name of one of its
+# own parameters that an operator used, or that ran unrounded against its policy.
 RAN, ALONE, OPERATOR, USED, UNROUNDED = "ran", "alone", "operator", "used", "unrounded"
 
 
 class Record:
     """A set of facts, each kept as the name of an attribute.
 
-    Compiled code repeats the setting of an attribute on whichever object it is given, and does not
-    depend on what was there before. So like modules share a graph, and each keeps its own record.
+    A compiled graph replays `setattr` on whichever object it is given, with no guard on what was
+    there before. So identical modules share a graph, and each still keeps its own record.
     """
 
     def add(self, kind: str, *fields: Any) -> None:
@@ -28,14 +29,14 @@ class Record:
             setattr(self, _identifier((kind, *fields)), True)
 
     def facts(self, kind: str) -> list[tuple[Any, ...]]:
-        """In the order of their first coming."""
+        """The fields of each fact of this kind, in the order in which they were first added."""
         every = map(_fact, list(vars(self)))
         return [fact[1:] for fact in every if fact[0] == kind]
 
 
 @lru_cache(maxsize=4096)
 def _identifier(fact: tuple[Any, ...]) -> str:
-    """The compiler takes no other kind of name."""
+    """Encodes a fact in hex, since the compiler sets only attributes that are identifiers."""
     return f"x{json.dumps(fact).encode().hex()}"
 
 

@@ -28,6 +28,7 @@ class Rule:
         self.ran = self.rounded = self.reported = False
 
     def is_idle(self) -> bool:
+        """Whether its modules have run, yet its casts have rounded nothing."""
         return self.has_casts and self.ran and not self.rounded
 
     def complaint(self) -> str:
@@ -51,7 +52,7 @@ def warn(message: str) -> None:
 class Rules:
     """All that the modules of one simulation share."""
 
-    # membership.py's, which it sets. It is called from below, by a model that has gained a module.
+    # Enrols a module that was added after `simulate`. modules/membership.py sets it.
     adopt: "ClassVar[Callable[[Module, Assignment, str], None]]"
 
     def __init__(self, rules: list[Rule], strict: bool) -> None:
@@ -93,7 +94,7 @@ class Assignment:
         self.is_root = False  # of the model that was given to `simulate`
         self.is_removed = False  # taken out alone, from a model that is still simulated
         self.record = Record()
-        # Functions that are no products and are recorded as left out, so need not be looked at.
+        # Functions other than products that are already recorded as left out, to skip next time.
         self.passed_over: set[str] = set()
 
 

@@ -29,7 +29,7 @@ def _sign_words(size: int, seed: int) -> tuple[int, ...]:
 def signed_hadamard(size: int, seed: int, device: torch.device | str) -> Tensor:
     """Sylvester's matrix of ones and minus ones, with the sign of each row drawn.
 
-    The signs go to a device as kernels' arguments, since a copy from the host would wait for it.
+    The signs are made with `torch.full`, since a copy from the host would wait for the device.
     """
     words = [torch.full((1, 1), word, device=device) for word in _sign_words(size, seed)]
     bits = (torch.cat(words) >> torch.arange(_WORD, device=device) & 1).view(-1, 1)[:size]

@@ -28,7 +28,7 @@ _products_running = 0
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
-    """Of a product of `x`, which autocast may narrow."""
+    """The dtype of a product of `x`, which autocast may narrow."""
     device = x.device.type
     narrows = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if narrows else x.dtype
@@ -37,7 +37,8 @@ def result_dtype(x: Tensor) -> torch.dtype:
 @evaluated_while_tracing
 def _allows_less(device: str, kernel: str) -> bool:
     setting = _SETTINGS.get((device, kernel))
-    # Read first. If it is full only for another thread's product, the count then shows that.
+    # Read the setting before the count. If another thread's product has made it full for now, the
+    # count is then above zero.
     return setting is not None and (setting.fp32_precision not in _FULL or _products_running > 0)
 
 

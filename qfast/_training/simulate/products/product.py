@@ -1,4 +1,4 @@
-"""A product whose three passes each round their own operands, from the originals."""
+"""A product whose three passes each round their own operands, from the unrounded tensors."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -83,7 +83,7 @@ class Product(NamedTuple):
                     self.geometry, made, [a, b, gradient], gradient.dtype, shared
                 )
         if bias is not None and needed[2]:
-            # Blocks belong to a product, and the bias's sum is none.
+            # A block format applies only to products, so the bias then sums the unrounded gradient.
             if shared is None:
                 blocked = isinstance(getattr(self.cast(C), "fmt", None), Scaled)
                 shared = gradient if blocked else self.rounded(C, A, gradient)
@@ -130,10 +130,10 @@ class _Rounded(torch.autograd.Function):
     def forward(a: Tensor, b: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         y = product.forward(a, b, bias)
         if torch.compiler.is_compiling():
-            # torch 2.11 gives zero gradients if the last step was one that changed nothing, as
-            # `contiguous` may be.
+            # Without a copy, torch 2.11 gives zero gradients if the last operator returned its
+            # input, as `contiguous` may.
             return y.clone()
-        # Autograd lets nobody write to a view made in here, and an in-place ReLU may follow.
+        # Autograd forbids writing to a view made in here, and an in-place ReLU may follow.
         return y.detach()
 
     @staticmethod
@@ -148,7 +148,7 @@ class _Rounded(torch.autograd.Function):
 
 
 class _RoundedResult(torch.autograd.Function):
-    """For a result that nobody else holds, so that it can be rounded where it lies."""
+    """Rounds a result in place, and its gradient. Nothing else may refer to that result."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, output: Cast | None, grad_output: Cast | None) -> Tensor:
@@ -174,7 +174,7 @@ def run_product(
     else:  # the compiler refuses one tensor in two places
         y = _Rounded.apply(a, b.view_as(b) if a is b else b, bias, product)
     if output is not None and not (eager and output.scale is None):
-        if grad_output is not None:  # a learned scale gets the gradient as it was
+        if grad_output is not None:  # applied first, so a learned scale's gradient is unrounded
             y = _RoundedResult.apply(y, None, grad_output)
         return output(y)
     if output is None and grad_output is None:

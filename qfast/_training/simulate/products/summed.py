@@ -23,7 +23,7 @@ def summed(
     casts: list[Cast | None],
     dtype: torch.dtype,
 ) -> Tensor:
-    """`tensors` are the originals, and `casts` theirs."""
+    """`tensors` are the unrounded a, b and gradient of c, and `casts` has the cast of each."""
     pair, rounded = others(made), list(tensors)
     if isinstance(how, Accumulator):
         for i in pair:
@@ -42,7 +42,7 @@ def summed(
     scales = [_lowered_scales(geometry, made, rounded, i, parts[i]) for i in order]
 
     def scaled(y: Tensor, k: int) -> Tensor:
-        """By the scales of the products from k on."""
+        """Multiplies the partial sum that starts at index k by its operands' scales."""
         of_left, of_right = scales
         of_left = of_left if of_left is None or not of_left.ndim else of_left[..., k : k + 1]
         of_right = (

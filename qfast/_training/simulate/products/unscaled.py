@@ -1,4 +1,4 @@
-"""A cast's elements and its scales apart, as a tensor core takes them."""
+"""Splits a rounded operand into elements and scales, which a tensor core takes separately."""
 
 from typing import Any, NamedTuple
 

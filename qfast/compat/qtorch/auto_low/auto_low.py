@@ -1,4 +1,5 @@
-"""Only layers of exactly the listed classes are lowered: one more would change known results."""
+"""`lower` and `sequential_lower`. They match exactly QPyTorch's classes, and no subclass or newer
+layer, since rounding any other would change the results of existing scripts."""
 
 import copy
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ __all__ = ["lower", "sequential_lower"]
 
 
 def _classes(names: str = "", **ranks: str) -> list[type[nn.Module]]:
-    """A keyword is the stem of a class's name, with the numbers of dimensions that count."""
+    """Classes of `torch.nn` by name. `Conv="12"` means `Conv1d` and `Conv2d`."""
     spatial = [f"{stem}{rank}d" for stem, listed in ranks.items() for rank in listed]
     return [getattr(nn, name) for name in (*spatial, *names.split())]
 
@@ -126,7 +127,7 @@ def sequential_lower(
 
 
 def _reached(module: nn.Module) -> list[str]:
-    """QPyTorch passes some children over, and the keys of its checkpoints show which."""
+    """The children that QPyTorch visits. Skipping the same ones keeps its checkpoints' keys."""
     names = list(own_children(module))
     if type(module) in SEQUENTIAL_LAYERS:  # as many of the first as there are distinct children
         return names[: len(list(module.children()))]

@@ -45,12 +45,12 @@ class OptimLP(Wrapper):
         self.optim, self.grad_scaling = optim, grad_scaling
         self.weight_quant, self.grad_quant = weight_quant, grad_quant
         self.momentum_quant, self.acc_quant = momentum_quant, acc_quant
-        # None stands for all of the state.
+        # The names of the state that `momentum_quant` rounds. None means all of it.
         self.momentum_keys = (
             ["exp_avg", "exp_avg_sq"] if isinstance(optim, torch.optim.Adam) else None
         )
         self.weight_acc: dict[Tensor, Tensor] = {}
-        self._given: dict[Tensor, Tensor] = {}  # what each parameter was left as
+        self._given: dict[Tensor, Tensor] = {}  # each parameter's value after its last step
         self._accumulators()
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ class OptimLP(Wrapper):
                 self._round_gradients(working)
             return update.run(evaluate if closure else None)
         except BaseException:
-            for p, gradient in given.items():  # or another try would scale them twice
+            for p, gradient in given.items():  # restored, or a retry would scale them twice
                 working[p].grad, p.grad = None, gradient
             raise
 
