@@ -28,8 +28,8 @@ from .policies.rules import match
 from .products.product import Product
 from .simulation import simulate
 
-# As in "experts.3.w1.weight" and "experts.expert_3.wi.weight".
-_NUMBER = re.compile(r"(?<![^._])\d+(?=\.|$)")
+# An expert's number: the 3 in "experts.3.w1.weight" or "experts.expert_3.wi.weight", but not the 1.
+_NUMBER = re.compile(r"\d+(?=\.|$)(?<!\.[a-z]\d)")
 
 
 class _Use(NamedTuple):
@@ -216,10 +216,7 @@ def _like_their_siblings(
         for name, p in model.named_parameters():
             owner = type(model.get_submodule(name.rpartition(".")[0]))
             if not torch.nn.parameter.is_lazy(p) and p.layout == torch.strided:
-                yield (
-                    p,
-                    (re.sub(r"\d+(?=\.|$)(?<!\.[a-z]\d)", "", name), owner, p.shape, p.stride()),
-                )
+                yield p, (_NUMBER.sub("", name), owner, p.shape, p.stride())
 
     seen = {kind: uses[p] for p, kind in kinds() if p in uses and all(u.cast for u in uses[p])}
     return {
