@@ -153,6 +153,8 @@ def test_bad_input(options, cause):
 
 @pytest.mark.parametrize("role", ["weight", "master"])
 def test_a_cast_that_would_lose_negative_weights_gets_a_warning(role):
+    unsigned = qfast.Scaled("uint4", 128, scale="float32", rule="absmax")
+    sgd = optim.SGD(network().parameters(), 1.0)
     with pytest.warns(UserWarning, match=f"{role}: .* no negative values") as caught:
-        one_weight(**{role: qfast.Scaled("uint4", 128, scale="float32", rule="absmax")})
+        QuantizedOptimizer(sgd, **{role: unsigned})
     assert caught[0].filename == __file__
