@@ -11,6 +11,10 @@ from .._plan.dtypes import dtype_name
 
 def to_tensor(x: NDArray[Any] | np.generic) -> torch.Tensor:
     array = np.require(native_order(np.asarray(x)), requirements=["C", "A", "W"])
+    # NumPy calls an array contiguous whatever the stride of a dimension of size 1, or of an empty
+    # array. torch refuses a stride that is negative or not a whole number of elements, even there.
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.copy()
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

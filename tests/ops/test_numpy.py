@@ -87,3 +87,38 @@ def test_bad_arrays_write_nothing():
     with pytest.raises(TypeError, match="got int64"):
         qfast.quantize(np.arange(3), "e2m1")
     assert_same_bits(x, X)
+
+
+def reversed_row(x):
+    return x[:1].copy()[::-1]
+
+
+def field_of_one_record(x):
+    records = np.zeros(1, [("values", x.dtype, x.shape[1:]), ("flag", "u1")])
+    records["values"] = x[0]
+    return records["values"]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        reversed_row,
+        field_of_one_record,
+        lambda x: x[:, :1].copy()[:, ::-1],
+        lambda x: x[0, :1][::-1],
+        lambda x: x[::-1, :0],
+    ],
+)
+def test_a_stride_that_is_never_stepped_may_be_anything(backend, view):
+    whole = np.arange(X.size).reshape(X.shape)
+    operands = {"x": X, "noise": whole, "scale": np.abs(X) + 0.5, "zero_point": whole % 3}
+    odd = {name: view(array) for name, array in operands.items()}
+    plain = {name: array.copy() for name, array in odd.items()}
+    options = {"fmt": "int4", "rounding": "stochastic", "random_bits": 4}
+    expected = qref.quantize(**plain, **options)
+    assert_same_bits(qfast.quantize(**odd, **options), expected)
+    assert_same_bits(qfast.quantize(**odd, **options, out=view(np.zeros_like(X))), expected)
+    assert_same_bits(qfast.pack(**odd, **options).unpack(), expected)
+    assert qfast.encode(**odd, **options).tolist() == qfast.encode(**plain, **options).tolist()
+    codes = view((whole % 8).astype(np.uint8))
+    assert qfast.decode(codes, "int4").tolist() == codes.tolist()
