@@ -1,4 +1,4 @@
-"""`scale=` and `zero_point=`: their checks, and their form for a kernel."""
+"""Checks the `scale=` and `zero_point=` arguments, and turns them into tensors for a kernel."""
 
 import math
 from functools import lru_cache
@@ -19,7 +19,10 @@ from .._torch import is_faking, kept_on
 
 
 def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
-    """A single number stays on the CPU, where it can be checked."""
+    """A single number stays on the CPU, where checking it does not wait for a device.
+
+    A masked value becomes NaN, which `checked_values` refuses, so what the mask hid is never used.
+    """
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, Real) and not isinstance(value, bool):
@@ -27,6 +30,8 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
         return torch.full((), number, dtype=torch.float64, device="cpu")
     if isinstance(value, np.ndarray | np.generic) and np.can_cast(value.dtype, np.float64):
         array = np.array(value, dtype=np.float64)
+        if isinstance(value, np.ma.MaskedArray):
+            array[np.ma.getmaskarray(value)] = np.nan
         if device.type == "cpu" or not array.ndim:
             return torch.from_numpy(array)
         if torch.compiler.is_compiling() or is_faking():
@@ -39,12 +44,12 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
 
 @lru_cache(maxsize=1024)
 def _copied_once(data: bytes, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """A cast gives the same array on each step, and each copy to a device would wait for it."""
+    """Cached, since a `Cast` passes the same array on every step and a copy waits for the GPU."""
     return kept_on(device, np.frombuffer(data).reshape(shape).copy())
 
 
 def on_device(x: Tensor, device: torch.device) -> Tensor:
-    """A number from the host goes as a kernel's argument. Copying it would wait for the device."""
+    """Moves a CPU scalar by multiplying with it: unlike a copy, that does not wait for the GPU."""
     return x if x.device == device else torch.ones((), dtype=x.dtype, device=device) * x
 
 
@@ -68,9 +73,11 @@ def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_
 def checked_values(
     fmt: Format, wide: bool, scale: Tensor | None, zero_point: Tensor | None, reads: bool = False
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The scale comes in a recipe's precision, float64 if `wide`. It is 1 for a zero point alone.
+    """The scale, as float64 if `wide` and otherwise as float32, and the zero point.
 
-    Values on another device are read back only if `reads`. Otherwise a bad one makes its scale NaN.
+    A zero point with no scale gets a scale of 1. A bad value on the CPU raises ValueError. Checking
+    one on another device means waiting for that device, so it is done only if `reads`. Otherwise
+    the bad value's scale becomes NaN, and so do its results.
     """
     if scale is None and zero_point is None:
         return None, None
@@ -96,7 +103,9 @@ def _check_scale(scale: Tensor) -> None:
     values = scale.numpy()
     if values.size and not 0 < values.min() <= values.max() < np.inf:
         bad = values[~((values > 0) & (values < np.inf))][0]
-        raise ValueError(f"scale must be positive and finite in {values.dtype}, got {bad}")
+        raise ValueError(
+            f"scale must be positive and finite in {values.dtype}, got {bad}{_mask_advice(bad, 1)}"
+        )
 
 
 def _check_zero_point(zero_point: Tensor, fmt: Format) -> None:
@@ -104,11 +113,17 @@ def _check_zero_point(zero_point: Tensor, fmt: Format) -> None:
     with np.errstate(invalid="ignore"):
         good = (values >= fmt.min) & (values <= fmt.max) & (np.fmod(values, fmt.eps) == 0)
     if not good.all():
-        raise ValueError(f"zero_point must be a value of {fmt}, got {values[~good][0]}")
+        bad = values[~good][0]
+        raise ValueError(f"zero_point must be a value of {fmt}, got {bad}{_mask_advice(bad, 0)}")
+
+
+def _mask_advice(bad: float, neutral: int) -> str:
+    advice = f". A masked value counts as NaN: for a masked array, pass its .filled({neutral})"
+    return advice if math.isnan(bad) else ""
 
 
 def _is_value(x: Tensor, fmt: Format) -> Tensor:
-    """Of a Fixed. This needs no float64, and reads nothing back."""
+    """Which elements are values of a `Fixed` format, found without float64 or a device read."""
     if x.is_floating_point():
         call = prepare(fmt, "toward_zero", "saturate", 32, x.dtype, x.dtype, None, x.device)
         return call.round(x, x.dtype, NO_EXTRAS) == x

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from qref._formats import Scaled
+
 from .._backends.call import Call, Extras
 from .._backends.memory import check_writable, view_of
 from .._backends.ndarrays import native_order, numpy_dtype
@@ -23,7 +25,10 @@ def round_array(
     extras: Extras,
     out: Any,
 ) -> Any:
-    """`extras` holds what the caller gave, unchecked and with no key yet."""
+    """`quantize` for an array. It checks the operands in `extras`, and draws the random key.
+
+    A masked array's result has its mask.
+    """
     array = native_order(np.asanyarray(x))
     dtype = numpy_dtype(dtype)
     noise = None if extras.noise is None else native_order(np.asarray(extras.noise))
@@ -31,10 +36,17 @@ def round_array(
         check_noise(noise, array.shape)
     check_axis_of(call.options.fmt, array.shape, extras.axis)
     check_shapes(array.shape, call.device, extras.scale, extras.zero_point)
-    wide = array.dtype == np.float64
-    affine = checked_values(call.options.fmt, wide, extras.scale, extras.zero_point)
     if out is not None:
         _check_out(out, array.shape, dtype)
+    mask = np.ma.getmask(array)
+    _check_masks(call, x, extras.noise, out)
+    affine = checked_values(
+        call.options.fmt,
+        array.dtype == np.float64,
+        _unused_filled(extras.scale, mask, 1),
+        _unused_filled(extras.zero_point, mask, 0),
+    )
+    if out is not None:
         check_writable(
             view_of(out),
             view_of(array),
@@ -44,12 +56,51 @@ def round_array(
     key = draw_key(generator, seed, call.device) if call.stochastic and noise is None else 0
     fresh = out is None or not out.dtype.isnative
     result = np.empty_like(array, dtype=dtype.newbyteorder("=")) if fresh else out
-    call.run(array, result, Extras(key, extras.offset, noise, extras.axis, *affine), fresh)
+    extras = Extras(key, extras.offset, noise, extras.axis, *affine)
+    # Backends get plain views, since assigning to a masked array would clear its mask.
+    call.run(np.asarray(array), np.asarray(result), extras, fresh)
     if out is not None:
         if fresh:
-            out[...] = result
+            np.asarray(out)[...] = result
+        if isinstance(x, np.ma.MaskedArray) and isinstance(out, np.ma.MaskedArray) and out is not x:
+            out.mask = mask
         return out
     return result[()] if isinstance(x, np.generic) else result.astype(dtype, copy=False)
+
+
+def _check_masks(call: Call, x: NDArray[Any] | np.generic, noise: Any, out: Any) -> None:
+    """Refuses a call in which a masked value would affect a result that is not masked."""
+    mask = np.ma.getmask(x)
+    if call.stochastic and np.ma.is_masked(noise) and (noise.mask & ~mask).any():
+        raise ValueError(
+            "noise is masked where the input is not. Mask the input there too, or pass "
+            "noise.filled(R) with the random integer R that those elements should get"
+        )
+    if not np.ma.is_masked(x):
+        return
+    if isinstance(call.options.fmt, Scaled):
+        raise ValueError(
+            "the input has masked values, which would set their blocks' scales. Pass x.filled(0), "
+            "and put the mask back with np.ma.array(result, mask=x.mask)"
+        )
+    if out is None or isinstance(out, np.ma.MaskedArray):
+        return
+    if view_of(out) != view_of(np.asarray(x)):  # `out=x.data` stays under x's own mask
+        raise ValueError(
+            "the input has masked values, and out cannot hold a mask. Pass a masked array as out"
+        )
+
+
+def _unused_filled(values: torch.Tensor | None, mask: Any, neutral: int) -> torch.Tensor | None:
+    """Puts `neutral` for NaN in a scale or zero point, if only masked inputs would meet that NaN.
+
+    `as_tensor` has made each masked value a NaN. A per-row scale that was computed from a masked
+    array has one for each row that is masked throughout.
+    """
+    if values is None or mask is np.ma.nomask:
+        return values
+    missing = values.isnan()
+    return values if (missing.numpy() & ~mask).any() else values.where(~missing, neutral)
 
 
 def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

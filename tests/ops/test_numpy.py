@@ -122,3 +122,75 @@ def test_a_stride_that_is_never_stepped_may_be_anything(backend, view):
     assert qfast.encode(**odd, **options).tolist() == qfast.encode(**plain, **options).tolist()
     codes = view((whole % 8).astype(np.uint8))
     assert qfast.decode(codes, "int4").tolist() == codes.tolist()
+
+
+def masked(dtype="f8"):
+    values = np.array([[1.1, 1e6, 2.6], [np.nan, 5, 7]], dtype)
+    return np.ma.array(values, mask=[[0, 1, 0], [1, 1, 1]])
+
+
+ROUNDED = [[1, None, 3], [None] * 3]
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f8"])
+def test_an_unscaled_format_keeps_the_mask(backend, dtype):
+    x = masked(dtype)
+    assert qfast.quantize(x, "e2m1").tolist() == ROUNDED
+    assert qfast.quantize(x, "e2m1", out=np.ma.zeros(x.shape, dtype)).tolist() == ROUNDED
+    assert qfast.quantize(x, "e2m1", out=x).tolist() == ROUNDED
+    x = masked(dtype)
+    qfast.quantize(x, "e2m1", out=x.data)
+    assert x.tolist() == ROUNDED
+
+
+def test_a_mask_that_out_cannot_hold_is_refused():
+    out = np.zeros((2, 3))
+    with pytest.raises(ValueError, match="out cannot hold a mask"):
+        qfast.quantize(masked(), "e2m1", out=out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("fmt", ["mxfp4", "nvfp4", "scaled(e4m3,tensor,scale=float32,rule=absmax)"])
+def test_a_masked_value_never_sets_a_scale(fmt):
+    x = masked()
+    for function in (qfast.quantize, qfast.pack):
+        with pytest.raises(ValueError, match=r"masked values.*filled\(0\)"):
+            function(x, fmt)
+    advised = np.ma.array(qfast.quantize(x.filled(0), fmt), mask=x.mask)
+    assert_same_bits(advised.compressed(), qref.quantize(x.compressed(), fmt))
+
+
+def test_codes_cannot_carry_a_mask():
+    codes = np.ma.array([1, 2], np.uint8, mask=[0, 1])
+    for function, x in ((qfast.encode, masked()), (qfast.pack, masked()), (qfast.decode, codes)):
+        with pytest.raises(ValueError, match="cannot carry a mask"):
+            function(x, "e4m3")
+
+
+def test_a_mask_that_hides_nothing_is_accepted(backend):
+    x, scale = np.ma.array(X, mask=False), np.ma.array(0.5, mask=False)
+    assert_same_bits(qfast.quantize(x, "mxfp4").filled(0), qref.quantize(X, "mxfp4"))
+    assert_same_bits(qfast.pack(x, "mxfp4").unpack(), qref.quantize(X, "mxfp4"))
+    assert (qfast.encode(x, "int8", scale=scale) == qfast.encode(X, "int8", scale=0.5)).all()
+
+
+@pytest.mark.parametrize("function", [qfast.quantize, qfast.encode, qfast.pack])
+@pytest.mark.parametrize("name", ["scale", "zero_point", "noise"])
+def test_a_masked_operand_of_an_unmasked_input_is_refused(function, name):
+    operand = np.ma.array([1, 2], mask=[0, 1])
+    with pytest.raises(ValueError, match=rf"{name}.*masked.*filled"):
+        function(np.ones(2), "int8", "stochastic", **{name: operand})
+
+
+def test_operands_may_be_masked_where_the_input_is(backend):
+    x = masked()
+    scale = np.abs(x).max(axis=1, keepdims=True) / 7
+    zero_point = np.ma.array([[0], [99]], mask=scale.mask)
+    noise = np.ma.array(np.zeros(x.shape, int), mask=x.mask)
+    got = qfast.quantize(x, "int4", "stochastic", scale=scale, zero_point=zero_point, noise=noise)
+    seen = x.compressed()
+    expected = qref.quantize(seen, "int4", "stochastic", scale=2.6 / 7, noise=noise.compressed())
+    assert (got.mask == x.mask).all()
+    assert_same_bits(got.compressed(), expected)
+    with pytest.raises(ValueError, match="masked value counts as NaN"):
+        qfast.quantize(x, "int4", scale=scale[::-1])

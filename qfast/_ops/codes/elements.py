@@ -89,6 +89,11 @@ def code_dtype(fmt: Format) -> torch.dtype:
 
 def plain_tensor(name: str, x: object) -> Tensor:
     if isinstance(x, np.ndarray | np.generic):
+        if np.ma.is_masked(x):
+            raise ValueError(
+                f"{name} has masked values, and codes cannot carry a mask. "
+                "Pass its .filled(0), and keep the mask beside the result"
+            )
         return to_tensor(x)
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(x).__name__}")
