@@ -8,12 +8,12 @@ from typing import Any
 
 from qfast._backends.choice import CPU, backend_for, cuda_unavailable
 from qfast._cli.files import check_outputs
-from qfast._cli.reports.documents import new_document, write
+from qfast._cli.reports.documents import escaped, new_document, write
 from qfast._cli.terminal import UsageError, checking_usage, progress_bar, results_console
 from qfast._plan.dtypes import dtype_name
 from qref._formats import check_int
 
-from .launch import measure
+from .launch import Lost, measure
 from .reports.compare import Baseline
 from .reports.page import page
 from .reports.report import print_report
@@ -39,20 +39,21 @@ def main(arguments: Namespace) -> int:
     )
 
     start = time.perf_counter()
+    lost: list[str] = []
     with progress_bar() as show:
         waiting = [
             row for row, entry in zip(chosen, entries, strict=True) if entry["status"] is None
         ]
-        outcomes = _measure(waiting, arguments, show)
+        outcomes = _measure(waiting, arguments, show, lost)
         entries = [
             _entry(row, threads, outcomes[row.id]) if row.id in outcomes else entry
             for row, entry in zip(chosen, entries, strict=True)
         ]
         if baseline:
-            # A slow spell passes, and a regression does not.
+            # Time each flagged row again: a busy machine's slowness passes, a regression stays.
             suspects = {row.id: i for i, row in enumerate(chosen) if baseline.regressed(entries[i])}
             for name, outcome in _measure(
-                [chosen[i] for i in suspects.values()], arguments, show
+                [chosen[i] for i in suspects.values()], arguments, show, lost
             ).items():
                 again = _entry(chosen[suspects[name]], threads, outcome)
                 if again["status"] == "timed" and not baseline.regressed(again):
@@ -63,10 +64,15 @@ def main(arguments: Namespace) -> int:
     document |= {"seconds": round(time.perf_counter() - start, 1), "rows": entries}
     document["comparison"] = baseline.comparison(document) if baseline else None
     try:
-        print_report(results_console(), document)
+        print_report(results_console(), escaped(document))
     finally:
         write(document, arguments, page)
-    # A missed target or a broken peer is a finding. A row of qfast's own that fails is a failure.
+    if lost:
+        raise UsageError(
+            f"some rows were not timed: {lost[0]}. It may have been killed, or have run out of "
+            "memory or of room in the temporary folder"
+        )
+    # A missed target or a broken peer is only reported. A broken row of qfast's own fails the run.
     broken = any(entry["status"] == "broken" and not entry["peer"] for entry in entries)
     return int(broken or bool(baseline and document["comparison"]["regressions"]))
 
@@ -83,8 +89,10 @@ def _chosen(arguments: Namespace) -> list[Row]:
 
 
 def _measure(
-    chosen: list[Row], arguments: Namespace, show: Callable[[str, int, int], None]
+    chosen: list[Row], arguments: Namespace, show: Callable[[str, int, int], None], lost: list[str]
 ) -> dict[str, Outcome]:
+    """Adds to `lost` the reason for each of qfast's own rows whose process ended too soon."""
+    own = {row.id for row in chosen if not row.peer}
     outcomes: dict[str, Outcome] = {}
     for process in dict.fromkeys(row.process for row in chosen):
         ids = [row.id for row in chosen if row.process == process]
@@ -94,6 +102,8 @@ def _measure(
 
         for row, outcome in measure(ids, arguments.quick, arguments.threads, progress).items():
             outcomes[row] = outcome if isinstance(outcome, dict) else f"broken: {outcome}"
+            if isinstance(outcome, Lost) and row in own:
+                lost.append(outcome)
     return outcomes
 
 

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from qfast._cli.processes import stop
+from qfast._cli.files import naming_temporary_folder
+from qfast._cli.processes import how_it_ended, stop
 
 from .settings import Outcome, Settings
 
@@ -19,6 +20,10 @@ ROW_TIMEOUT_SECONDS = 300.0
 _POLL_SECONDS = 0.25
 
 
+class Lost(str):
+    """Why a row has no result, where its process ended before finishing it."""
+
+
 def measure(
     ids: list[str], quick: bool, threads: int, progress: Callable[[str, int], None]
 ) -> dict[str, Outcome]:
@@ -26,20 +31,25 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="qfast-bench-") as folder:
         settings = Settings(ids, quick, threads, str(Path(folder, "rows.jsonl")))
         output = Path(folder, "output.txt")
-        with output.open("wb") as sink:
+        with naming_temporary_folder(), output.open("wb") as sink:
             child = _start(settings, folder, sink.fileno())
-            try:
-                ending = _watch(child, settings, progress)
-            finally:
-                stop(child)
+        try:
+            ended = _watch(child, settings, progress)
+        finally:
+            stop(child)
+        ending = (
+            f"the worker {how_it_ended(child)}"
+            if ended
+            else f"no answer in {ROW_TIMEOUT_SECONDS:.0f} s"
+        )
         outcomes = settings.outcomes()
         if not outcomes:
             ending += ": " + " ".join(output.read_text("utf-8", "replace").splitlines()[-3:])
-        return {row: outcomes.get(row) or ending for row in ids}
+        return {row: outcomes.get(row) or (Lost(ending) if ended else ending) for row in ids}
 
 
 def _start(settings: Settings, folder: str, sink: int) -> "subprocess.Popen[bytes]":
-    # The user's own pytest settings and plugins have no say.
+    # An empty pytest.ini and no autoloading keep out the user's pytest settings and plugins.
     Path(folder, "pytest.ini").write_text("[pytest]\n", "utf-8")
     command = [sys.executable, "-m", "pytest", "-q", "-c", "pytest.ini", "--noconftest"]
     command += [
@@ -53,7 +63,8 @@ def _start(settings: Settings, folder: str, sink: int) -> "subprocess.Popen[byte
     environment |= settings.as_environment()
     environment |= {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-        # A peer compiles here, out of reach of any stale lock, with this environment's ninja.
+        # A peer compiles in this fresh folder, where no earlier build has left a lock file, and
+        # with the ninja that is installed beside this Python.
         "TORCH_EXTENSIONS_DIR": folder,
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
     }
@@ -71,15 +82,15 @@ def _start(settings: Settings, folder: str, sink: int) -> "subprocess.Popen[byte
 
 def _watch(
     child: "subprocess.Popen[bytes]", settings: Settings, progress: Callable[[str, int], None]
-) -> str:
-    """Waits for the child, and says what became of any row that it did not finish."""
+) -> bool:
+    """Waits for the child. True if it ended, and False if one row passed the time limit."""
     started, deadline = 0, time.monotonic() + ROW_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         if child.poll() is not None:
-            return f"its process ended with status {child.returncode}"
+            return True
         seen = list(settings.outcomes())
         for index in range(started, len(seen)):
             progress(seen[index], index)
             started, deadline = len(seen), time.monotonic() + ROW_TIMEOUT_SECONDS
-    return f"no answer in {ROW_TIMEOUT_SECONDS:.0f} s"
+    return False

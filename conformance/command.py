@@ -2,10 +2,10 @@
 
 import re
 import signal
-import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -13,8 +13,8 @@ import torch
 import qfast
 from qfast._backends.choice import CPU, check_backend, choose
 from qfast._cli.files import check_outputs
-from qfast._cli.reports.documents import write
-from qfast._cli.terminal import UsageError, checking_usage, progress_bar, results_console
+from qfast._cli.reports.documents import escaped, write
+from qfast._cli.terminal import UsageError, checking_usage, note, progress_bar, results_console
 from qref._formats import check_choice, check_random_bits
 
 from .cases.selection import Selection, checked_selection
@@ -31,6 +31,7 @@ _TIMEOUT_SECONDS = 30.0
 
 def main(arguments: Namespace) -> int:
     check_outputs(json=arguments.json, html=arguments.html)
+    stopped: BaseException | None = None  # raised once the work so far has been reported
     with _termination_interrupts(), ExitStack() as stack:
         with checking_usage():
             run = (
@@ -42,9 +43,15 @@ def main(arguments: Namespace) -> int:
         try:
             with progress_bar() as show:
                 run.finish(show, journal)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interruption:
+            stopped = interruption
             if journal and journal.writable:
-                print("qfast: the same command will go on from here", file=sys.stderr)
+                note("the same command will go on from here")
+        except BrokenProcessPool:
+            resumes = ". The same command will go on from here" * bool(journal and journal.writable)
+            stopped = UsageError(
+                f"a worker process crashed or was killed, perhaps for lack of memory{resumes}"
+            )
     document = run.document()
     if run.complete and document["passed"] and not document["cases"]:
         reasons = [tally.unavailable for tally in run.tallies() if tally.unavailable]
@@ -52,17 +59,17 @@ def main(arguments: Namespace) -> int:
             f"nothing was checked: {'; '.join(reasons) or 'no check fits these options'}"
         )
     try:
-        print_report(results_console(), document)
+        print_report(results_console(), escaped(document))
     finally:
         write(document, arguments, page)
-    if not run.complete:
-        raise KeyboardInterrupt
+    if stopped:
+        raise stopped
     return int(not document["passed"])
 
 
 @contextmanager
 def _termination_interrupts() -> Iterator[None]:
-    """A scheduler's SIGTERM then leaves a report, as Ctrl-C does."""
+    """Treats SIGTERM as Ctrl-C, so that a run which a job scheduler stops still has a report."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -100,8 +107,11 @@ def _subject_run(arguments: Namespace, stack: ExitStack) -> Run:
 
 
 def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:
-    """Everything, unless a backend or an oracle is named. Level 3 takes each device's default."""
-    default, _ = choose(CPU)  # says so if QFAST_BACKEND is wrong
+    """The backends and oracles that the flags name, or all of them if the flags name none.
+
+    Level 3 is slow, so by default it takes only the default backend of each device.
+    """
+    default, _ = choose(CPU)  # raises if QFAST_BACKEND is wrong
     if arguments.level == 3 and arguments.oracle:
         raise ValueError("level 3 checks backends or a subject, and takes no --oracle")
     if arguments.level == 3 and not arguments.backend:
@@ -115,7 +125,7 @@ def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:
 
 
 def _subject(backend: str, device: str | None) -> Subject:
-    """A device is for the backends that can serve it."""
+    """`--device` applies only to a backend that can run there. The others keep their own."""
     if device is None:
         return backend_subject(backend)
     check_device(device)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from qfast._cli.reports.documents import escaped
 from qref._formats import check_random_bits
 
 from .cases.selection import checked_selection
@@ -20,8 +21,8 @@ class Verdict:
     cases: int
     mismatches: int
     kinds: dict[str, int]  # the mismatches of level 1's cases, by kind
-    matches: list[str]  # the settings that a subject which fails does equal
-    closest: str | None  # if there is none, the nearest
+    matches: list[str]  # if it failed, other settings that it matches in every case
+    closest: str | None  # if it matches none, the one that it differs from least
     errors: list[str]  # why some calls got no answer
     report: str
 
@@ -63,9 +64,9 @@ def check(
     with hosting(subject, str(device), timeout) as host:
         run = SubjectRun(selection, host, str(device), bits)
         run.finish(lambda *_: None, journal=None)
-    document = run.document()
+    document = escaped(run.document())
     found = document["diagnosis"]
-    errors = dict.fromkeys(error for tally in run.tallies() for error in tally.errors)
+    errors = dict.fromkeys(error for entry in document["checks"] for error in entry["errors"])
     return Verdict(
         **{name: document[name] for name in ("passed", "cases", "mismatches")},
         **{name: found[name] for name in ("kinds", "matches", "closest")},

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
-from qfast._cli.reports.documents import Document, read
+from qfast._cli.reports.documents import Document, blaming, read
 from qfast._cli.terminal import UsageError
+
+from .report import check_stored
 
 Entry = dict[str, Any]
 
@@ -24,19 +26,16 @@ class Baseline:
             raise UsageError(
                 f"{path} is a report of `qfast {self._old['report']}`, not of `qfast bench`"
             )
-        try:
+        with blaming(path):
+            check_stored(self._old)
             timed = [entry for entry in self._old["rows"] if entry["status"] == "timed"]
             self._ratios = {_key(entry): float(entry["ratio"]) for entry in timed}
             self._where = self._old["machine"]["processor"], self._old["backend"]
-            if not all(0 < ratio < math.inf for ratio in self._ratios.values()):
-                raise ValueError("a ratio is not a positive number")
-        except (LookupError, TypeError, ValueError) as error:
-            raise UsageError(f"{path} is damaged: {error!r}") from None
         if not any(_key(entry) in self._ratios for entry in planned if entry["status"] is None):
             raise UsageError(f"{path} timed none of these rows on this number of threads")
 
     def _slowdown(self, entry: Entry, ratio: float) -> float:
-        """Of qfast, which in a peer's row is the divisor."""
+        """How much slower qfast has become. In a peer's row, qfast's time is the divisor."""
         change = ratio / self._ratios[_key(entry)]
         return 1 / change if entry["peer"] else change
 

@@ -27,7 +27,11 @@ def page(document: Document) -> str:
 
 
 def bandwidth_plot(entries: list[dict[str, Any]]) -> bytes:
-    """Against size, as SVG. A point is the ceiling at its size, over its ratio to a copy."""
+    """Bandwidth against size, as SVG.
+
+    A point is a copy's median bandwidth at that size, divided by the row's time ratio to a copy.
+    Ratios are steadier than times on a busy machine.
+    """
     if not find_spec("matplotlib"):
         raise UsageError("this page needs the `bench` extra: pip install '.[bench]'")
     from matplotlib.figure import Figure
@@ -41,17 +45,20 @@ def bandwidth_plot(entries: list[dict[str, Any]]) -> bytes:
 
     figure = Figure(figsize=(8.5, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="float32 elements", ylabel="GB/s, read and written")
-    axes.plot(list(ceiling), list(ceiling.values()), "k--", label="copy_, the ceiling")
-    for name, points in lines.items():
+    axes.plot(list(ceiling), list(ceiling.values()), "k--")
+    for points in lines.values():
         powers = [point[0] for point in points]
         middle, fast, slow = ([ceiling[p[0]] / p[i] for p in points] for i in (1, 2, 3))
-        (line,) = axes.plot(powers, middle, ".-", label=name.replace("$", r"\$"))
+        (line,) = axes.plot(powers, middle, ".-")
         axes.fill_between(powers, slow, fast, color=line.get_color(), alpha=0.2, linewidth=0)
     ticks = list(ceiling)[:: 1 + len(ceiling) // 12]
     axes.set_xticks(ticks, [f"$2^{{{power:.0f}}}$" for power in ticks])
     axes.set_ylim(0)
     axes.grid(alpha=0.3)
-    axes.legend()
+    # Names are set afterwards, since matplotlib reads `$...$` as math and drops a leading `_`.
+    legend = axes.legend(axes.lines, ["name"] * len(axes.lines))
+    for text, name in zip(legend.get_texts(), ["copy_, the ceiling", *lines], strict=True):
+        text.set(text=name, parse_math=False)
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()

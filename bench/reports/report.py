@@ -1,5 +1,6 @@
-"""The speed report, in words."""
+"""The text of a speed report, which the terminal and the page share."""
 
+import math
 from collections import defaultdict
 from itertools import groupby
 from typing import Any
@@ -21,7 +22,17 @@ LEGEND = (
 _LONGEST_REASON = 300
 
 
+def check_stored(document: Document) -> None:
+    """Raises ValueError if a stored report has a figure that no timing can give."""
+    for entry in document["rows"]:
+        if entry["status"] == "timed":
+            figures = (entry["seconds"], entry["ratio"], *entry["ratio_quartiles"])
+            if not all(0 < figure < math.inf for figure in figures):
+                raise ValueError("a time or a ratio is not a positive number")
+
+
 def print_report(console: Console, document: Document) -> None:
+    """This module prints a document's text as it is, so pass one that has been `escaped`."""
     machine, versions = document["machine"], document["versions"]
     console.print(
         f"qfast on {document['backend']}, threads: {document['threads']}, {machine['processor']}"
@@ -66,7 +77,7 @@ def cells(entry: Entry) -> list[str]:
 
 
 def excuses(document: Document) -> list[str]:
-    """Why rows have no figures."""
+    """A line for each reason that some rows were not timed, naming those rows."""
     reasons = defaultdict(list)
     for entry in document["rows"]:
         if entry["status"] != "timed":

@@ -1,4 +1,4 @@
-"""A run's report, in words."""
+"""The text of a conformance report, which the terminal and the page share."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -15,7 +15,23 @@ from ..expected.results import KEPT_MISMATCHES
 Entry = dict[str, Any]
 
 
+def check_stored(document: Document) -> None:
+    """Raises ValueError if a stored report contradicts itself, and so has no verdict to trust."""
+    checks = document["checks"]
+    for whole, parts in [(document, checks), *((check, check["cells"]) for check in checks)]:
+        for name in ("cases", "mismatches"):
+            numbers = [part[name] for part in parts]
+            if whole[name] != sum(numbers) or any(type(n) is not int or n < 0 for n in numbers):
+                raise ValueError(f"its counts of {name} do not add up")
+    clean = not (document["mismatches"] or errors(document))
+    if type(document["complete"]) is not bool or document["passed"] is not (
+        document["complete"] and clean
+    ):
+        raise ValueError("its verdict does not follow from its checks")
+
+
 def print_report(console: Console, document: Document) -> None:
+    """This module prints a document's text as it is, so pass one that has been `escaped`."""
     checks = document["checks"]
     console.print(_summary(document))
     for check in checks:
@@ -81,7 +97,7 @@ def verdict(document: Document) -> str:
 
 
 def paragraphs(document: Document) -> Iterator[str]:
-    """What went wrong."""
+    """The first mismatches, the errors and the diagnosis."""
     for check in document["checks"]:
         found = (describe(check, cell, m) for cell in check["cells"] for m in cell["first"])
         yield from islice(found, None if check["role"] == "subject" else KEPT_MISMATCHES)

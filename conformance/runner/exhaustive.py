@@ -19,12 +19,14 @@ from ..expected.results import KEPT_MISMATCHES, Comparison, Mismatch, Tally
 from ..expected.steps import INPUTS, Steps, as_floats, steps_for
 from ..subjects.subject import Subject, SubjectError
 
-_PIECE = 1 << 27  # the work that an interruption can lose
-_CHUNK = 1 << 19  # an input and its result stay in the cache
-_AUDITED = 8
+_PIECE = 1 << 27  # inputs in a task, and so the most work that an interruption can lose
+_CHUNK = 1 << 19  # inputs in a call: few enough that they and their results stay in the cache
+_AUDITED = 8  # inputs of each task whose looked-up result is checked against qref
 
 
 class Piece(NamedTuple):
+    """A task of level 3: the float32 bit patterns from `begin` up to `end`, in one setting."""
+
     fmt: Format
     rounding: str
     overflow: str
@@ -61,7 +63,7 @@ def exhaust(
 
 @cache
 def _buffers() -> tuple[NDArray[np.uint32], NDArray[np.uint32], torch.Tensor]:
-    """Kept, since fresh pages would cost more than the rounding."""
+    """Reused by every call, since faulting in new memory would cost more than the rounding."""
     ramp = np.arange(_CHUNK, dtype=np.uint32)
     return ramp, np.empty_like(ramp), torch.empty(_CHUNK, dtype=torch.float32)
 
@@ -89,7 +91,11 @@ def _sweep(piece: Piece, steps: Steps, subject: Subject, tally: Tally) -> None:
 
 
 def _agrees(got: NDArray[np.float32], steps: Steps) -> bool:
-    """A step is right throughout if its lowest and highest bit patterns both are."""
+    """Whether every result is right, without building an array of the expected ones.
+
+    A step is a run of inputs with one expected result. All of its results have those bits exactly
+    when their minimum and their maximum, as integers, both do.
+    """
     bits, expected = got.view(np.uint32), steps.results.view(np.uint32)
     low, high = (extreme.reduceat(bits, steps.starts) for extreme in (np.minimum, np.maximum))
     same = (low == expected) & (high == expected)
@@ -103,7 +109,7 @@ def _agrees(got: NDArray[np.float32], steps: Steps) -> bool:
 
 
 def _audit(piece: Piece, steps: Steps, audit: Tally, seed: int) -> None:
-    """Some inputs from anywhere, and some from each side of a step's edge."""
+    """Checks the step table against qref, on random inputs and on inputs beside a step's edge."""
     random = generator_for(seed, *piece)
     edges = random.choice(steps.starts, _AUDITED // 2) - random.integers(0, 2, _AUDITED // 2)
     patterns = np.append(random.integers(piece.begin, piece.end, _AUDITED // 2), edges % INPUTS)

@@ -21,7 +21,7 @@ from .workers import default_workers
 
 
 class Run:
-    """Of backends and oracles. `document` tells what has been done so far."""
+    """A run that checks backends and oracles. `document` reports what it has done so far."""
 
     def __init__(
         self, selection: Selection, subjects: Sequence[Subject], oracles: Sequence[Oracle] = ()
@@ -85,7 +85,7 @@ class Run:
 
 
 class SubjectRun(Run):
-    """Of someone else's function."""
+    """A run that checks the user's own function."""
 
     def __init__(self, selection: Selection, host: Host, device: str, bits: int) -> None:
         note = "(every float32 input)" if selection.shard[1] == 1 else "(a shard of the inputs)"

@@ -26,7 +26,7 @@ from .exhaustive import Piece, exhaust, pieces
 from .journal import Journal
 from .workers import map_in_workers
 
-# Of each call, how many inputs also go through `qref.quantize`.
+# How many inputs of each case also go through `qref.quantize`, to audit the lookup tables.
 _AUDITED = 2
 _SWEPT_CODES = 64
 
@@ -34,7 +34,7 @@ Progress = Callable[[str, int, int], None]
 
 
 class Visit(NamedTuple):
-    """One format, with level 1's cases or with the sweep's."""
+    """A task of levels 1 and 2: one format, with level 1's cases, or level 2's if `swept`."""
 
     fmt: Format
     swept: bool = False
@@ -45,7 +45,11 @@ class Visit(NamedTuple):
 
 @dataclass
 class Schedule:
-    """It has a tally for each oracle, for each subject, and for the audit of the reference."""
+    """A run's tasks and their running totals.
+
+    `tallies` has one for each oracle, then each subject, and last the audit, which checks the
+    lookup tables of expected results against qref itself.
+    """
 
     selection: Selection
     subjects: Sequence[Subject]
@@ -73,10 +77,10 @@ class Schedule:
         workers: int = 1,
         journal: Journal | None = None,
     ) -> list[Tally]:
-        """If it is interrupted, the tallies hold the tasks that were done."""
+        """Runs each task that the journal lacks. If it stops, `tallies` has the work so far."""
         blank = deepcopy(self.tallies)
         check = partial(_check, self.selection, self.subjects, self.oracles, blank)
-        kept = journal.finished() if journal else {}
+        kept = journal.finished(len(self.tasks)) if journal else {}
         left = [index for index in range(len(self.tasks)) if index not in kept]
         for tallies in kept.values():
             self._add(tallies)

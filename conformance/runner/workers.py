@@ -1,4 +1,4 @@
-"""Spreads tasks over processes, since qref's exact arithmetic holds Python's lock."""
+"""Spreads tasks over processes, since qref's exact arithmetic holds the GIL."""
 
 import gc
 import multiprocessing
@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -32,7 +33,10 @@ def default_workers() -> int:
 def map_in_workers(
     function: Callable[[Item], Result], items: Sequence[Item], workers: int, forks: bool
 ) -> Iterator[Iterator[Result]]:
-    """A fork starts at once, but is safe only on Linux and cannot use a GPU."""
+    """Yields the results in order. If a worker dies, the next one raises `BrokenProcessPool`.
+
+    With `forks`, workers are forked on Linux. That is quick, but a forked process cannot use a GPU.
+    """
     workers = min(workers, len(items))
     if workers < 2:
         yield map(function, items)
@@ -43,8 +47,10 @@ def map_in_workers(
         with warnings.catch_warnings():
             # Python warns of the parent's threads. They are torch's, which a worker never uses.
             warnings.simplefilter("ignore", DeprecationWarning)
-            results = pool.map(_call, items)
-        yield results
+            futures = deque(pool.submit(_call, item) for item in items)
+        # Not `pool.map`: when a worker dies, it cancels the futures while the pool's own thread is
+        # failing them, and in Python 3.11 that thread then prints a traceback.
+        yield (futures.popleft().result() for _ in items)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -58,6 +64,8 @@ def _start(function: Callable[[Any], Any]) -> None:
     gc.disable()
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interruption
+    # A fork inherits the parent's handler, but the pool relies on SIGTERM to end a worker.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _call(item: Any) -> Any:
@@ -67,7 +75,7 @@ def _call(item: Any) -> Any:
 
 
 def _end_with_the_parent() -> None:
-    """If that is killed, nothing else would tell this process to stop waiting for tasks."""
+    """Exits once the parent has been killed. Otherwise a worker would wait for tasks for ever."""
     parent = os.getppid()
     while os.getppid() == parent:
         time.sleep(1)

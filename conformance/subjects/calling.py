@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qfast._cli.terminal import printable
+
 from .subject import SubjectError
 
 Function = Callable[..., Any]
@@ -46,7 +48,7 @@ def load(spec: str) -> Function:
 
 
 def invoke(function: Function, x: Tensor, noise: Tensor | None, device: str) -> Tensor:
-    """It may overwrite its arguments. The result is on the CPU, in float32 or float64."""
+    """Calls the subject, which may overwrite `x` and `noise`. Gives CPU float32 or float64."""
     shape, arguments = x.shape, [t.to(device) for t in (x, noise) if t is not None]
     try:
         result = function(*arguments)
@@ -73,6 +75,7 @@ def invoke(function: Function, x: Tensor, noise: Tensor | None, device: str) -> 
 
 
 def _described(error: BaseException) -> str:
+    """One line that is safe to print, with the place in the subject's code that raised."""
     text = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_MESSAGE].rstrip(".:")
     frame = traceback.extract_tb(error.__traceback__)[-1]
     if (
@@ -80,5 +83,5 @@ def _described(error: BaseException) -> str:
         or frame.filename.startswith("<frozen")
         or "importlib" in frame.filename
     ):
-        return text
-    return f"{text} ({os.path.basename(frame.filename)}, line {frame.lineno})"
+        return printable(text)
+    return printable(f"{text} ({os.path.basename(frame.filename)}, line {frame.lineno})")

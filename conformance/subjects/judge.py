@@ -1,4 +1,4 @@
-"""Puts a subject through its calls, and explains what it got wrong."""
+"""Runs a subject on its cases, and explains what it got wrong."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,13 +30,14 @@ _LONGEST_TIMEOUT = 1e6
 class Diagnosis:
     kinds: dict[str, int] = field(default_factory=dict)
     matches: list[str] = field(default_factory=list)  # settings that it equals in every case
-    closest: str | None = None  # if there is none, one that it is nearer to than to the target
+    closest: str | None = None  # failing that, a setting that fits it better than the target does
     closest_kinds: dict[str, int] = field(default_factory=dict)
     repeatable: bool = True
 
 
 @contextmanager
 def hosting(subject: str | Function, device: str, timeout: float) -> Iterator[Host]:
+    """Starts what runs the subject: a process for "module:function", a thread for a function."""
     if not isinstance(timeout, Real) or not 0 < timeout <= math.inf:
         raise ValueError(f"the timeout must be a positive number of seconds, got {timeout!r}")
     if not (isinstance(subject, str) or callable(subject)):
@@ -62,6 +63,7 @@ def as_subject(host: Host, device: str, note: str = "") -> Subject:
 def judge(
     subject: Subject, target: Setting, bits: int, seed: int, suspects: Sequence[float] = ()
 ) -> tuple[Tally, Diagnosis]:
+    """Runs level 1's cases, and the `suspects`: inputs that level 3 found to be wrong."""
     tally, calls = Tally("subject", subject.name, device=subject.device), []
 
     def ask(case: Case) -> np.typing.NDArray[np.float64] | None:
@@ -112,7 +114,7 @@ def _diagnose(trial: Trial, target: Setting, bits: int) -> tuple[Diagnosis, list
         detail,
         trial.noise,
     )
-    # The input nearest to 1 is the easiest to read.
+    # Each kind's example is the input nearest to 1 in magnitude, which is the easiest to read.
     oddness = np.nan_to_num(np.abs(np.log2(np.abs(trial.x))), nan=1e4, posinf=1e4)
     examples = [
         Mismatch.at(comparison, int(np.where(mask, oddness, np.inf).argmin()), kind)

@@ -1,7 +1,7 @@
 """A subject in a process of its own, where it can hang or crash and take nothing else with it.
 
-Requests and replies are lines of JSON, and tensors pass through a mapped file. Run as a module,
-this is the subject's side.
+Requests and replies are lines of JSON, and tensors pass through a mapped file. The child process
+runs this module as its main one.
 """
 
 import json
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qfast._cli.files import naming_temporary_folder
 from qfast._cli.processes import how_it_ended, stop
 
 from .calling import invoke, load, split_spec
@@ -27,13 +28,14 @@ from .subject import SubjectError
 MOST_ELEMENTS = 1 << 20
 _LOADING_ALLOWANCE = 4  # times the limit on a call, since an import may compile
 
-# The input, the noise and the result each have room for that many elements of 8 bytes.
+# The input, the noise and the result each have room for MOST_ELEMENTS elements of 8 bytes.
 _INPUT, _NOISE, _RESULT = range(3)
+_PART_BYTES = 8 * MOST_ELEMENTS
 
 
 class _Memory:
-    def __init__(self, path: str, mode: Any) -> None:
-        self._bytes = np.asarray(np.memmap(path, np.uint8, mode, shape=(3, 8 * MOST_ELEMENTS)))
+    def __init__(self, path: str) -> None:
+        self._bytes = np.asarray(np.memmap(path, np.uint8, "r+", shape=(3, _PART_BYTES)))
 
     def tensor(self, part: int, dtype: str, shape: list[int]) -> Tensor:
         return torch.from_numpy(self._bytes[part].view(dtype)[: math.prod(shape)].reshape(shape))
@@ -45,7 +47,10 @@ class SubjectProcess:
         self.name, self._timeout, self._ending = spec, timeout, ""
         self._folder = tempfile.TemporaryDirectory(prefix="qfast-", ignore_cleanup_errors=True)
         path = str(Path(self._folder.name, "tensors"))
-        self._memory = _Memory(path, "w+")
+        with naming_temporary_folder():
+            # Real zeros reserve the room. With a sparse file, a full disk would kill with SIGBUS.
+            Path(path).write_bytes(bytes(3 * _PART_BYTES))
+        self._memory = _Memory(path)
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, spec, device, path],
             stdin=subprocess.PIPE,
@@ -62,9 +67,9 @@ class SubjectProcess:
             raise
 
     def __call__(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        """The result lasts until the next call."""
+        """The result is a view of the shared file, which the next call overwrites."""
         shape = list(x.shape)
-        # Through NumPy, whose copy leaves no thread spinning while the subject works.
+        # NumPy copies, since torch's threads would go on spinning and take the subject's cores.
         self._memory.tensor(_INPUT, "float32", shape).numpy()[...] = x.numpy()
         if noise is not None:
             self._memory.tensor(_NOISE, "int64", shape).numpy()[...] = noise.numpy()
@@ -111,11 +116,12 @@ class SubjectProcess:
 
 
 def _serve(spec: str, device: str, path: str) -> None:
-    # The subject reads nothing, and what it prints goes with the progress.
+    # The pipes move off stdin and stdout, so that a subject which reads or prints cannot disturb
+    # them. What it prints goes to stderr.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.argv, memory = sys.argv[:1], _Memory(path, "r+")
+    sys.argv, memory = sys.argv[:1], _Memory(path)
 
     def reply(**fields: str) -> None:
         sys.stdout.flush()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def stamps(paths: list[Path]) -> str:
-    """Changes when any of the files does."""
+    """A digest of the files' names, sizes and times of change."""
     found = [(path, path.stat()) for path in sorted(paths) if path.is_file()]
     listing = [(str(path), status.st_size, status.st_mtime_ns) for path, status in found]
     return hashlib.sha256(repr(listing).encode()).hexdigest()

@@ -4,11 +4,13 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
-from contextlib import nullcontext
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext
+from typing import IO
 
 import numpy as np
 
-from qfast._cli.files import check_outputs, replacing
+from qfast._cli.files import check_outputs, naming_temporary_folder, replacing
 from qfast._cli.terminal import UsageError, checking_usage
 from qref._formats import check_seed
 
@@ -30,17 +32,28 @@ def main(arguments: Namespace) -> int:
     comment, separator, prefix = ("#", ",", "0x") if is_csv else ("//", " ", "")
     pattern = separator.join(f"{prefix}{{:0{-(-bits // 4)}x}}" for bits in columns.values()) + "\n"
 
-    # The header counts the rows, so they wait in a file.
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as rows, np.errstate(all="ignore"):
-        count = 0
-        for row in vectors(operation, wanted, arguments.seed):
-            rows.write(pattern.format(*row))
-            count += 1
+    # The header comes first and counts the rows, so they wait in a temporary file.
+    with np.errstate(all="ignore"):
+        rows, count = _spooled(
+            pattern.format(*row) for row in vectors(operation, wanted, arguments.seed)
+        )
+    with rows:
         if not count:
             raise UsageError(f"every result of this {operation.op} is a NaN, which has no code")
-        rows.seek(0)
         with nullcontext(sys.stdout) if path is None else replacing(path) as file:
             file.write(f"{comment} {header(operation, count)}\n")
             file.write(f"{'' if is_csv else '// '}{separator.join(columns)}\n")
             shutil.copyfileobj(rows, file)
     return 0
+
+
+def _spooled(lines: Iterable[str]) -> tuple[IO[str], int]:
+    """An open temporary file that holds the lines, ready to be read, and their number."""
+    with naming_temporary_folder(), ExitStack() as on_failure:
+        file, count = on_failure.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")), 0
+        for line in lines:
+            file.write(line)
+            count += 1
+        file.seek(0)
+        on_failure.pop_all()
+    return file, count

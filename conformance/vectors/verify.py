@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from qfast._cli.terminal import UsageError, checking_usage
+from qfast._cli.terminal import UsageError, checking_usage, note
 from qref import Format
 
 from .header import parse_header
@@ -22,7 +22,7 @@ _ANSWER_TITLES = ("answer", "got", "actual", "result", "output")
 class _Totals:
     rows: int = 0
     mismatches: int = 0
-    uncoded: int = 0
+    uncoded: int = 0  # rows whose result is a NaN that the format has no code for
 
 
 def main(arguments: Namespace) -> int:
@@ -31,13 +31,8 @@ def main(arguments: Namespace) -> int:
         wanted = None if arguments.count is None else checked_setting("count", arguments.count)
     name, totals = arguments.file, _Totals()
     try:
-        with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
-            for line, given, answer in table.rows(lines(file)):
-                _check(table.operation(), line, given, answer, totals)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}") from None
+        for line, given, answer in table.rows(_lines_of(name)):
+            _check(table.operation(), line, given, answer, totals)
     except ValueError as error:
         raise UsageError(f"{name}, {error}") from None
     if not totals.rows:
@@ -47,6 +42,15 @@ def main(arguments: Namespace) -> int:
     return _conclude(table, totals, wanted)
 
 
+def _lines_of(name: str) -> Iterator[Line]:
+    """A generator, so that a failure to print a mismatch is not taken for a failure to read."""
+    try:
+        with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+            yield from lines(file)
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}") from None
+
+
 class _Table:
     """Finds the operation and the columns' order, from flags and the lines before the data."""
 
@@ -54,7 +58,7 @@ class _Table:
         self._settings, self._flagged = flags, set(flags)
         self._operation: Operation | None = None
         self._title: list[str] = []
-        self._places: list[int] = []  # of each given column, and then of the answer
+        self._places: list[int] = []  # the column of each operand, of any noise, and of the answer
         self._width = 0
         self.announced: int | None = None
         self.titles: list[int] = []
@@ -111,7 +115,7 @@ class _Table:
         return True
 
     def _find_places(self, width: int) -> list[int]:
-        """By the title row if it names every given column, and otherwise in order."""
+        """Columns are found by the title row if it names every input, and otherwise by order."""
         names, title, self._width = list(self.operation().columns), self._title, width
         titled = len(title) == width and all(title.count(name) == 1 for name in names)
         named = [word for word in title if word in _ANSWER_TITLES]
@@ -163,10 +167,7 @@ def _value(code: int, fmt: Format) -> str:
 def _conclude(table: _Table, totals: _Totals, wanted: int | None) -> int:
     print(*(f"{name}={value[:120]}" for name, value in table.operation().settings().items()))
     if table.titles:
-        print(
-            f"qfast: taken as titles: lines {', '.join(map(str, table.titles[:10]))}",
-            file=sys.stderr,
-        )
+        note(f"taken as titles: lines {', '.join(map(str, table.titles[:10]))}")
     if totals.uncoded:
         print(f"Not checked: {totals.uncoded:,} rows whose result is a NaN, which has no code.")
     if wanted is None and totals.rows < (table.announced or 0):

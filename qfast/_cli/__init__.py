@@ -1,14 +1,20 @@
-"""The `qfast` command. Exit status: 0 passed, 1 mismatch, 2 bad usage or input."""
+"""The `qfast` command.
+
+Exit status: 0 passed, 1 mismatch, 2 bad usage, bad input or a fault of the machine, such as a full
+disk. A script may take 1 for a verdict, so nothing else may give it.
+"""
 
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
 
 from .flags import new_parser as _parser
-from .terminal import UsageError
+from .terminal import UsageError, note
 
-# Loaded on use, since conformance and bench build on the library.
+# Imported only when run: conformance and bench import this package, and are slow to load.
 _COMMANDS = {
     "conformance": "qfast.conformance.command",
     "vectors": "qfast.conformance.vectors.generate",
@@ -25,14 +31,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parser().parse_args(argv)
         status: int = importlib.import_module(_COMMANDS[arguments.command]).main(arguments)
         sys.stdout.flush()
-    except UsageError as error:
-        print("qfast: error:", *str(error).split(), file=sys.stderr)
-        return 2
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        return _stop(141)
+    except (UsageError, OSError) as error:
+        return _stop(2, f"error: {error}")
     except KeyboardInterrupt:
-        print("qfast: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _stop(130, "interrupted")
     return status
+
+
+def _stop(status: int, message: str = "") -> int:
+    """Ends a command early. The status holds even if stdout or stderr cannot be written."""
+    _flush_or_drop(sys.stdout)
+    if message:
+        with suppress(OSError):
+            note(message)
+    _flush_or_drop(sys.stderr)
+    return status
+
+
+def _flush_or_drop(stream: TextIO) -> None:
+    try:
+        stream.flush()
+    except OSError:
+        # Python flushes again as it exits, and would then print the error and exit with 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

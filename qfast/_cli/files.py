@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from .terminal import UsageError
 
 
 def check_outputs(**paths: str | None) -> None:
-    """Before the work, so that a mistyped path does not cost a run. The keys are the flags."""
+    """Refuses a path that cannot be written, before a long run starts. Each key names a flag."""
     seen: dict[Path, str] = {}
     for flag, path in paths.items():
         if path is None:
@@ -32,7 +33,7 @@ def check_outputs(**paths: str | None) -> None:
 
 
 def check_apart(source: str | None, **paths: str | None) -> None:
-    """That no output would take the place of a file that is being read."""
+    """Refuses an output that would overwrite `source`, the file being read."""
     for flag, path in paths.items():
         if source and path and os.path.realpath(path) == os.path.realpath(source):
             raise UsageError(f"cannot write --{flag} {path}: it is the file being read")
@@ -64,6 +65,18 @@ def replacing(path: str, binary: bool = False) -> Iterator[IO[Any]]:
         raise
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def naming_temporary_folder() -> Iterator[None]:
+    """For code that writes temporary files, whose errors do not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"cannot work in the temporary folder {tempfile.gettempdir()}: "
+            f"{error.strerror or error}. TMPDIR can name another"
+        ) from None
 
 
 def _is_stream(path: str) -> bool:

@@ -1,7 +1,7 @@
 """The commands and their flags."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .._version import __version__
 from .terminal import UsageError
@@ -12,6 +12,10 @@ _FORMAT_HELP = "a name, or text such as 'posit(9,1)'"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`")
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        # argparse ignores a failed write, so `--help` to a full disk would seem to succeed.
+        print(message, end="", file=file, flush=True)
 
 
 def new_parser() -> _Parser:

@@ -10,7 +10,7 @@ import torch
 from .._backends.choice import CPU, backends, choose, cuda_unavailable
 from .._backends.loader import cuda_missing_reason, missing_reason, native
 from .._version import __version__
-from .terminal import checking_usage
+from .terminal import checking_usage, printable
 
 _OPTIONAL = (
     "softposit",
@@ -44,7 +44,7 @@ def main(arguments: Namespace) -> int:
         facts["compiled only"] = f"{', '.join(unusable)}, which this processor cannot run"
     facts |= {package: installed_version(package) or "not installed" for package in _OPTIONAL}
     for name, value in facts.items():
-        print(f"{name:18}{value}")
+        print(f"{name:18}{printable(value)}")
     return 0
 
 

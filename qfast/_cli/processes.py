@@ -1,4 +1,4 @@
-"""Child processes that run other people's code. Each leads a process group."""
+"""Child processes that run subjects and peers. Each must be started in a session of its own."""
 
 import os
 import signal
@@ -8,12 +8,13 @@ from contextlib import suppress
 
 
 def stop(child: "subprocess.Popen[bytes]") -> None:
+    """Kills the child's whole process group, which includes any compiler that it started."""
     if child.poll() is None:
         if sys.platform == "win32":
             child.kill()
         else:
             with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # and the compilers that it started
+                os.killpg(child.pid, signal.SIGKILL)
     child.wait()
 
 

@@ -138,6 +138,23 @@ def test_a_peer_that_crashes_or_hangs_is_reported(source, seconds, reason, shado
     assert reason in launch.measure([QTORCH.id], True, 1, lambda *_: None)[QTORCH.id]
 
 
+def test_a_killed_worker_is_not_a_verdict(shadowed, monkeypatch, capsys, tmp_path):
+    shadowed("sitecustomize", "import os, signal; os.kill(os.getpid(), signal.SIGKILL)")
+    monkeypatch.setattr(command, "rows", lambda *_: [SMALL])
+    assert main(["bench", "--json", str(tmp_path / "r.json")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "signal: Killed" in line
+    assert json.loads((tmp_path / "r.json").read_bytes())["rows"][0]["status"] == "broken"
+
+
+def test_a_peers_reason_is_shown_as_text_and_its_crash_does_not_fail_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(command, "rows", lambda *_: [QTORCH])
+    monkeypatch.setattr(command, "find_spec", bool)
+    monkeypatch.setattr(command, "measure", lambda *_: {QTORCH.id: launch.Lost("\x1b[2J")})
+    assert main(["bench"]) == 0
+    assert r"broken: \x1b[2J" in capsys.readouterr().out
+
+
 def hide(monkeypatch, package):
     monkeypatch.setattr(
         command, "find_spec", lambda name: name != package and importlib.util.find_spec(name)

@@ -97,6 +97,8 @@ def test_info(capsys):
         (["vectors", "e4m3", "--overflow", "ignore"], "no code"),
         (["vectors", "e4m3", "--length", "3"], "for dot"),
         (["verify", "absent.hex"], "cannot read absent.hex"),
+        (["verify", "\x1b[2J\x07.hex"], r"cannot read \x1b[2J\x07.hex"),
+        (["info", "\x9b2J"], r"\x9b2J"),
         (["report", "README.md"], "not JSON"),
         (["show", "--plot", "a.png"], "needs a format"),
         (["show", "e4m3", "--plot", "a.txt"], ".png"),

@@ -4,12 +4,15 @@ import json
 import os
 import re
 import threading
+from functools import reduce
+from operator import getitem
 
 import pytest
 
 import qfast
 from qfast._cli import main
 from qfast._cli.files import replacing
+from qfast.bench.reports.page import bandwidth_plot
 
 from ..support.helpers import ROOT
 
@@ -39,13 +42,13 @@ def test_a_failing_run_has_a_grid_with_its_mismatches(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == ["r.html", "r.json"]
 
 
-def with_hostile_text(value, key=None):
+def with_hostile_text(value, key=None, text=HOSTILE):
     if isinstance(value, dict):
-        return {name: with_hostile_text(part, name) for name, part in value.items()}
+        return {name: with_hostile_text(part, name, text) for name, part in value.items()}
     if isinstance(value, list):
-        return [with_hostile_text(part, key) for part in value]
+        return [with_hostile_text(part, key, text) for part in value]
     parsed = ("report", "status", "role", "operands", "expected", "got")
-    return value + HOSTILE if isinstance(value, str) and key not in parsed else value
+    return value + text if isinstance(value, str) and key not in parsed else value
 
 
 @pytest.mark.parametrize("name", ["conformance-1", "conformance-subject-1", "bench-1"])
@@ -66,6 +69,8 @@ def test_a_page_escapes_all_text_and_loads_nothing(name, tmp_path):
         ({"version": 2}, "has version 2"),
         ({"report": []}, "is not a report"),
         ({"rows": [{}]}, "is damaged"),
+        ({"rows": 7}, "is damaged"),
+        ({"machine": None}, "is damaged"),
     ],
 )
 @pytest.mark.parametrize("command", [["report"], ["bench", "--compare"]])
@@ -74,6 +79,55 @@ def test_a_bad_report_is_refused(command, change, cause, tmp_path, capsys):
     (tmp_path / "r.json").write_text(json.dumps(report), "utf-8")
     assert main([*command, str(tmp_path / "r.json")]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["conformance-1", "conformance-subject-1", "bench-1"])
+def test_control_characters_in_a_report_are_shown_as_text(name, tmp_path, capsys):
+    stored = json.loads((STORED / f"{name}.json").read_bytes())
+    report = with_hostile_text(stored, text="\x1b[2J\x9b\r\nPASSED\u202e\ud800")
+    if "checks" in report:
+        report["checks"][0]["known"] = {"\x1b[2J": 1}
+    (tmp_path / "r.json").write_text(json.dumps(report), "utf-8")
+    assert main(["report", str(tmp_path / "r.json")]) == 0
+    printed = capsys.readouterr().out
+    assert r"\x1b[2J\x9b\r\nPASSED\u202e\ud800" in printed
+    assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("name", [r"$\bad$", r"\$a$b$", "_private"])
+def test_a_name_stays_text_in_the_plot(name):
+    matplotlib = pytest.importorskip("matplotlib")
+    rows = json.loads((STORED / "bench-1.json").read_bytes())["rows"]
+    row = next(row for row in rows if row["series"] and row["status"] == "timed")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert f">{name}</text>" in bandwidth_plot([row | {"series": name}]).decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value"),
+    [
+        ("bench-1", ("rows", 0, "ratio"), 0),
+        ("bench-1", ("rows", 0, "seconds"), float("nan")),
+        ("bench-1", ("rows", 0, "elements"), 0),
+        ("bench-1", ("rows", 0, "bytes"), 10**400),
+        ("bench-1", ("rows", 0, "name"), 7),
+        ("conformance-1", ("cases",), 1),
+        ("conformance-1", ("complete",), "no"),
+        ("conformance-1", ("seconds",), 10**400),
+        ("conformance-1", ("checks", 0, "cells", 0, "mismatches"), 12345),
+        ("conformance-subject-1", ("mismatches",), 0),
+        ("conformance-subject-1", ("passed",), True),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_damaged_report_gives_one_line_and_no_verdict(name, path, value, tmp_path, capsys):
+    report = json.loads((STORED / f"{name}.json").read_bytes())
+    reduce(getitem, path[:-1], report)[path[-1]] = value
+    (tmp_path / "r.json").write_text(json.dumps(report), "utf-8")
+    assert main(["report", str(tmp_path / "r.json")]) == 2
+    out, err = capsys.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert "is damaged" in err
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):

@@ -1,6 +1,9 @@
 """Levels 2 and 3, shards, and going on after an interruption."""
 
 import json
+import os
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -8,9 +11,11 @@ import pytest
 import qfast
 import qref
 from qfast._cli import main
+from qfast._cli.terminal import UsageError
 from qfast.conformance.cases.selection import Selection
 from qfast.conformance.expected.steps import as_floats, steps_for
 from qfast.conformance.runner import exhaustive, run, schedule
+from qfast.conformance.runner.journal import Journal
 
 from ..support.helpers import assert_same_bits
 
@@ -145,3 +150,97 @@ def test_an_interrupted_run_keeps_its_work_and_its_mismatches(tmp_path, monkeypa
         started.clear()
         assert conform(tmp_path, *flags)[0] == 130
         assert conform(tmp_path, *flags, *change)[1]["tasks"]["resumed"] == 0
+
+
+SEVEN_TASKS = ("--level", "3", "--format", "e2m1", "--shard", "1/65536")
+
+
+@pytest.fixture
+def interrupt(tmp_path, monkeypatch, capfd):
+    """Stops a run once it has done that many more tasks, and gives its journal."""
+    monkeypatch.setenv("QFAST_JOURNALS", str(tmp_path / "journals"))
+    monkeypatch.setattr(run, "default_workers", lambda: 1)
+
+    def after(tasks):
+        allowed = list(range(tasks))
+
+        def exhaust(*arguments):
+            if not allowed:
+                raise KeyboardInterrupt
+            allowed.pop()
+            exhaustive.exhaust(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(schedule, "exhaust", exhaust)
+            assert conform(tmp_path, *SEVEN_TASKS)[0] == 130
+        capfd.readouterr()
+        (path,) = (tmp_path / "journals").iterdir()
+        return path
+
+    return after
+
+
+DAMAGE = {
+    "no such task": lambda text: text.replace("\n[1,", "\n[99,"),
+    "a negative task": lambda text: text.replace("\n[1,", "\n[-1,"),
+    "another task": lambda text: text.replace("\n[1,", "\n[5,"),
+    "another count": lambda text: text.replace('"cases": 65536', '"cases": 65537'),
+    "a count of text": lambda text: text.replace('"cases": 65536', '"cases": "many"'),
+    "no tallies": lambda text: text + "\n[5, []]",
+    "not an entry": lambda text: text + "\nnull",
+    "not JSON": lambda text: text + "\ngarbage",
+    "too deep": lambda text: text + "\n" + "[" * 100_000,
+    "cut before the last line": lambda text: text[:50] + text,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_journal_is_refused_until_a_restart(damage, interrupt, tmp_path, capfd):
+    path = interrupt(2)
+    damaged = DAMAGE[damage](path.read_text("utf-8"))
+    path.write_text(damaged, "utf-8")
+    assert main(["conformance", *SEVEN_TASKS]) == 2
+    out, err = capfd.readouterr()
+    assert (out, len(err.splitlines()), "--restart" in err) == ("", 1, True)
+    assert path.read_text("utf-8") == damaged
+    status, report = conform(tmp_path, *SEVEN_TASKS, "--restart")
+    assert (status, report["checks"][0]["cases"]) == (0, 7 * 2**16)
+
+
+def test_a_well_formed_entry_for_no_task_is_refused():
+    journal = Journal("seven tasks")
+    journal.keep(7, [])
+    with pytest.raises(UsageError, match="--restart"):
+        journal.finished(7)
+
+
+def test_a_cut_line_is_redone_and_a_repeated_one_counts_once(interrupt, tmp_path):
+    path = interrupt(2)
+    path.write_bytes(path.read_bytes()[:-20])
+    interrupt(2)
+    path.write_bytes(path.read_bytes() * 2)
+    status, report = conform(tmp_path, *SEVEN_TASKS)
+    assert (status, report["tasks"]["resumed"]) == (0, 3)
+    assert report["checks"][0]["cases"] == 7 * 2**16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker inherits the patch")
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_a_killed_worker_is_not_a_verdict(name, interrupt, tmp_path, monkeypatch, capfd):
+    interrupt(2)
+    parent = os.getpid()
+
+    def die(*arguments):
+        assert os.getpid() != parent
+        os.kill(os.getpid(), getattr(signal, name))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "default_workers", lambda: 2)
+        patch.setattr(schedule, "exhaust", die)
+        status, report = conform(tmp_path, *SEVEN_TASKS)
+    err = capfd.readouterr().err
+    assert (status, report["passed"], report["tasks"]["done"]) == (2, False, 2)
+    assert err.splitlines()[-1].startswith("qfast: error: a worker process")
+    assert (err.count("qfast:"), "Traceback" in err) == (1, False)
+    status, report = conform(tmp_path, *SEVEN_TASKS)
+    assert (status, report["tasks"]["resumed"]) == (0, 2)

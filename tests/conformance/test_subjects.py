@@ -118,6 +118,17 @@ def test_a_subject_with_no_answer_fails(subject, error):
     assert error in verdict.errors[0]
 
 
+def test_escape_codes_in_a_subjects_name_and_exception_are_shown_as_text():
+    def subject(x):
+        raise ValueError("\x1b[2Jgone\x07")
+
+    subject.__qualname__ = "\x1b[31mred"
+    verdict = check(subject, "e2m1")
+    assert r"\x1b[2Jgone\x07" in verdict.errors[0]
+    assert r"\x1b[31mred raised ValueError: \x1b[2Jgone\x07" in verdict.report
+    assert verdict.report.replace("\n", "").isprintable()
+
+
 def test_a_function_that_hangs_is_left_behind():
     release = threading.Event()
     verdict = check(lambda x: release.wait(), "e2m1", timeout=0.05)
@@ -137,6 +148,9 @@ def hangs(x):
 
 def crashes(x):
     os.abort()
+
+def shouts(x):
+    raise ValueError(chr(27) + "[2J")
 """
 
 
@@ -173,6 +187,12 @@ def test_a_process_that_hangs_or_crashes_is_reported(subject, error, judged):
     assert status == 1
     assert error in report
     assert report.splitlines()[-1].startswith("FAILED")
+
+
+def test_escape_codes_from_a_process_do_not_reach_the_terminal(judged):
+    status, report, progress = judged("kernels:shouts")
+    assert (status, r"ValueError: \x1b[2J" in report) == (1, True)
+    assert "\x1b" not in report + progress
 
 
 def test_a_subject_that_is_not_there_is_bad_usage(judged):

@@ -3,11 +3,9 @@
 import importlib
 from argparse import Namespace
 
-import jinja2
-
 from ..files import check_apart, check_outputs, replacing
-from ..terminal import UsageError, results_console
-from .documents import read
+from ..terminal import results_console
+from .documents import blaming, escaped, read
 
 
 def main(arguments: Namespace) -> int:
@@ -19,12 +17,12 @@ def main(arguments: Namespace) -> int:
         for name in ("report", "page")
     )
     console = results_console()
-    try:
+    with blaming(arguments.file):
+        document = escaped(document)
+        report.check_stored(document)
         html = page.page(document) if arguments.html else None
         with console.capture() as text:
             report.print_report(console, document)
-    except (LookupError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
-        raise UsageError(f"{arguments.file} is damaged: {error!r}") from None
     print(text.get(), end="")
     if html is not None:
         with replacing(arguments.html) as file:

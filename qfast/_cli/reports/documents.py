@@ -1,10 +1,11 @@
-"""A report is a plain dict, which is its JSON. The terminal and the page both show that dict."""
+"""A report is a plain dict, stored as JSON. The terminal and the HTML page both render it."""
 
 import json
 import os
 import platform
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from qfast._version import __version__
 
 from ..files import replacing
 from ..info import installed_version, processor
-from ..terminal import UsageError
+from ..terminal import UsageError, printable
 
 Document = dict[str, Any]
 
@@ -47,15 +48,35 @@ def new_document(kind: str, seed: int, packages: Iterable[str] = ()) -> Document
 
 
 def write(document: Document, flags: Namespace, page: Callable[[Document], str]) -> None:
-    """To the files that --json and --html name."""
+    """Writes the files that --json and --html name, if any."""
     if flags.json is not None:
         with replacing(flags.json) as file:
             json.dump(document, file, indent=1, allow_nan=False)
             file.write("\n")
     if flags.html is not None:
-        text = page(document)
+        text = page(escaped(document))
         with replacing(flags.html) as file:
             file.write(text)
+
+
+def escaped(value: Any) -> Any:
+    """A copy of a document, or of a part of one, with every string made `printable`."""
+    if isinstance(value, dict):
+        return {escaped(key): escaped(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [escaped(part) for part in value]
+    return printable(value) if isinstance(value, str) else value
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """For code that uses what `read` gave. Any value may be of any type, so any error can arise."""
+    try:
+        yield
+    except (UsageError, OSError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{path} is damaged: {type(error).__name__}: {error!s:.300}") from None
 
 
 def read(path: str) -> Document:
@@ -70,6 +91,6 @@ def read(path: str) -> Document:
     version, newest = document.get("version"), VERSIONS[document["report"]]
     if type(version) is not int or not 1 <= version <= newest:
         raise UsageError(
-            f"{path} has version {version!r}, and this qfast reads versions 1 to {newest}"
+            f"{path} has version {version!r:.60}, and this qfast reads versions 1 to {newest}"
         )
     return document
