@@ -12,11 +12,14 @@ import numpy as np
 
 from qfast._cli.files import check_outputs, naming_temporary_folder, replacing
 from qfast._cli.terminal import UsageError, checking_usage
-from qref._formats import check_seed
+from qref._formats import check_int, check_seed
 
 from .header import header
-from .operation import Operation, checked_setting, flagged_settings
+from .operation import Operation, flagged_settings
 from .stimuli import vectors
+
+# Hours of work and gigabytes of temporary file, before the first row is written.
+MOST_ROWS = 100_000_000
 
 
 def main(arguments: Namespace) -> int:
@@ -24,7 +27,9 @@ def main(arguments: Namespace) -> int:
     check_outputs(output=path)
     with checking_usage():
         operation = Operation.of(flagged_settings(vars(arguments)))
-        wanted = None if arguments.count is None else checked_setting("count", arguments.count)
+        wanted = (
+            None if arguments.count is None else check_int("--count", arguments.count, 1, MOST_ROWS)
+        )
         check_seed(arguments.seed, 0)
     columns = operation.columns | {"expected": operation.format.bits}
     is_csv = arguments.csv or (path or "").lower().endswith(".csv")

@@ -8,6 +8,8 @@ from .operation import SETTINGS, Operation, checked_setting
 VERSION = 1
 
 _SIGNATURE = "qfast-vectors"
+# The lookbehind tries a run of spaces only from its start, which keeps the search linear.
+_CELL_BREAK = re.compile(r"(?:(?<!\s)\s+)?[,;\t]\s*")
 
 
 def header(operation: Operation, count: int) -> str:
@@ -21,12 +23,12 @@ def parse_header(comment: str) -> dict[str, Any] | None:
     text = comment.lower().replace('"', "").strip()
     if not text.startswith(f"{_SIGNATURE} "):
         return None
-    pieces = re.split(r"\s(?=[a-z_]+=)", re.sub(r"\s*[,;\t]\s*", ",", text))[1:]
+    pieces = re.split(r"\s(?=[a-z_]+=)", _CELL_BREAK.sub(",", text))[1:]
     settings = dict(piece.strip(", ").partition("=")[::2] for piece in pieces)
     version = settings.pop("version", None)
     if version != str(VERSION):
         raise ValueError(
-            f"the header has version {version}, and this qfast reads version {VERSION}"
+            f"the header has version {version!s:.40}, and this qfast reads version {VERSION}"
         )
     for name in settings.keys() - {*SETTINGS, "count"}:
         raise ValueError(f"the header has an unknown setting, {name[:40]!r}")

@@ -8,9 +8,11 @@ from typing import IO, NamedTuple
 
 from qref._core.checks import quote
 
-_LONGEST_LINE = 1 << 22  # a header can hold a large table
+LONGEST_LINE = 10_000_000  # a header can hold two tables, of 4 million characters each
+MOST_COLUMNS = 65_536
 
-_COMMENT = re.compile(r"//|#|/\*|^\s*--")
+# A closed /* */, or else a comment that takes the rest of the line: its marker and its text.
+_COMMENT = re.compile(r"/\*.*?\*/|(/\*|//|#|(?:^|(?<=\*/))\s*--)(.*)", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 _NUMBER = re.compile(r"(?:0x|[0-9]*'h)?([0-9a-f][0-9a-f_]*)", re.IGNORECASE)
 _COLUMN = re.compile(r"[a-c][0-9]*", re.IGNORECASE)  # the names of operands that are also hex
@@ -31,36 +33,38 @@ class BadLineError(ValueError):
 def lines(binary: IO[bytes]) -> Iterator[Line]:
     buffered = io.BufferedReader(binary)  # type: ignore[type-var]
     wide = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # What does not decode can do no harm in a comment, and is refused in a number.
+    # Bytes that do not decode become U+FFFD: harmless in a comment, and refused in a number.
     text = io.TextIOWrapper(buffered, "utf-16" if wide else "utf-8-sig", errors="replace")
     opened = 0  # the line where the block comment that is open began
-    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
-        if "\0" in line or len(line) == _LONGEST_LINE:
-            raise BadLineError(number, "this is not a text file of short lines")
-        data, comment = "", ""
-        while line:
-            if opened:
-                _, closed, line = line.partition("*/")
-                opened = 0 if closed else opened
-            elif start := _COMMENT.search(line):
-                data, line = f"{data} {line[: start.start()]}", line[start.end() :]
-                if start[0] == "/*":
-                    opened = number
-                else:
-                    comment, line = line, ""
-            else:
-                data, line = f"{data} {line}", ""
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
+        if "\0" in line:
+            raise BadLineError(number, "this is not a text file")
+        if len(line.removesuffix("\n")) > LONGEST_LINE:
+            raise BadLineError(number, f"it has more than {LONGEST_LINE:,} characters")
+        if opened:
+            _, closed, line = line.partition("*/")
+            opened = 0 if closed else opened
+        # The pieces are data, then for each comment its marker, its text and the data after it.
+        pieces = _COMMENT.split(line)
+        marker, comment = pieces[-3:-1] if len(pieces) > 1 else (None, None)
+        if marker == "/*":
+            opened, comment = number, None
+        data = " ".join(pieces[::3])
         # Spreadsheets quote cells, and pad rows with empty ones.
         data = data.replace('"', "").replace("\ufeff", "").strip(",; \t\n\f\v\xa0")
-        yield Line(number, _SEPARATOR.split(data) if data else [], comment)
+        cells = _SEPARATOR.split(data, MOST_COLUMNS) if data else []
+        if len(cells) > MOST_COLUMNS:
+            raise BadLineError(number, f"it has more than {MOST_COLUMNS:,} columns")
+        yield Line(number, cells, comment or "")
     if opened:
         raise BadLineError(opened, "this /* comment is never closed")
 
 
 def is_title(cells: list[str], given: list[str]) -> bool:
-    """Whether a row that comes before any data is words. A damaged row of numbers is not.
+    """Whether a row before the data is a title, and so can be skipped.
 
-    A row of data has the `given` columns, and one or two more.
+    A damaged row of numbers must not pass for one. `given` names the operands and any noise. A row
+    of data has those columns, the answer, and perhaps an expected value.
     """
     first, *rest = (cell for cell in cells if cell)
     if set(given) <= {cell.lower() for cell in cells} and any(

@@ -94,6 +94,8 @@ def test_info(capsys):
         (["vectors", "mxfp4"], "unscaled"),
         (["vectors", "e4m3", "--op", "pow"], "unknown operation"),
         (["vectors", "e4m3", "--count", "0"], "count"),
+        (["vectors", "e4m3", "--count", "100000001"], "from 1 to 100000000,"),
+        (["vectors", "e4m3", "--count", "1000000000000"], "from 1 to 100000000,"),
         (["vectors", "e4m3", "--overflow", "ignore"], "no code"),
         (["vectors", "e4m3", "--length", "3"], "for dot"),
         (["verify", "absent.hex"], "cannot read absent.hex"),

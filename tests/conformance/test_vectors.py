@@ -133,6 +133,7 @@ HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert co
         "Results of the second run;;\n;;\nx;answer;\n"
         + ROWS.replace(" ", ";").replace("\n", ";\n"),
         ROWS.replace(" ", "\t"),
+        " -- one\n/* two\n*/ -- three\n/*/ 0 // */" + ROWS.replace(" ", "/* # *//**/"),
         "answer,x\n" + re.sub(r"(\w+) (\w+)", r"\2,\1", ROWS),
         "x,got,expected\n" + ROWS.replace(" ", ",").replace("\n", ",00\n"),
         "time,X,Answer,note\n" + re.sub(r"(\w+) (\w+)", r"1.5,\1,\2,fine", ROWS),
@@ -180,6 +181,46 @@ def test_a_bad_file_is_refused_with_its_line(content, cause, verify):
     status, error = verify(content, "--format", "e4m3")
     assert (status, len(error.splitlines())) == (2, 1)
     assert cause in error
+
+
+LONG_LINES = {
+    "spaces in a header": HEADER.replace(" op", " " * 100_000 + "op") + ROWS,
+    "spaces in a format": HEADER.replace("4,3", "4" + " " * 100_000 + ",3") + ROWS,
+    "spaces in a row": ROWS.replace(" ", " " * 100_000),
+    "closed comments": "/**/" * 250_000 + ROWS,
+    "comments that open again": "/* " * 330_000 + "\n*/" + ROWS,
+    "the longest line": "#" * 10_000_000 + "\n" + ROWS,
+    "the most columns": "word " * 65_536 + "\n" + ROWS,
+}
+
+
+@pytest.mark.parametrize("name", LONG_LINES)
+def test_a_long_line_is_read(name, verify):
+    status, report = verify(LONG_LINES[name], "--format", "e4m3")
+    assert (status, report.splitlines()[-1]) == (0, "PASSED: no mismatch in 4 vectors.")
+
+
+@pytest.mark.parametrize(
+    ("piece", "times", "limit"),
+    [("#", 10_000_001, "10,000,000 characters"), ("0 ", 65_537, "65,536 columns")],
+)
+def test_a_line_past_a_limit_is_refused(piece, times, limit, verify):
+    status, error = verify(ROWS + piece * times + "\n", "--format", "e4m3")
+    assert (status, f"line 5: it has more than {limit}" in error) == (2, True)
+
+
+def test_a_header_may_hold_two_formats_of_the_longest_text(verify):
+    text = "table([0,1." + "])".rjust(4_000_000 - 11)
+    header = f"// qfast-vectors version=1 format={text} op=add input={text}\n"
+    assert (len(text), verify(header + "0 1 1\n")[0]) == (4_000_000, 0)
+
+
+@pytest.mark.parametrize(
+    "content", [ROWS + "3f800000 \x1b[2J\n", HEADER.replace("=1", "=\x1b[2J") + ROWS]
+)
+def test_escape_codes_in_a_file_are_shown_as_text(content, verify):
+    status, error = verify(content, "--format", "e4m3")
+    assert (status, r"\x1b[2" in error, "\x1b" in error) == (2, True, False)
 
 
 def test_a_title_of_hex_letters_and_data_of_them(verify):
