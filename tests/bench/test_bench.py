@@ -35,6 +35,7 @@ def shadowed(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_a_report_has_figures_and_names_a_broken_peer(shadowed, monkeypatch, capsys, tmp_path):
     shadowed("qtorch", "raise ImportError('no <b>ninja')")
     monkeypatch.setattr(command, "rows", lambda *_: [QTORCH, SMALL])
@@ -53,6 +54,7 @@ def test_a_report_has_figures_and_names_a_broken_peer(shadowed, monkeypatch, cap
     assert (timed["checked"], timed["differing"]) == (128, 0)
 
 
+@pytest.mark.slow
 def test_a_wrong_result_is_not_timed(shadowed, monkeypatch, capsys):
     shadowed("sitecustomize", "import qfast\nqfast.quantize = lambda x, *_: x.half().float()")
     monkeypatch.setattr(command, "rows", lambda *_: [SMALL])
@@ -77,7 +79,7 @@ def checks(row):
         "encode e4m3",
         "float16 stochastic",
         "H100 e4m3",
-        "FP8, by simulate",
+        pytest.param("FP8, by simulate", marks=pytest.mark.slow),
     ],
 )
 def test_each_kind_of_check_can_fail(text):
@@ -128,6 +130,7 @@ def test_a_regression_is_a_ratio_that_is_worse_twice(
     assert main(["bench", "--compare", stored, "--threads", "3"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "seconds", "reason"),
     [("import os; os._exit(3)", 100, "status 3"), ("import time; time.sleep(600)", 1, "no answer")],

@@ -16,7 +16,7 @@ from ..support.helpers import ROOT
 pytestmark = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 
 STORED = ROOT / "tests/stored"
-CONFORMANCE = ["conformance", "--format", "int2", "--rounding", "nearest", "--backend", "portable"]
+CONFORMANCE = ["conformance", "--format", "int2", "--rounding", "nearest", "--backend", "scalar"]
 FULL = "No space left on device"
 
 

@@ -38,6 +38,7 @@ def test_the_sweep_has_every_shape():
     assert len({f.rule for f in formats if isinstance(f, qref.Scaled)}) == 7
 
 
+@pytest.mark.slow
 def test_a_shard_of_level_2_passes_and_a_fault_in_a_swept_format_fails(tmp_path, monkeypatch):
     flags = ("--level", "2", "--shard", "100/300", "--backend", qfast.backends()[-2])
     status, report = conform(tmp_path, *flags)
@@ -89,6 +90,7 @@ def test_a_step_table_equals_qref(spec, rounding, overflow):
     assert_same_bits(steps.results[steps.starts.searchsorted(patterns, "right") - 1], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "rounding"), [("e4m3", "nearest_even"), ("posit8", "toward_zero"), ("int8", "to_odd")]
 )

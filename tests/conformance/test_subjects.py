@@ -24,7 +24,7 @@ def e4m3(x, *arguments, **options):
         "e8m0",
         "int4",
         "posit(7,3)",
-        "float32",
+        pytest.param("float32", marks=pytest.mark.slow),
         "nf4",
         "mxfp4",
         "nvfp4",
@@ -38,7 +38,9 @@ def test_a_right_quantizer_passes(fmt):
     assert verdict.cases > 400
 
 
-@pytest.mark.parametrize("fmt", ["e2m1", "nf4", "mxfp4"])
+@pytest.mark.parametrize(
+    "fmt", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("e2m1", "nf4")), "mxfp4"]
+)
 def test_a_stochastic_one_is_given_the_noise(fmt):
     def subject(x, noise):
         return quantize(x, fmt, "stochastic_c", noise=noise, random_bits=5)
@@ -166,6 +168,7 @@ def judged(tmp_path, monkeypatch, capfd):
     return run
 
 
+@pytest.mark.slow
 def test_level_3_finds_one_wrong_input(judged, tmp_path):
     shard = f"{0x3F9E0651 // 2**20 + 1}/4096"
     status, report, _ = judged("kernels:rare", "--level", "3", "--shard", shard, "--json", "r.json")
@@ -178,6 +181,7 @@ def test_level_3_finds_one_wrong_input(judged, tmp_path):
     assert replay[-6:] == ["--level", "3", "--shard", shard, "--subject", "kernels:rare"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("subject", "error"),
     [("kernels:hangs", "no answer in 0.5 s"), ("kernels.py:crashes", "with a signal")],
@@ -189,12 +193,14 @@ def test_a_process_that_hangs_or_crashes_is_reported(subject, error, judged):
     assert report.splitlines()[-1].startswith("FAILED")
 
 
+@pytest.mark.slow
 def test_escape_codes_from_a_process_do_not_reach_the_terminal(judged):
     status, report, progress = judged("kernels:shouts")
     assert (status, r"ValueError: \x1b[2J" in report) == (1, True)
     assert "\x1b" not in report + progress
 
 
+@pytest.mark.slow
 def test_a_subject_that_is_not_there_is_bad_usage(judged):
     status, report, error = judged("kernels:absent")
     assert (status, report, len(error.splitlines())) == (2, "", 1)

@@ -257,6 +257,7 @@ def test_it_streams_from_stdin(monkeypatch):
     assert peak < len(data) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ties", "status"), [("kept[0]", 0), ("1'b1", 1)])
 def test_the_round_trip_through_a_verilog_rounder(ties, status, tmp_path, monkeypatch):
     folder, compiler = ROOT / "examples/verilog", require("iverilog")
