@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 from qref._core.checks import quote
 
 LONGEST_LINE = 10_000_000  # a header can hold two tables, of 4 million characters each
-MOST_COLUMNS = 65_536
+LONGEST_ROW = 500_000  # of a line, less its comments. The longest dot needs under a tenth of it
 
 # A closed /* */, or else a comment that takes the rest of the line: its marker and its text.
 _COMMENT = re.compile(r"/\*.*?\*/|(/\*|//|#|(?:^|(?<=\*/))\s*--)(.*)", re.DOTALL)
@@ -52,10 +52,9 @@ def lines(binary: IO[bytes]) -> Iterator[Line]:
         data = " ".join(pieces[::3])
         # Spreadsheets quote cells, and pad rows with empty ones.
         data = data.replace('"', "").replace("\ufeff", "").strip(",; \t\n\f\v\xa0")
-        cells = _SEPARATOR.split(data, MOST_COLUMNS) if data else []
-        if len(cells) > MOST_COLUMNS:
-            raise BadLineError(number, f"it has more than {MOST_COLUMNS:,} columns")
-        yield Line(number, cells, comment or "")
+        if len(data) > LONGEST_ROW:
+            raise BadLineError(number, f"it has more than {LONGEST_ROW:,} characters of data")
+        yield Line(number, _SEPARATOR.split(data) if data else [], comment or "")
     if opened:
         raise BadLineError(opened, "this /* comment is never closed")
 

@@ -190,7 +190,7 @@ LONG_LINES = {
     "closed comments": "/**/" * 250_000 + ROWS,
     "comments that open again": "/* " * 330_000 + "\n*/" + ROWS,
     "the longest line": "#" * 10_000_000 + "\n" + ROWS,
-    "the most columns": "word " * 65_536 + "\n" + ROWS,
+    "the longest row": "word " * 99_999 + "words" + "\n" + ROWS,
 }
 
 
@@ -202,7 +202,7 @@ def test_a_long_line_is_read(name, verify):
 
 @pytest.mark.parametrize(
     ("piece", "times", "limit"),
-    [("#", 10_000_001, "10,000,000 characters"), ("0 ", 65_537, "65,536 columns")],
+    [("#", 10_000_001, "10,000,000 characters"), ("0", 500_001, "500,000 characters of data")],
 )
 def test_a_line_past_a_limit_is_refused(piece, times, limit, verify):
     status, error = verify(ROWS + piece * times + "\n", "--format", "e4m3")
