@@ -6,8 +6,10 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from qfast import Cast
 from qfast._backends.choice import CPU, backend_for, cuda_unavailable
 from qfast._cli.files import check_outputs
+from qfast._cli.format_files import spec_of
 from qfast._cli.reports.documents import escaped, new_document, write
 from qfast._cli.terminal import UsageError, checking_usage, progress_bar, results_console
 from qfast._plan.dtypes import dtype_name
@@ -28,6 +30,8 @@ def main(arguments: Namespace) -> int:
     with checking_usage():
         threads = check_int("--threads", arguments.threads, 1, 1024)
         backend = backend_for(CPU)
+        for spec in arguments.format:
+            Cast(spec)  # refuses bad text, and a rule that has no kernel
     check_outputs(json=arguments.json, html=arguments.html)
     needed = ["pytest", "pytest_benchmark", *(["matplotlib"] if arguments.html else [])]
     if not all(map(find_spec, needed)):
@@ -78,7 +82,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _chosen(arguments: Namespace) -> list[Row]:
-    every = rows(arguments.quick, arguments.threads)
+    every = rows(arguments.quick, arguments.threads, arguments.format)
     chosen = [row for row in every if arguments.device in (None, row.device)]
     if not chosen:
         raise UsageError(f"the CUDA backend is not usable here: {cuda_unavailable()}")
@@ -94,13 +98,16 @@ def _measure(
     """Adds to `lost` the reason for each of qfast's own rows whose process ended too soon."""
     own = {row.id for row in chosen if not row.peer}
     outcomes: dict[str, Outcome] = {}
+    specs = [spec_of(text, anywhere=True) for text in arguments.format]
     for process in dict.fromkeys(row.process for row in chosen):
         ids = [row.id for row in chosen if row.process == process]
 
         def progress(row: str, index: int) -> None:
             show(row, len(outcomes) + index, len(chosen))
 
-        for row, outcome in measure(ids, arguments.quick, arguments.threads, progress).items():
+        for row, outcome in measure(
+            ids, arguments.quick, arguments.threads, specs, progress
+        ).items():
             outcomes[row] = outcome if isinstance(outcome, dict) else f"broken: {outcome}"
             if isinstance(outcome, Lost) and row in own:
                 lost.append(outcome)

@@ -25,11 +25,15 @@ class Lost(str):
 
 
 def measure(
-    ids: list[str], quick: bool, threads: int, progress: Callable[[str, int], None]
+    ids: list[str],
+    quick: bool,
+    threads: int,
+    formats: list[str],
+    progress: Callable[[str, int], None],
 ) -> dict[str, Outcome]:
     """Each row's figures, or why it has none. `progress` gets the running row and its index."""
     with tempfile.TemporaryDirectory(prefix="qfast-bench-") as folder:
-        settings = Settings(ids, quick, threads, str(Path(folder, "rows.jsonl")))
+        settings = Settings(ids, quick, threads, formats, str(Path(folder, "rows.jsonl")))
         output = Path(folder, "output.txt")
         with naming_temporary_folder(), output.open("wb") as sink:
             child = _start(settings, folder, sink.fileno())

@@ -17,6 +17,7 @@ class Settings:
     rows: list[str]
     quick: bool
     threads: int
+    formats: list[str]  # of --format, with any file that defines one
     log: str  # written a line at a time, so that a crash loses only the row that crashed
 
     @property

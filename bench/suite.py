@@ -13,6 +13,8 @@ from typing import Any
 import pytest
 import torch
 
+from qfast._cli.format_files import as_text
+
 from .rows.row import Row
 from .rows.targets import rows
 from .settings import Outcome, Settings
@@ -20,6 +22,7 @@ from .work import rounding
 from .work.calls import SEED, Call
 
 _SETTINGS = Settings.from_environment()
+_FORMATS = list(map(as_text, _SETTINGS.formats))
 
 # A short call is repeated until a round of it lasts this long. A GPU's round is longer, since
 # it starts from an empty queue.
@@ -58,7 +61,7 @@ class _Timed:
 
 @pytest.mark.parametrize(
     "row",
-    [row for row in rows(_SETTINGS.quick, _SETTINGS.threads) if row.id in _SETTINGS.rows],
+    [row for row in rows(_SETTINGS.quick, _SETTINGS.threads, _FORMATS) if row.id in _SETTINGS.rows],
     ids=lambda row: row.id,
 )
 def test_row(benchmark: Any, row: Row) -> None:

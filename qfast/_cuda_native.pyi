@@ -19,5 +19,12 @@ class Kernel:
     def launch(self, operands: Operands, buffers: Sequence[int], stream: int, /) -> None: ...
 
 def matmul(
-    plan: bytes, addresses: Sequence[int], sizes: Sequence[int], seed: int, key: int, stream: int, /
+    plan: bytes,
+    addresses: Sequence[int],
+    sizes: Sequence[int],
+    seed: int,
+    key: int,
+    tables: int,
+    stream: int,
+    /,
 ) -> None: ...

@@ -16,6 +16,14 @@ class Kernel:
     def strided(self, operands: Operands, fresh: bool, /) -> bool: ...
 
 # Addresses of a, b, which and totals; the batch, rows, length and columns. See `Matrices`.
+# It works out `count` elements of the result, from `start` on.
 def matmul(
-    build: str, plan: bytes, addresses: Sequence[int], sizes: Sequence[int], key: int, /
+    build: str,
+    plan: bytes,
+    addresses: Sequence[int],
+    sizes: Sequence[int],
+    key: int,
+    start: int,
+    count: int,
+    /,
 ) -> None: ...

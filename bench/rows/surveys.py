@@ -1,13 +1,16 @@
 """The rows that have no target: sizes, layouts, formats and layers."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qfast._plan.dtypes import dtype_name
+from qfast._backends.choice import backends
+from qfast._plan.dtypes import dtype_name, get_format
+from qref._formats import ListedFormat, Table, display_name, format_names
 
 from ..work import peers, rounding
 from ..work.rounding import View, ours, square, viewed
@@ -15,6 +18,7 @@ from .row import Row, Versus
 
 _LARGE, _MEDIUM = 1 << 24, 1 << 20
 _FORMATS = ("e4m3", "e5m2", "e2m1", "fixed(8,4)", "posit8", "nf4", "mxfp8", "mxfp4", "nvfp4")
+_MODES = ("nearest_even", "stochastic")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -93,6 +97,33 @@ def formats(quick: bool, threads: int) -> Iterator[Row]:
             yield Row(
                 section, f"{name}, {peer}", theirs, _MEDIUM, versus, dtype, peer, threads=count
             )
+
+
+def listed(quick: bool) -> Iterator[Row]:
+    """Each named format that runs on the table kernel, and a float of each kind that flushes."""
+    kinds = {name: get_format(name) for name in format_names()}
+    specs = [
+        n for n, f in kinds.items() if isinstance(f, ListedFormat) and not isinstance(f, Table)
+    ]
+    specs += ["float(5,10,subnormals=flush)", "float(8,7,subnormals=flush_after)"]
+    for spec, mode in product(specs, _MODES[: 1 if quick else 2]):
+        yield _beside_a_copy("More families, 2^24 float32, out=", spec, mode, "cpu")
+
+
+def chosen(specs: Sequence[str]) -> Iterator[Row]:
+    devices = ("cpu", "cuda") if "cuda" in backends() else ("cpu",)
+    distinct = dict.fromkeys(str(get_format(spec)) for spec in specs)
+    for device, spec, mode in product(devices, distinct, _MODES):
+        section = f"Chosen formats{' on the GPU' * (device == 'cuda')}, 2^24 float32, out="
+        yield _beside_a_copy(section, spec, mode, device)
+
+
+def _beside_a_copy(section: str, spec: str, mode: str, device: str) -> Row:
+    name, versus = display_name(get_format(spec)), Versus("copy_", rounding.copy)
+    if "..." in name:  # shortened, so it might be another's too
+        name += f" {zlib.crc32(spec.encode()):08x}"
+    run = ours(spec, mode, allocates=False)
+    return Row(section, f"{name} {mode}", run, _LARGE, versus, device=device)
 
 
 def halves() -> Iterator[Row]:

@@ -1,6 +1,6 @@
 """What is timed, and the targets. The targets are for 2 threads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,10 @@ HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
 _FAMILIES = ("e4m3", "fixed(8,4)", "posit8")
 
 
-def rows(quick: bool, threads: int = 2) -> list[Row]:
+def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row]:
+    """With `formats`, only a few rows for each of those."""
+    if formats:
+        return list(surveys.chosen(formats))
     return [
         *_modes(quick),
         *_dtypes(quick),
@@ -30,6 +33,7 @@ def rows(quick: bool, threads: int = 2) -> list[Row]:
         *_codes(),
         *_portable(),
         *surveys.halves(),
+        *surveys.listed(quick),
         *surveys.formats(quick, threads),
         *surveys.layers(quick),
         *_training(),

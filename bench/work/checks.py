@@ -74,6 +74,9 @@ def _expected(
             values.astype(precision), fmt, rounding, noise=noise, **options
         ).astype(np.float64)
 
+    if isinstance(fmt._rule, qref.ScaleRule):
+        return _by_whole_blocks(x, indices, fmt, rounding, axis, noise, options)
+
     # An element's result depends only on its block's amax and the tensor's, so a pair stands in.
     lengths, largest = fmt._block_shape(x.shape, axis), float(x.abs().max())
     pairs = [(largest, largest)]
@@ -84,6 +87,26 @@ def _expected(
     noises = np.append(0, noise)[:, None].repeat(2, 1)
     results = qref.quantize(np.array(pairs, precision), small, rounding, noise=noises, **options)
     return results[1:, 0].astype(np.float64)
+
+
+def _by_whole_blocks(
+    x: Tensor,
+    indices: list[int],
+    fmt: qfast.Scaled,
+    rounding: str,
+    axis: int,
+    noise: Any,
+    options: Any,
+) -> Any:
+    """For a rule that may look at more than amax."""
+    lengths, results = fmt._block_shape(x.shape, axis), []
+    whole = qfast.Scaled(fmt.element, "tensor", scale=fmt.scale, rule=fmt.rule)
+    for draw, *place in zip(noise, *np.unravel_index(indices, x.shape), strict=True):
+        sides = list(zip(place, lengths, strict=True))
+        block = x[tuple(slice(i - i % n, i - i % n + n) for i, n in sides)].cpu().numpy()
+        rounded = qref.quantize(block, whole, rounding, noise=np.full(block.shape, draw), **options)
+        results.append(rounded[tuple(i % n for i, n in sides)])
+    return np.array(results, np.float64)
 
 
 def encoded(x: Tensor, spec: str) -> Check:

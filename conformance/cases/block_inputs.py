@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from qref import Float, Scaled
-from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES
+from qref import Float, Scaled, ScaleRule
 
 from .inputs import around, element_points, generator_for
 
 # Most of a block's elements are zero, which qref rounds quickly. These many are not.
 _FILLED = 6
 _LONGEST_ROW = 128
+_FULL_BLOCKS = 32
 
 
 def block_length(fmt: Scaled) -> int:
@@ -35,8 +35,13 @@ def block_rows(fmt: Scaled, dtype: torch.dtype, seed: int) -> list[torch.Tensor]
         others[0] = amax * 2.0 ** -float(random.integers(8, 200)) if amax < np.inf else 1
         places = random.permutation(len(row))[: _FILLED + 1]
         row[places] = np.append(amax, np.where(np.abs(others) > amax, 0, others))[: len(places)]
+    if isinstance(
+        fmt._rule, ScaleRule
+    ):  # it may look at more than amax, so it gets full blocks too
+        sizes = 2.0 ** random.integers(-10, 11, (_FULL_BLOCKS, 1))
+        rows = np.vstack([random.standard_normal((_FULL_BLOCKS, rows.shape[1])) * sizes, rows])
     x = torch.from_numpy(rows * random.choice([-1, 1], rows.shape)).to(dtype)
-    if fmt.rule not in TWO_LEVEL_RULES:
+    if not fmt._rule._has_tensor_scale:
         return [x]
     # The first has a tensor scale of 1, so that the boundaries are those of the scale format.
     reach = min(fmt.max * fmt.scale.max, info.max)
@@ -52,7 +57,7 @@ def block_rows(fmt: Scaled, dtype: torch.dtype, seed: int) -> list[torch.Tensor]
 
 
 def _boundaries(fmt: Scaled, random: np.random.Generator) -> np.typing.NDArray[np.float64]:
-    if fmt.rule not in POWER_OF_TWO_RULES:
+    if not fmt._rule._is_exact:
         # Where the scale is a value of its format, or halfway between two.
         scales = element_points(fmt.scale, 2, random)
         return (

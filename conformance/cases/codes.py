@@ -1,4 +1,4 @@
-"""The calls that level 1 makes for tables, codes and given scales."""
+"""The calls that level 1 makes for listed formats, codes and given scales."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import qref
-from qref import Fixed, Format, Table
+from qref import Fixed, Format, ListedFormat
 from qref._formats import STOCHASTIC_MODES, overflow_rules
 
 from ..expected.intervals import Floats
@@ -19,34 +19,44 @@ from .suite import Case, Suite
 Cases = Iterator[tuple[Case, Floats]]
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_TABLE_INTERVALS = 64
+_SAMPLED_INTERVALS = 48
 
 
-def table_cases(table: Table, selection: Selection) -> Cases:
-    """Each value, midpoint and threshold with its neighbours, sampled in a large table."""
-    overflow = selection.overflows(table)[0]
+def listed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
+    """Each value and boundary with its neighbours. A format of over 8 bits is sampled."""
+    standard, *others = selection.overflows(fmt)
     for dtype in _DTYPES:
-        random = generator_for(selection.seed, table, dtype)
-        x = around(np.abs(element_points(table, _TABLE_INTERVALS, random)), dtype, random)
+        random = generator_for(selection.seed, fmt, dtype)
+        whole = dtype == torch.float32 and fmt.bits <= 8
+        x, ends = (
+            around(np.abs(element_points(fmt, count, random)), dtype, random, noise)
+            for count, noise in ((256 if whole else _SAMPLED_INTERVALS, 32), (0, 0))
+        )
         for rounding in selection.modes():
-            case = Case(x, table, rounding, overflow, dtype)
+            case = Case(x, fmt, rounding, standard, dtype)
+            # The other rules differ from the first only at the ends of the range.
+            for overflow in others if fmt.has_infinity and dtype.itemsize > 2 else ():
+                yield answered(replace(case, x=ends, overflow=overflow, seed=selection.seed))
             if rounding not in STOCHASTIC_MODES:
                 yield answered(case)
                 continue
             for bits in (3, 32) if dtype == torch.float32 else (32,):
-                for noise in around_the_threshold(table, x.double().numpy(), bits):
+                for noise in around_the_threshold(fmt, x.double().numpy(), bits):
                     yield answered(replace(case, random_bits=bits, noise=noise))
 
 
 def around_the_threshold(
-    table: Table, x: Floats, bits: int
+    fmt: ListedFormat, x: Floats, bits: int
 ) -> Iterator[np.typing.NDArray[np.int64]]:
-    """Three draws in a row. The last that goes down and the first that goes up are among them."""
-    values = np.array(table.values())
-    above = np.searchsorted(values, x, "right")
-    lo, hi = (values[np.clip(index, 0, len(values) - 1)] for index in (above - 1, above))
+    """Three draws in a row. The last that goes one way and the first that goes the other are among
+    them."""
+    points = np.array(fmt._listing.points)
+    above = np.searchsorted(points, x, "right")
+    near, far = (points[np.clip(index, 0, len(points) - 1)] for index in (above - 1, above))
+    if not fmt._listing.draws_upward:
+        near, far = np.where(x < 0, far, near), np.where(x < 0, near, far)
     with np.errstate(all="ignore"):
-        v = np.clip(np.nan_to_num((x / 2 - lo / 2) / (hi / 2 - lo / 2)), 0, 1)
+        v = np.clip(np.nan_to_num((x / 2 - near / 2) / (far / 2 - near / 2)), 0, 1)
     first_up = (1 << bits) - np.floor(v * 2**bits).astype(np.int64)
     for below in range(3):
         yield np.clip(first_up - below, 0, (1 << bits) - 1)

@@ -22,7 +22,7 @@ def ask_qref(case: Case) -> Floats:
     if q.via == "matmul":
         options |= {name: options[name].double().numpy() for name in ("b", "c")}
         return qref.matmul(q.x.double().numpy(), dtype=q.dtype, **options)
-    # A recipe's precision follows the input's dtype, and float32 holds both of the narrower ones.
+    # The precision of scaling follows the input's dtype, and float32 holds the narrower two.
     x = q.x.to(torch.promote_types(q.x.dtype, torch.float32)).numpy()
     if q.via == "encode":
         del options["scale"], options["zero_point"]

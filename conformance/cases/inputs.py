@@ -7,9 +7,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qref import Fixed, Float, Format, Table
+from qref import Fixed, Float, Format, ListedFormat
+from qref._formats import Tuned, family_of
 
-from ..expected.intervals import Floats, interval_at, two_steps_past
+from ..expected.intervals import (
+    Floats,
+    as_tuned,
+    flushing_points,
+    interval_at,
+    listed_boundaries,
+    two_steps_past,
+)
 
 Codes = NDArray[np.uint64]
 
@@ -33,7 +41,7 @@ def full_inputs(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
 
     A format with more than `most_codes` magnitudes is sampled.
     """
-    random = generator_for(seed, fmt, "full")
+    fmt, random = as_tuned(fmt), generator_for(seed, fmt, "full")
     count = most_codes if fmt._top_code < most_codes else min(most_codes, _SAMPLED_CODES)
     points = _points(fmt, magnitude_codes(fmt, count, random), random)
     return [around(points, dtype, random) for dtype in (torch.float32, torch.float64)]
@@ -41,36 +49,43 @@ def full_inputs(fmt: Format, seed: int, most_codes: int) -> list[torch.Tensor]:
 
 def brief_inputs(fmt: Format, seed: int) -> list[torch.Tensor]:
     """The ends of the range and a few values between, in each dtype."""
-    random = generator_for(seed, fmt, "brief")
+    fmt, random = as_tuned(fmt), generator_for(seed, fmt, "brief")
     points = _points(fmt, magnitude_codes(fmt, 16, random), random)
     dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     return [around(points, dtype, random) for dtype in dtypes]
 
 
-def magnitude_codes(fmt: Format, count: int, random: np.random.Generator) -> list[int]:
+def magnitude_codes(fmt: Tuned, count: int, random: np.random.Generator) -> list[int]:
     """All the codes with no sign if there are `count` at most. Otherwise the edges and a sample."""
-    top = fmt._top_code
+    first = [fmt._first_positive_code] if isinstance(fmt, Float) else []
+    return _some_of(fmt._top_code, count, random, first)
+
+
+def _some_of(top: int, count: int, random: np.random.Generator, wanted: list[int]) -> list[int]:
+    """Numbers from 0 to `top`: those around the ends and around the wanted ones, and a sample."""
     if top < count:
         return list(range(top + 1))
     # Binades and regimes begin at powers of two, counted from either end.
     powers = [1 << bit for bit in range(top.bit_length())]
     edges = [*powers, *(top + 1 - power for power in powers)]
     chosen = [edges[i] for i in random.permutation(len(edges))[: count // 2]]
-    if isinstance(fmt, Float):
-        chosen.append(fmt._first_positive_code)
     sample = random.integers(0, top, count, endpoint=True, dtype=np.uint64).tolist()
-    near = [code + step for code in (1, top - 1, *chosen) for step in (-1, 0, 1)]
+    near = [code + step for code in (1, top - 1, *chosen, *wanted) for step in (-1, 0, 1)]
     return sorted({code for code in near + sample if 0 <= code <= top})
 
 
 def some_codes(fmt: Format, seed: int) -> Codes:
     """Every code of a format of up to 10 bits. Otherwise the edges and a sample."""
     bits = fmt.bits
-    if isinstance(fmt, Table):
-        return np.arange(0, fmt._top_code + 1, fmt._top_code // _LISTED_CODES + 1, dtype=np.uint64)
+    if isinstance(fmt, ListedFormat):
+        values = fmt._listing.by_code
+        used = [code for code, value in enumerate(values) if value is not None]
+        special = [code for code in used if not 0 < abs(values[code] or 0) < np.inf]
+        spread = used[:: (len(used) - 1) // _LISTED_CODES + 1]
+        return np.unique(np.array([*spread, *special[:16], *special[-16:], used[-1]], np.uint64))
     if 1 << bits <= _LISTED_CODES:
         return _in_use(fmt, np.arange(1 << bits, dtype=np.uint64))
-    top, half = fmt._top_code, 1 << (bits - 1)
+    top, half = as_tuned(fmt)._top_code, 1 << (bits - 1)
     edges = [
         (base + step) % (2 * half) for base in (0, top, half, half + top) for step in range(-2, 3)
     ]
@@ -87,27 +102,23 @@ def _in_use(fmt: Format, codes: Codes) -> Codes:
 
 def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floats:
     """About `count` values, and the boundary above each."""
-    codes = magnitude_codes(fmt, count, random)
-    if not isinstance(fmt, Table):
-        intervals = [interval_at(fmt, float(fmt._magnitude(code))) for code in codes]
-        return np.array(
-            [
-                point
-                for interval in intervals
-                for point in (interval.lo, interval.lo + interval.half)
-            ]
-        )
-    values = np.array(fmt.values())
-    below = [code for code in codes if code < fmt._top_code]
-    midpoints = values[below] / 2 + values[1:][below] / 2
-    thresholds = midpoints if fmt.thresholds is None else np.array(fmt.thresholds)[below]
-    return np.concatenate([values[codes], midpoints, thresholds])
+    family = family_of(fmt)
+    if not isinstance(family, ListedFormat):
+        codes = magnitude_codes(family, count, random)
+        intervals = [interval_at(family, float(family._magnitude(code))) for code in codes]
+        return np.array([point for each in intervals for point in (each.lo, each.lo + each.half)])
+    points = np.array(family._listing.points)
+    places = _some_of(len(points) - 1, count, random, [int(points.searchsorted(0))])
+    below = [place for place in places if place < len(points) - 1]
+    midpoints = points[below] / 2 + points[1:][below] / 2
+    return np.concatenate([points[places], midpoints, listed_boundaries(family)[below]])
 
 
-def _points(fmt: Format, codes: list[int], random: np.random.Generator) -> Floats:
+def _points(fmt: Tuned, codes: list[int], random: np.random.Generator) -> Floats:
     values = [float(fmt._magnitude(code)) for code in codes]
     # The two values that would follow the largest bound overflow.
     values += [interval_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
+    values += flushing_points(fmt)
     if isinstance(fmt, Fixed):
         values += [((laps << fmt.width) // 2 - 1) * fmt.eps for laps in (2, 3, 4, 7)]
     intervals = [interval_at(fmt, value) for value in values if value < np.inf]

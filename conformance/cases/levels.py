@@ -7,12 +7,12 @@ from itertools import product, starmap
 import numpy as np
 import torch
 
-from qref import Scaled, Table
+from qref import ListedFormat, Scaled
 from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES
 
 from ..expected.intervals import Floats
 from .blocks import block_cases
-from .codes import affine_cases, code_cases, table_cases
+from .codes import affine_cases, code_cases, listed_cases
 from .direct import ask_qref
 from .inputs import generator_for
 from .selection import Selection
@@ -34,11 +34,11 @@ def cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     if isinstance(suite.fmt, Scaled):
         yield from block_cases(suite.fmt, selection)
         return
-    if isinstance(suite.fmt, Table):
-        yield from table_cases(suite.fmt, selection)
+    if isinstance(suite.fmt, ListedFormat):
+        yield from listed_cases(suite.fmt, selection)
     else:
         yield from _rounding_cases(suite, selection)
-        yield from sum_cases(suite.fmt, selection)
+    yield from sum_cases(suite.fmt, selection)
     yield from code_cases(suite, selection)
     yield from affine_cases(suite.fmt, selection)
 
@@ -46,7 +46,7 @@ def cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
 def sweep_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     """Far fewer, for level 2's thousands of formats. Every mode and rule still gets some."""
     fmt = suite.fmt
-    if isinstance(fmt, Scaled | Table):
+    if isinstance(fmt, Scaled | ListedFormat):
         random = generator_for(suite.seed, fmt, "sweep")
         drawn = ("nearest_even", ROUNDING_MODES[random.integers(1, len(ROUNDING_MODES))])
         modes = selection.roundings or drawn

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 import qfast
 import qref
 from qref import Format
@@ -20,6 +22,9 @@ _LEFT_OUT = {f"{prefix}int{width}" for prefix in ("", "u") for width in (3, 5, 6
 _UNNAMED = (
     "float(4,3,specials=none)",
     "float(4,3,subnormals=false)",
+    "float(4,3,subnormals=flush)",
+    "float(4,3,subnormals=flush_after)",
+    "float(8,23,subnormals=flush_after)",
     "float(3,0,bias=4,specials=none)",
     "float(3,2,bias=-3,zero=false)",
     "float(1,3)",
@@ -45,6 +50,9 @@ _UNNAMED = (
     "posit(12,4)",
     "table([-3,-1,1,1.5,100])",
     "table([0.25,1,4,16],thresholds=[0.5,2,8])",
+    "codebook([0,1,-0.0,-1,3,nan,inf,-inf,0.25,-6,3])",
+    "scaled(takum(5),8,scale=hif8)",
+    "scaled(e2m1,8,scale=hif8,rule=two_level)",
     "scaled(e4m3,32,rule=rceil)",
     "scaled(e2m1,32,rule=ceil)",
     "scaled(e2m1,32,rule=even)",
@@ -112,6 +120,9 @@ def checked_selection(
         for fmt in formats:
             check_overflow(overflow, fmt)
     seed, level = check_int("seed", seed, 0, 2**64 - 1), check_int("level", level, 1, 3)
+    for fmt in formats:
+        if isinstance(fmt, qref.Scaled):
+            qfast.quantize(np.ones((2, 2), np.float32), fmt)  # refuses a rule that has no kernel
     if level == 3:
         for fmt, rounding in product(formats or [qref.Fixed(8)], roundings or ["nearest_even"]):
             check_has_steps(fmt, rounding, overflow or "standard")

@@ -19,11 +19,17 @@ from .suite import Case
 Cases = Iterator[tuple[Case, Floats]]
 
 # These get every mode. Each other format gets nearest_even and two more.
-_THOROUGH = tuple(map(qref.get_format, ("float16", "float32", "float64", "int8", "posit32")))
+_THOROUGH = tuple(
+    map(qref.get_format, ("float16", "float32", "float64", "int8", "posit32", "hif8"))
+)
 _ROWS, _LENGTH, _COLUMNS = 3, 3, 6
 
 
 def sum_cases(fmt: Format, selection: Selection) -> Cases:
+    try:
+        Accumulator(fmt)
+    except ValueError:  # nothing can be summed in this listed format
+        return
     for index, rounding in enumerate(ROUNDING_MODES):
         random = generator_for(selection.seed, fmt, rounding, "sums")
         if not (index == 0 or fmt in _THOROUGH or random.random() < 2 / 9):

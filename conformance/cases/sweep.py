@@ -4,21 +4,31 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 
-from qref import Fixed, Float, Format, Posit, Scaled
-from qref._families.floating import SPECIALS
-from qref._formats import RULES
+from qfast._plan.scaling import rules_with_kernels
+from qref import Fixed, Float, Format, Posit, Scaled, Takum
+from qref._families.floating import FLUSHING, SPECIALS
 
 from .inputs import generator_for
 
 Makers = Iterator[Callable[[], Format]]
 
-_ELEMENTS = ("e2m1", "e3m2", "e4m3", "e5m2", "fixed(4,2)", "fixed(8,6)", "posit(6,1)", "nf4")
-_SCALES = ("e8m0", "e4m3", "bfloat16", "float32", "fixed(8,4,signed=false)")
+_ELEMENTS = (
+    "e2m1",
+    "e3m2",
+    "e4m3",
+    "e5m2",
+    "fixed(4,2)",
+    "fixed(8,6)",
+    "posit(6,1)",
+    "nf4",
+    "hif8",
+)
+_SCALES = ("e8m0", "e4m3", "bfloat16", "float32", "fixed(8,4,signed=false)", "hif8")
 _BLOCKS = (1, 3, 16, 32, 64, (4, 8), "axis", "channel", "tensor")
 
 
 def sweep(seed: int) -> Iterator[Format]:
-    for make in (*_floats(seed), *_posits(), *_fixed(seed), *_scaled(seed)):
+    for make in (*_floats(seed), *_posits(), *_takums(), *_fixed(seed), *_scaled(seed)):
         try:
             yield make()
         except ValueError:  # these parameters do not go together
@@ -42,10 +52,16 @@ def _floats(seed: int) -> Makers:
         yield partial(make, bias=int(random.choice([top - 1023, 1075 - man_bits, 1023, shift])))
         without_zero = specials in ("ieee", "fn", "none") and random.integers(2)
         yield partial(make, zero=False) if without_zero else partial(make, subnormals=False)
+        if random.integers(2):
+            yield partial(make, subnormals=FLUSHING[random.integers(2)])
 
 
 def _posits() -> Makers:
     return (partial(Posit, width, es) for width in range(2, 33) for es in range(5))
+
+
+def _takums() -> Makers:
+    return (partial(Takum, width) for width in range(2, 14))
 
 
 def _fixed(seed: int) -> Makers:
@@ -60,6 +76,6 @@ def _fixed(seed: int) -> Makers:
 
 def _scaled(seed: int) -> Makers:
     """Every rule with each element and scale format."""
-    for element, scale, rule in product(_ELEMENTS, _SCALES, RULES):
+    for element, scale, rule in product(_ELEMENTS, _SCALES, rules_with_kernels()):
         block = _BLOCKS[generator_for(seed, element, scale, rule).integers(len(_BLOCKS))]
         yield partial(Scaled, element, block, scale=scale, rule=rule)

@@ -14,13 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from qref import Format
-from qref._core.exact import Exact, exact
-from qref._formats import power_of_two
+from qref._core.exact import Exact, exact, power_of_two
 from qref._rounding.modes import Draw, chances, round_unbounded, takes_hi
 from qref._rounding.overflow import apply_overflow
 from qref._rounding.store import store
 
-from .intervals import Floats, interval_at, two_steps_past
+from .intervals import Floats, as_tuned, interval_at, two_steps_past
 
 Integers = NDArray[np.int64]
 
@@ -39,7 +38,8 @@ class Reference:
     """
 
     def __init__(self, fmt: Format, x: Floats, far: bool) -> None:
-        self.fmt, self.x, self._far = fmt, x, far
+        self.fmt = fmt = as_tuned(fmt)
+        self.x, self._far = x, far
         self._negative = np.signbit(x)
         self._special_keys = np.zeros(len(x), np.int8)
         for key in range(-len(_SPECIALS), 0):
@@ -52,7 +52,7 @@ class Reference:
             magnitudes = np.minimum(magnitudes, np.where(self._negative, below, above))
         distinct, self._which = np.unique(magnitudes, return_inverse=True)
 
-        # Endpoint 2g is the lo of interval g, and endpoint 2g + 1 its hi.
+        # The intervals that hold an input are numbered. Interval i has endpoints 2i and 2i + 1.
         self._endpoints: list[Fraction] = []
         rows, counts, ordered, start = [], [], distinct.tolist(), 0
         while start < len(ordered):
@@ -104,9 +104,10 @@ class Reference:
         endpoints = self._lo_endpoint[part] + up
         results = np.copysign(self._endpoint_values[endpoints], self.x[part])
 
-        # The overflow rule leaves a nonzero result alone if it is in range.
+        # The overflow rule leaves a result alone if it is in range, and not zero or flushed.
         special = self._special[part]
-        others = ((results == 0) | (results < self.fmt.min) | (results > self.fmt.max)) & ~special
+        tiny = np.abs(results) < self.fmt.smallest_subnormal
+        others = (tiny | (results < self.fmt.min) | (results > self.fmt.max)) & ~special
         keys = 2 * endpoints + self._negative[part]
         keys[special] = self._special_keys[part][special]
         others |= special
@@ -122,7 +123,8 @@ class Reference:
         return results
 
     def _apply_overflow(self, key: int, rounding: str, overflow: str) -> float:
-        """A key is twice a endpoint plus the sign, or an index from the end of `_SPECIALS`."""
+        """A key is twice an endpoint's number plus the sign bit. A negative one indexes
+        `_SPECIALS`."""
         if key < 0:
             unbounded = round_unbounded(exact(_SPECIALS[key]), self.fmt, rounding, Draw())
         else:

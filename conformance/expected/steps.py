@@ -12,10 +12,17 @@ import torch
 from numpy.typing import NDArray
 
 import qref
-from qref import Format, Scaled, Table
+from qref import Format, ListedFormat, Scaled
 from qref._formats import MAX_LISTED_BITS, STOCHASTIC_MODES, display_name
 
-from .intervals import Floats, interval_at, two_steps_past
+from .intervals import (
+    Floats,
+    as_tuned,
+    flushing_points,
+    interval_at,
+    listed_boundaries,
+    two_steps_past,
+)
 from .reference import Integers, Reference, same_bits
 
 INPUTS = 1 << 32
@@ -54,7 +61,7 @@ def as_floats(patterns: Integers) -> Floats:
 @lru_cache(maxsize=1)
 def steps_for(fmt: Format, rounding: str, overflow: str) -> Steps:
     patterns = _critical_patterns(fmt)
-    if isinstance(fmt, Table):
+    if isinstance(fmt, ListedFormat):
         x = as_floats(patterns)
         results = qref.quantize(x, fmt, rounding, overflow=overflow, dtype="float32").astype(float)
     else:
@@ -73,11 +80,15 @@ def _reference(fmt: Format) -> Reference:
 
 @lru_cache(maxsize=1)
 def _critical_patterns(fmt: Format) -> Integers:
-    if isinstance(fmt, Table):
-        values = np.array(fmt.values())
-        points = [*values, *(values[1:] / 2 + values[:-1] / 2), *(fmt.thresholds or ())]
+    if isinstance(fmt, ListedFormat):
+        points = [*fmt._listing.points, *listed_boundaries(fmt)]
     else:
-        magnitudes = [0.0, *(float(fmt._magnitude(code)) for code in fmt._codes())]
+        fmt = as_tuned(fmt)
+        magnitudes = [
+            0.0,
+            *flushing_points(fmt),
+            *(float(fmt._magnitude(code)) for code in fmt._codes()),
+        ]
         magnitudes += [interval_at(fmt, fmt.max).hi, two_steps_past(fmt, fmt.max)]
         intervals = [interval_at(fmt, magnitude) for magnitude in magnitudes if magnitude < np.inf]
         points = [

@@ -48,6 +48,7 @@ ORACLES = (
     Oracle("softposit", "softposit", ".posits"),
     Oracle("gfloat", "gfloat", ".generic_floats"),
     Oracle("ml_dtypes", "ml_dtypes", ".numpy_casts"),
+    Oracle("en_dtypes", "en_dtypes", ".hifloat"),
     Oracle("mpfr", "gmpy2", ".mpfr"),
     Oracle("torch", "torch", ".torch_casts"),
     Oracle("torchao", "torchao", ".torchao_blocks"),

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 import qref
 from qref import Float, Posit, Scaled
-from qref._formats import POWER_OF_TWO_RULES
 
 from ..expected.intervals import Floats
 from ..expected.results import Comparison
@@ -60,6 +59,10 @@ def _has_rule(*rules: str) -> Callable[[Comparison], bool]:
     return lambda c: isinstance(c.fmt, Scaled) and c.fmt.rule in rules
 
 
+def _scales_exactly(c: Comparison) -> bool:
+    return isinstance(c.fmt, Scaled) and c.fmt._rule._is_exact
+
+
 def _amax(c: Comparison) -> Floats:
     return c.operands[1]
 
@@ -99,7 +102,7 @@ KNOWN_DIFFERENCES = (
     KnownDifference(
         ("torchao",),
         "divides blocks at the lowest scale by twice that scale",
-        _has_rule(*POWER_OF_TWO_RULES),
+        _scales_exactly,
         lambda c: _amax(c) < np.ldexp(1.0, np.frexp(c.fmt.max)[1] - 127),
     ),
     KnownDifference(
@@ -111,7 +114,7 @@ KNOWN_DIFFERENCES = (
     KnownDifference(
         ("torchao",),
         "overflows float32 where the largest finite input rounds up",
-        _has_rule(*POWER_OF_TWO_RULES),
+        _scales_exactly,
         lambda c: np.isinf(c.got) & (np.abs(c.expected) == np.finfo(np.float32).max),
     ),
     KnownDifference(

@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import gmpy2
@@ -42,39 +42,55 @@ def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
             yield from compare_rounding(suite.brief[3], selection, rounding, "ignore", ask)
     elif isinstance(fmt, Float) and _is_ieee_like(fmt):
         for rounding, mode in _MODES.items():
-            context = gmpy2.context(
-                precision=fmt.man_bits + 1,
-                emin=2 - fmt.bias - fmt.man_bits,
-                emax=(1 << fmt.exp_bits) - 1 - fmt.bias,
-                subnormalize=True,
-                round=mode,
-            )
             inputs = (
                 suite.full[1] if rounding == "nearest_even" or fmt.bits <= 12 else suite.brief[3]
             )
             yield from compare_rounding(
-                inputs, selection, rounding, "standard", partial(_round, context)
+                inputs, selection, rounding, "standard", partial(_round, fmt, mode)
             )
             for operation in _OPERATIONS:
-                apply = partial(_apply, context, operation)
+                apply = partial(_apply, fmt, mode, operation)
                 yield from compare_operation(suite, selection, operation, rounding, apply)
 
 
 def _is_ieee_like(fmt: Float) -> bool:
     # One exponent bit leaves subnormals alone, and MPFR needs a normal binade.
-    return fmt.specials == "ieee" and fmt.signed and fmt.subnormals and fmt.exp_bits > 1
+    return fmt.specials == "ieee" and fmt.signed and bool(fmt.subnormals) and fmt.exp_bits > 1
 
 
-def _round(context: Any, case: Case) -> list[float]:
-    return [float(context.plus(gmpy2.mpfr(x, 53))) for x in case.x.tolist()]
+@cache
+def _context(fmt: Float, mode: Any) -> Any:
+    """A format that flushes is first rounded with no lower limit on the exponent."""
+    gradual = fmt.subnormals is True
+    return gmpy2.context(
+        precision=fmt.man_bits + 1,
+        emin=2 - fmt.bias - fmt.man_bits if gradual else -(1 << 20),
+        emax=(1 << fmt.exp_bits) - 1 - fmt.bias,
+        subnormalize=gradual,
+        round=mode,
+    )
 
 
-def _apply(context: Any, operation: str, *operands: float) -> float:
+def _result(fmt: Float, mode: Any, compute: Callable[[Any], Any]) -> float:
+    result = compute(_context(fmt, mode))
+    if fmt.subnormals is True:
+        return float(result)
+    # A truncated result is below the smallest normal exactly when the exact one is.
+    tested = compute(_context(fmt, gmpy2.RoundToZero)) if fmt.subnormals == "flush" else result
+    flushed = -fmt.smallest_normal < tested < fmt.smallest_normal
+    return math.copysign(0, float(result)) if flushed else float(result)
+
+
+def _round(fmt: Float, mode: Any, case: Case) -> list[float]:
+    return [_apply(fmt, mode, "plus", x) for x in case.x.tolist()]
+
+
+def _apply(fmt: Float, mode: Any, operation: str, *operands: float) -> float:
     numbers = [gmpy2.mpfr(x, 53) for x in operands]
-    if operation != "dot":
-        return float(getattr(context, operation)(*numbers))
-    wide = gmpy2.context(precision=_EXACT_BITS, round=context.round)
-    return float(context.plus(wide.fsum(map(wide.mul, numbers[::2], numbers[1::2]))))
+    if operation == "dot":
+        wide = gmpy2.context(precision=_EXACT_BITS, round=mode)
+        operation, numbers = "plus", [wide.fsum(map(wide.mul, numbers[::2], numbers[1::2]))]
+    return _result(fmt, mode, lambda context: getattr(context, operation)(*numbers))
 
 
 def _round_to_steps(fmt: Fixed, case: Case) -> list[float]:

@@ -10,7 +10,6 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 
 import qref
 from qref import Scaled
-from qref._formats import POWER_OF_TWO_RULES
 
 from ..cases.selection import Selection
 from ..cases.suite import Suite
@@ -42,7 +41,7 @@ def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
     if suite.fmt == qref.get_format("nvfp4_torchao") and isinstance(suite.fmt, Scaled):
         yield from compare_blocks(suite.fmt, selection, torch.float32, _nvfp4, finite=True)
     for name, element in _ELEMENTS.items():
-        for fmt in (Scaled(name, 32, rule=rule) for rule in POWER_OF_TWO_RULES):
+        for fmt in (Scaled(name, 32, rule=rule) for rule in ("floor", "ceil", "even", "rceil")):
             if fmt == suite.fmt:
                 ask = partial(_mx, element, fmt.rule)
                 yield from compare_blocks(fmt, selection, torch.float32, ask, finite=True)

@@ -20,6 +20,7 @@ import torch
 
 import qfast
 import qref
+from qfast._cli.format_files import loaded_files
 from qfast._cli.info import processor
 from qfast._cli.terminal import UsageError, note
 
@@ -86,9 +87,11 @@ class Journal:
 
 
 def _code() -> str:
-    """A digest that changes when a source file or a compiled module of qfast or qref does."""
+    """A digest that changes when a source file or a compiled module of qfast or qref does,
+    or a file that defines a format."""
     folders = {*qfast.__path__, *qref.__path__, str(Path(__file__).parent.parent)}
     files = [path for folder in folders for path in Path(folder).rglob("*")]
+    files += loaded_files()
     native = getattr(sys.modules.get("qfast._native"), "__file__", None)
     files += Path(native).parent.glob("_*native*") if native else ()
     return stamps([path for path in files if path.suffix in (".py", ".so", ".pyd")])

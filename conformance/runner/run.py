@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from qfast._cli.format_files import spec_of
 from qfast._cli.reports.documents import Document, new_document
 from qref._formats import STOCHASTIC_MODES
 
@@ -70,7 +71,7 @@ class Run:
 
     def _replay(self, tally: Tally, cell: dict[str, Any], mismatch: dict[str, Any]) -> str | None:
         selection = self.selection
-        command = ["qfast", "conformance", "--format", cell["format"]]
+        command = ["qfast", "conformance", "--format", spec_of(cell["format"])]
         command += ["--rounding", cell["rounding"], "--overflow", mismatch["overflow"]]
         command += ["--seed", str(selection.seed)]
         if selection.level > 1:

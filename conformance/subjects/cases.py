@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from qref import Format, Scaled, Table
+from qref import Format, ListedFormat, Scaled
 from qref._formats import STOCHASTIC_MODES
 
 from ..cases.block_inputs import block_length, block_rows
@@ -32,7 +32,7 @@ def subject_cases(target: Setting, bits: int, seed: int, suspects: Sequence[floa
         yield from _block_cases(blank, fmt, seed, random)
         return
     points = np.append(_ordinary(fmt, random), suspects)
-    if isinstance(fmt, Table):
+    if isinstance(fmt, ListedFormat):
         points = np.append(
             points[:256], [*suspects, *element_points(fmt, _TABLE_INTERVALS, random)]
         )

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from qfast._plan.scaling import rules_with_kernels
 from qref import ROUNDING_MODES, Fixed, Float, Format, Posit, Scaled, get_format
-from qref._families.floating import SPECIALS
-from qref._formats import RULES, STOCHASTIC_MODES, overflow_rules
+from qref._families.floating import FLUSHING, SPECIALS
+from qref._formats import STOCHASTIC_MODES, overflow_rules
 
 from ..expected.reference import same_bits
 from .setting import Setting, Trial
@@ -56,13 +57,14 @@ def _relatives(fmt: Format) -> Iterator[Format]:
     if isinstance(fmt, Float):
         changes = [{"specials": specials} for specials in SPECIALS]
         changes += [{"bias": fmt.bias + step} for step in (-1, 1)]
-        changes += [{"subnormals": not fmt.subnormals}, {"specials": "fnuz", "bias": None}]
+        changes += [{"subnormals": subnormals} for subnormals in (True, False, *FLUSHING)]
+        changes += [{"specials": "fnuz", "bias": None}]
     elif isinstance(fmt, Fixed):
         changes = [{"symmetric": not fmt.symmetric}, {"signed": not fmt.signed}]
     elif isinstance(fmt, Posit):
         changes = [{"es": es} for es in range(5)]
     elif isinstance(fmt, Scaled):
-        changes = [{"rule": rule} for rule in RULES]
+        changes = [{"rule": rule} for rule in rules_with_kernels()]
     for change in changes:
         try:
             yield replace(fmt, **change)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qref import Float, Format, Posit, Scaled, Table
+from qref import Float, Format, ListedFormat, Posit, Scaled
 
-from ..expected.intervals import Floats
+from ..expected.intervals import Floats, listed_boundaries
 from ..expected.reference import same_bits
 from .setting import Setting, Trial
 
@@ -79,7 +79,7 @@ def _boundaries(fmt: Format, down: Floats, up: Floats) -> Floats:
     if isinstance(fmt, Posit):  # geometric, where the regime has cut off exponent bits
         wide = np.abs(np.log2(up / down)) > 1
         return np.where(wide, np.copysign(np.sqrt(down * up), up), middle)
-    if isinstance(fmt, Table) and fmt.thresholds:
-        below = np.searchsorted(np.array(fmt.values(), np.float32), down)
-        return np.array(fmt.thresholds)[np.minimum(below, len(fmt.thresholds) - 1)]
+    if isinstance(fmt, ListedFormat) and len(boundaries := listed_boundaries(fmt)):
+        below = np.searchsorted(np.array(fmt._listing.points, np.float32), down, "right") - 1
+        return boundaries[np.clip(below, 0, len(boundaries) - 1)]
     return middle

@@ -16,7 +16,7 @@ from qref._formats import (
     check_random_bits,
     check_rounding,
     check_unscaled,
-    display_name,
+    name_of,
 )
 
 _OPERANDS = {
@@ -119,7 +119,7 @@ class Operation:
 def _text(setting: object) -> str:
     if not isinstance(setting, Format):
         return str(setting)
-    return display_name(setting) if display_name(setting).isidentifier() else str(setting)
+    return name_of(setting, built_in=True) or str(setting)  # a reader may lack the user's names
 
 
 @lru_cache(maxsize=1 << 16)

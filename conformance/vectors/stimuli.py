@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import qref
-from qref import Format, Table
+from qref import Format, ListedFormat
 
 from ..cases.inputs import around, element_points, full_inputs, generator_for, some_codes
 from .operation import Operation, decoded
@@ -66,7 +66,7 @@ def _listed(operation: Operation, seed: int, random: np.random.Generator) -> lis
         return list(product(_in_use(source, range(1 << source.bits)), repeat=arity))
     if operation.op != "convert":
         return None
-    if isinstance(fmt, Table):
+    if isinstance(fmt, ListedFormat):
         points = np.abs(element_points(fmt, _TABLE_INTERVALS, random))
         x = around(points, torch.float64, random)
     else:
@@ -110,6 +110,8 @@ def _edges(fmt: Format) -> list[int]:
     magnitudes = (0.0, fmt.smallest_subnormal, fmt.smallest_normal, 1.0, 1 + fmt.eps, fmt.max)
     codes = {_code(sign * value, fmt, "nearest_even") for value in magnitudes for sign in (1, -1)}
     specials = [np.inf, -np.inf] * fmt.has_infinity + [np.nan] * fmt.has_nan
+    if isinstance(fmt, ListedFormat):  # it may have one infinity alone
+        specials = [value for value in specials if fmt._listing.has(value)]
     return sorted(codes | {qref.encode(value, fmt) for value in specials})
 
 

@@ -45,7 +45,7 @@ inline Operands operands_of(const Arguments& arguments, bool fresh) {
 }
 
 inline Matrices matrices_of(const std::array<uintptr_t, 4>& addresses,
-                            const std::array<int64_t, 4>& sizes, uint64_t key) {
+                            const std::array<int64_t, 4>& sizes, uint64_t key, const char* tables) {
   const auto [a, b, which, totals] = addresses;
   const auto [batch, rows, length, columns] = sizes;
   return {pointer<uint64_t>(a),
@@ -56,7 +56,8 @@ inline Matrices matrices_of(const std::array<uintptr_t, 4>& addresses,
           rows,
           length,
           columns,
-          key};
+          key,
+          tables};
 }
 
 }  // namespace qfast

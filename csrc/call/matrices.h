@@ -9,13 +9,13 @@
 
 namespace qfast {
 
-// qfast/_plan/summing.py writes a `Summing`.
-inline Summing read_summing(const char* data, size_t size) {
-  Summing summing;
-  if (size != sizeof summing) {
+// qfast/_plan/summing.py writes a `Summing`. For the CPU, the arrays of its tables follow.
+inline Summing read_summing(const char* data, size_t size, bool with_tables) {
+  Summing summing{};
+  if (size >= sizeof summing) std::memcpy(&summing, data, sizeof summing);
+  if (size != sizeof summing + (with_tables ? summing.product_table.end() : 0)) {
     throw std::runtime_error("qfast's compiled module is out of date: install qfast again");
   }
-  std::memcpy(&summing, data, size);
   return summing;
 }
 
@@ -25,6 +25,7 @@ struct Matrices {
   uint64_t* totals;      // c, and then the result
   int64_t batch, rows, length, columns;
   uint64_t key;
+  const char* tables;  // the arrays of the summing's tables
 
   constexpr int64_t count() const { return batch * rows * columns; }
 

@@ -7,11 +7,11 @@ namespace qfast {
 
 Program::Program(const char* data, size_t size) : Plan{} {
   if (size >= sizeof(Plan)) std::memcpy(static_cast<Plan*>(this), data, sizeof(Plan));
-  if (size != sizeof(Plan) + 3 * table_bytes) {
+  if (size != sizeof(Plan) + scale_table.end()) {
     throw std::runtime_error("qfast's compiled module is out of date: install qfast again");
   }
-  arrays_.assign(data + sizeof(Plan), data + size);
-  table = table_at(arrays_.data());
+  arrays.assign(data + sizeof(Plan), data + size);
+  table = element_table.in(arrays.data());
 }
 
 }  // namespace qfast

@@ -8,7 +8,7 @@
 
 namespace qfast {
 
-// qfast/_plan/plan.py writes this, in the same order. A table's three arrays follow it.
+// qfast/_plan/plan.py writes this, in the same order. The arrays of its tables follow it.
 struct Plan {
   DType input, output;
   DType staged;  // what the rounding runs on. It holds every input value
@@ -22,29 +22,21 @@ struct Plan {
   Rounding<uint64_t> to_scale;  // to a block's scale format
   Scaling scaling;
   Coding coding;
-  int64_t table_levels;  // negative if the element is not a table
-  int64_t table_bytes;   // of each array
+  TableLayout element_table, scale_table;  // for listed formats
 };
 
-// A plan with its table.
+// A plan with its tables.
 class Program : public Plan {
  public:
   Program(const char* data, size_t size);
   Program(const Program&) = delete;
 
-  bool has_table() const { return table_levels >= 0; }
+  bool has_table() const { return element_table.exists(); }
   int64_t input_bytes() const { return input_code_bytes ? input_code_bytes : bytes_of(input); }
   int64_t output_bytes() const { return output_code_bytes ? output_code_bytes : bytes_of(output); }
 
-  // The table, for a copy of its arrays that starts at `first`.
-  Table table_at(const char* first) const {
-    return {static_cast<int>(table_levels), first, first + table_bytes, first + 2 * table_bytes};
-  }
-
-  Table table;
-
- private:
-  std::vector<char> arrays_;
+  std::vector<char> arrays;
+  Table table;  // the element's
 };
 
 }  // namespace qfast

@@ -47,18 +47,20 @@ struct Constants {
   // Magnitudes below the smallest positive value. These patterns are normalized if inputs are.
   T nothing;  // zero
   T smallest;
-  T half_smallest;
-  T underflow;  // their lower neighbour: zero, unless the format has none
+  T least_kept;  // the least whose neighbours are found by dropping bits. It is below `smallest`
+                 // only in a format that flushes after rounding
+  BySign<T> last_to_underflow;  // the largest that a deterministic mode takes down
+  T underflow;                  // their lower neighbour: zero, unless the format has none
 
   // Stochastic modes.
   T unused_bits;  // the lane's width less N
   T drawn_bits;   // a mask of the top N bits
 
   // The ends of the range.
-  BySign<T> cap;       // the furthest result that may be stored
-  T missing_zero;      // -0 if the format has none, and otherwise +0
-  T least_ordinary;    // a posit drops exponent bits below this, which stochastic modes must see
-  T ordinary;          // magnitudes up to this need none of the constants below
+  BySign<T> cap;     // the furthest result that may be stored
+  T missing_zero;    // -0 if the format has none, and otherwise +0
+  T least_ordinary;  // a posit drops exponent bits below this, which stochastic modes must see
+  T ordinary;  // magnitudes up to this take the fast path, which has none of the constants below
   BySign<T> escape;    // the first rounded magnitude that becomes `beyond`
   BySign<T> beyond;    // a result, with its sign, as are the next two
   BySign<T> zero;      // for a zero input
@@ -74,23 +76,38 @@ struct Rounding {
   Mode mode;
   uint64_t normalizes;  // the working dtype's subnormals need their true exponents
   uint64_t wraps;
+  uint64_t flushes;  // no draw takes a magnitude below `least_kept` up
   Constants<T> constants;
 };
 
 // Each array is padded, so that a lookup may load whole vectors from anywhere in use.
 struct Table {
-  int levels;  // of the search, which covers 2^levels values
+  int levels;     // of the search, which covers 2^levels entries. Negative if there is no table
+  bool mirrored;  // a draw takes a negative input to the entry before, and not to the one after
   // Level l of the search starts at entry 2^l. An input above a threshold goes up.
   const char* thresholds;
   const char* results;  // each value, as the output holds it
-  const char* exact;    // each value in float64, and then the largest again
+  const char* exact;    // each value in float64, and the last again. To decode, each code's value
+};
+
+// Where a table's three arrays lie, among those that follow a plan.
+struct TableLayout {
+  int64_t levels, mirrored;
+  int64_t offset, bytes;  // of the first array, and of each
+
+  constexpr bool exists() const { return levels >= 0; }
+  constexpr int64_t end() const { return offset + 3 * bytes; }
+  constexpr Table in(const char* arrays) const {
+    const char* first = arrays + offset;
+    return {static_cast<int>(levels), mirrored != 0, first, first + bytes, first + 2 * bytes};
+  }
 };
 
 enum class Rule : uint64_t { none, given, power_of_two, absmax, two_level, two_level_torchao };
 
 struct Scaling {
   Rule rule;
-  uint64_t single;   // the recipe is in float32, although the working dtype is float64
+  uint64_t single;   // scaling rounds to float32, although the working dtype is float64
   uint64_t guarded;  // the element needs `guard_quotient`
   // Patterns of the working dtype.
   uint64_t largest;      // what a value is limited to
@@ -135,6 +152,7 @@ struct Summing {
   int64_t block, fraction_bits;
   uint64_t lowest_a, lowest_b, lowest_sum;  // the formats' smallest normal values
   Rounding<uint64_t> sum, product, total;
+  TableLayout sum_table, product_table;  // for listed formats. The total shares the sum's
 };
 
 }  // namespace qfast

@@ -10,7 +10,7 @@
 
 namespace qfast::QFAST_ISA {
 
-// `complete` is right for every input. `ordinary` leaves out the steps that most inputs do not
+// The slow path is right for every input. The fast one leaves out the steps that most inputs do not
 // need, and is right unless `needs_slow_path` says otherwise.
 enum class Path { fast, slow };
 
@@ -63,7 +63,8 @@ QFAST_INLINE V draw_tiny(V a, V noise, const Constants<V>& k) {
 // Every mode adds something, and then clears the dropped bits. A tiny magnitude, one below the
 // smallest positive value, has no kept bits to carry into, so it is decided apart.
 template <Shape shape, Mode mode, Path path, class V>
-QFAST_INLINE V round_pattern(V x, V a, V noise, const Constants<V>& k) {
+QFAST_INLINE V round_pattern(V x, V a, V noise, const Rounding<V>& rounding) {
+  const Constants<V>& k = rounding.constants;
   // Nothing nonzero becomes a posit's zero, in any mode.
   constexpr bool lifts = !is_stochastic(mode) || (shape == Shape::posit && path == Path::slow);
   const V position = (lifts ? max(a, k.smallest) : a) - origin<shape, V>;
@@ -86,6 +87,11 @@ QFAST_INLINE V round_pattern(V x, V a, V noise, const Constants<V>& k) {
   if constexpr (shape == Shape::posit) {
     return rounded;
   } else if constexpr (is_stochastic(mode)) {
+    if (path == Path::slow && rounding.flushes) {
+      return less(a, k.least_kept)       ? k.underflow
+             : less(rounded, k.smallest) ? k.underflow
+                                         : rounded;
+    }
     return less(a, k.smallest) ? draw_tiny<mode>(a, noise, k) : rounded;
   } else {
     return less(last_to_underflow<mode>(x, k), a) ? rounded : k.underflow;
@@ -98,7 +104,7 @@ QFAST_INLINE V round_magnitude(V x, V a, V noise, const Rounding<V>& rounding) {
   const Constants<V>& k = rounding.constants;
   const bool normalizes = path == Path::slow && rounding.normalizes;
   const V pattern = normalizes ? (a == 0 ? k.nothing : normalize(a)) : a;
-  const V rounded = round_pattern<shape, mode, path>(x, pattern, noise, k);
+  const V rounded = round_pattern<shape, mode, path>(x, pattern, noise, rounding);
   // A large posit may have rounded up into the sign bit, which is not a negative exponent.
   return normalizes ? (less(a, splat<V>(Working<V>::one)) ? denormalize(rounded) : rounded)
                     : rounded;

@@ -21,18 +21,15 @@ QFAST_INLINE V increment(V mask, V odd, V x) {
   return V{};
 }
 
-// The largest magnitude that a deterministic mode takes to zero, which is even, rather than to the
-// smallest positive value.
+// The largest magnitude that a deterministic mode takes to zero, and not to the smallest positive
+// value.
 template <Mode mode, class V>
 QFAST_INLINE V last_to_underflow(V x, const Constants<V>& k) {
-  const V all = k.smallest - 1, none = k.nothing;
-  if constexpr (mode == Mode::nearest_even) return k.half_smallest;
-  if constexpr (mode == Mode::nearest_away) return k.half_smallest - 1;
-  if constexpr (mode == Mode::nearest_up) return k.half_smallest - (~x >> (lane_bits<V> - 1));
-  if constexpr (mode == Mode::toward_positive) return less(x, V{}) ? all : none;
-  if constexpr (mode == Mode::toward_negative) return less(x, V{}) ? none : all;
-  if constexpr (mode == Mode::to_odd) return none;
-  return all;
+  constexpr bool by_sign =
+      mode == Mode::nearest_up || mode == Mode::toward_positive || mode == Mode::toward_negative;
+  if constexpr (by_sign)
+    return less(x, V{}) ? k.last_to_underflow.negative : k.last_to_underflow.positive;
+  return k.last_to_underflow.positive;
 }
 
 // A stochastic mode goes up when v + u >= 1, for a u in [0, 1) that the draw sets. This is u, with

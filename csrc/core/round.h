@@ -78,16 +78,18 @@ QFAST_INLINE Rounding<V> broadcast(const Rounding<uint64_t>& rounding) {
     return BySign<V>{all(pair.positive), all(pair.negative)};
   };
   const Constants<uint64_t>& k = rounding.constants;
-  return {rounding.shape,
-          rounding.mode,
-          rounding.normalizes,
-          rounding.wraps,
-          {all(k.kept_base),      all(k.kept_limit), all(k.regime_shift),  all(k.parity),
-           all(k.nothing),        all(k.smallest),   all(k.half_smallest), all(k.underflow),
-           all(k.unused_bits),    all(k.drawn_bits), both(k.cap),          all(k.missing_zero),
-           all(k.least_ordinary), all(k.ordinary),   both(k.escape),       both(k.beyond),
-           both(k.zero),          both(k.infinite),  all(k.wrap_base),     all(k.wrap_mask),
-           all(k.wrap_offset)}};
+  return {
+      rounding.shape,
+      rounding.mode,
+      rounding.normalizes,
+      rounding.wraps,
+      rounding.flushes,
+      {all(k.kept_base),    all(k.kept_limit),     all(k.regime_shift), all(k.parity),
+       all(k.nothing),      all(k.smallest),       all(k.least_kept),   both(k.last_to_underflow),
+       all(k.underflow),    all(k.unused_bits),    all(k.drawn_bits),   both(k.cap),
+       all(k.missing_zero), all(k.least_ordinary), all(k.ordinary),     both(k.escape),
+       both(k.beyond),      both(k.zero),          both(k.infinite),    all(k.wrap_base),
+       all(k.wrap_mask),    all(k.wrap_offset)}};
 }
 
 }  // namespace qfast::QFAST_ISA

@@ -4,8 +4,9 @@
 //   vectors()            how many are in use
 //   load(k, a, b)        each element's k-th operands
 //   visit(k, step)       calls step(i, a, b) with those of each vector, or returns false
-//   draw(d)              takes the random bits of rounding d, as qref/_matrix/accumulate.py numbers
-//   them round(x, r)          `round_lanes`, in place, with those bits collapse(x, low, r) likewise
+//   draw(d)              takes the random bits of rounding d, as qref numbers them
+//   round(x, r, table)   rounds in place with those bits: in the table, if there is one
+//   collapse(x, low, r)  `collapse`, likewise
 #pragma once
 
 #include "core/dispatch.h"
@@ -64,7 +65,7 @@ class Summation {
       store(reinterpret_cast<char*>(sum_) + 8 * i, sum.head);
       store(reinterpret_cast<char*>(b_) + 8 * i, sum.tail);
     }
-    round_extended(sum_, k_.sum, 2);
+    round_extended(sum_, k_.sum, k_.sum_table, 2);
     each([&](int i) QFAST_INLINE_LAMBDA { total[i] = sum_[i]; });
   }
 
@@ -100,11 +101,11 @@ class Summation {
         const Extended<V> product = extend(Pair<V>{a_[i], b_[i]});
         a_[i] = product.head, b_[i] = product.tail;
       });
-      round_extended(a_, k_.product, 3 * k + 1);
+      round_extended(a_, k_.product, k_.product_table, 3 * k + 1);
       each([&](int i) QFAST_INLINE_LAMBDA { b_[i] = V{}; });
     } else {
       if (is_stochastic(k_.product.mode)) engine_.draw(3 * k + 1);
-      engine_.round(a_, k_.product);
+      engine_.round(a_, k_.product, k_.product_table);
     }
   }
 
@@ -123,7 +124,7 @@ class Summation {
         });
       });
       if (is_stochastic(rounding.mode)) engine_.draw(draw);
-      return engine_.round(sum_, rounding);
+      return engine_.round(sum_, rounding, k_.sum_table);
     }
     each([&](int i) QFAST_INLINE_LAMBDA {
       const Pair<V> term{a_[i], b_[i]};
@@ -131,14 +132,20 @@ class Summation {
           extended_sum(sum_[i], k_.period ? unwound(term, splat<V>(k_.period)) : term);
       sum_[i] = down ? signed_zero(sum.head, sum_[i], a_[i]) : sum.head, b_[i] = sum.tail;
     });
-    round_extended(sum_, rounding, draw);
+    round_extended(sum_, rounding, k_.sum_table, draw);
   }
 
   // Their tails are in `b_`.
-  QFAST_INLINE void round_extended(V* heads, const Rounding<uint64_t>& rounding, int64_t draw) {
+  QFAST_INLINE void round_extended(V* heads, const Rounding<uint64_t>& rounding,
+                                   const TableLayout& table, int64_t draw) {
     if (is_stochastic(rounding.mode)) engine_.draw(draw);
-    engine_.collapse(heads, b_, rounding);
-    engine_.round(heads, rounding);
+    if (table.exists()) {
+      // No value or boundary of a table that is summed in has float64's last bit set.
+      each([&](int i) QFAST_INLINE_LAMBDA { heads[i] |= b_[i] == 0 ? V{} : splat<V>(1); });
+    } else {
+      engine_.collapse(heads, b_, rounding);
+    }
+    engine_.round(heads, rounding, table);
   }
 
   // Returns false, and changes nothing, if a sum came near the end of the range or was not finite.
@@ -209,7 +216,7 @@ class Summation {
                        QFAST_INLINE_LAMBDA { sum_[i] = plus(sum_[i], aligned(times(a, b), i)); });
     }
     each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = times(sum_[i], 2 * Binary64::one - top_[i]); });
-    engine_.round(sum_, k_.sum);
+    engine_.round(sum_, k_.sum, k_.sum_table);
   }
 
   static constexpr int64_t attempt = 32;  // products that the shortcut takes before it is checked

@@ -129,7 +129,7 @@ QFAST_INLINE V collapse(const Extended<V>& x, V noise, const Constants<V>& k) {
   const V chosen = (x.head & ~mask) + shl((fraction + added) >> tail_bits, dropped);
   const V sticky = x.head | 1;
   const V either =
-      less(dropped, splat<V>(tail_bits - 4)) ? (less(a, k.smallest) ? sticky : chosen) : sticky;
+      less(dropped, splat<V>(tail_bits - 4)) ? (less(a, k.least_kept) ? sticky : chosen) : sticky;
   return x.tail == 0 ? x.head : either;
 }
 

@@ -22,13 +22,16 @@ QFAST_INLINE V descend(V index, V key, const Table& table, int level) {
   return less(threshold, key) ? index + index + 1 : index + index;
 }
 
-// The thresholds of a stochastic mode find the value at or below `x`. This adds the draw, in 64-bit
-// lanes, and needs the default floating-point environment.
+// The thresholds of a stochastic mode find the value at or below `x` or, in a mirrored table, the
+// one toward zero. This adds the draw, in 64-bit lanes, and needs the default floating-point
+// environment.
 template <Mode mode, class V>
 QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Constants<V>& k) {
   const int64_t size = int64_t{1} << table.levels;
-  auto lo = as_real(Lanes<V>::lookup(table.exact, size, index));
-  auto hi = as_real(Lanes<V>::lookup(table.exact + sizeof(double), size, index));
+  const V back = table.mirrored ? sar(x, 63) : V{};
+  const V next = max(index + (back | 1), V{});
+  const auto lo = as_real(Lanes<V>::lookup(table.exact, size, index));
+  const auto hi = as_real(Lanes<V>::lookup(table.exact, size + 1, next));
   // Halving is exact for neighbours so far apart that their distance would overflow.
   const auto one = as_real(splat<V>(Working<V>::one));
   const auto factor = hi - lo < as_real(splat<V>(Working<V>::infinity)) ? one : one * 0.5;
@@ -36,7 +39,7 @@ QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Const
   const V room = headroom(noise, k);
   const auto draws = as_real(splat<V>(Working<V>::one) + ((64 - k.unused_bits) << 52));
   const auto margin = v * draws - (to_real(room) + (mode == Mode::stochastic ? 1.0 : 0.5));
-  return lo < hi ? index + by_margin<mode>(margin, room, splat<V>(1)) : index;
+  return lo != hi ? index + by_margin<mode>(margin, room, next - index) : index;
 }
 
 template <class V>
@@ -44,6 +47,16 @@ QFAST_INLINE V table_value(V index, V x, const Table& table) {
   using C = Working<V>;
   const V value = Lanes<V>::lookup(table.results, int64_t{1} << table.levels, index);
   return less(splat<V>(C::infinity), x & splat<V>(C::sign - 1)) ? splat<V>(C::nan) : value;
+}
+
+// The whole rounding of one vector, for callers that have no run of them to search together.
+template <Mode mode, class V>
+QFAST_INLINE V round_to_table(V x, V noise, const Table& table, const Constants<V>& k) {
+  V index{};
+  for (int level = 0; level < table.levels; ++level)
+    index = descend(index, ordered(x), table, level);
+  if constexpr (is_stochastic(mode)) index = draw_index<mode>(index, x, noise, table, k);
+  return table_value(index, x, table);
 }
 
 }  // namespace qfast::QFAST_ISA

@@ -30,7 +30,8 @@ class BlockArrays {
   uint64_t choose(uint64_t tensor_amax) {
     const Program& plan = job_.plan;
     return job_.kernels.scale_loops(plan.staged)
-        .choose(plan.scaling, plan.to_scale, tensor_amax, arrays(), bytes_ / bytes_of(plan.staged));
+        .choose(plan.scaling, plan.to_scale, plan.scale_table.in(plan.arrays.data()), tensor_amax,
+                arrays(), bytes_ / bytes_of(plan.staged));
   }
 
  private:

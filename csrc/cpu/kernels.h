@@ -61,7 +61,8 @@ struct ScaleLoops {
                        bool finite_only, char* maxima);
   // Fills in the rest from each amax, and returns the tensor scale.
   uint64_t (*choose)(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
-                     uint64_t tensor_amax, const BlockScales& blocks, int64_t count);
+                     const Table& scale_table, uint64_t tensor_amax, const BlockScales& blocks,
+                     int64_t count);
   void (*divide)(const Scaling& scaling, const Spread& before, const char* src, char* dst,
                  int64_t count);
   void (*multiply)(const Scaling& scaling, const Spread& after, const char* src, char* dst,

@@ -5,6 +5,8 @@
 
 namespace qfast {
 
-void matmul(const Kernels& kernels, const Summing& summing, const Matrices& matrices);
+// Works out `count` elements of the result, from `start` on.
+void matmul(const Kernels& kernels, const Summing& summing, const Matrices& matrices, int64_t start,
+            int64_t count);
 
 }  // namespace qfast

@@ -82,10 +82,11 @@ NB_MODULE(_native, m) {
 
   m.def("matmul", [](const std::string& build, const nb::bytes& plan,
                      const std::array<uintptr_t, 4>& addresses, const std::array<int64_t, 4>& sizes,
-                     uint64_t key) {
-    const Summing summing = read_summing(plan.c_str(), plan.size());
+                     uint64_t key, int64_t start, int64_t count) {
+    const Summing summing = read_summing(plan.c_str(), plan.size(), true);
+    const Matrices matrices = matrices_of(addresses, sizes, key, plan.c_str() + sizeof summing);
     const nb::gil_scoped_release released;
-    matmul(usable_kernels(build), summing, matrices_of(addresses, sizes, key));
+    matmul(usable_kernels(build), summing, matrices, start, count);
   });
 
   nb::class_<Kernel>(m, "Kernel")

@@ -63,16 +63,19 @@ void shift(const Spread& zero_point, bool subtracts, char* data, int64_t count) 
 }
 
 template <class V>
-uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale, uint64_t tensor_amax,
-                const BlockScales& blocks, int64_t count) {
+uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
+                const Table& scale_table, uint64_t tensor_amax, const BlockScales& blocks,
+                int64_t count) {
   const ScaleRule<V> rule(scaling, tensor_amax);
   const int64_t end = count * sizeof(Word<V>);
   for (int64_t at = 0; at < end; at += sizeof(V)) {
     store(blocks.scale + at, rule.candidate(load<V>(blocks.amax + at)));
   }
-  if (scaling.rule != Rule::power_of_two) {
-    const RoundLoop loop = choose_round_loop(to_scale.shape, to_scale.mode, working_dtype<V>);
-    loop(to_scale, {blocks.scale, blocks.scale, nullptr, count, false, 0});
+  const Run scales{blocks.scale, blocks.scale, nullptr, count, false, 0};
+  if (scale_table.levels >= 0) {
+    choose_table_loop(to_scale.mode, working_dtype<V>)(scale_table, to_scale, scales);
+  } else if (scaling.rule != Rule::power_of_two) {
+    choose_round_loop(to_scale.shape, to_scale.mode, working_dtype<V>)(to_scale, scales);
   }
   for (int64_t at = 0; at < end; at += sizeof(V)) {
     const V amax = load<V>(blocks.amax + at), scale = rule.settled(load<V>(blocks.scale + at));

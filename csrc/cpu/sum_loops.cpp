@@ -70,9 +70,13 @@ class Tile {
     words_ = all_words_ + index % 4;
   }
 
-  void round(V64* x, const Rounding<uint64_t>& rounding) const {
+  void round(V64* x, const Rounding<uint64_t>& rounding, const TableLayout& table) const {
     char* data = reinterpret_cast<char*>(x);
     const Run run{data, data, words_, padded_, false, reinterpret_cast<uintptr_t>(data)};
+    if (table.exists()) {
+      return choose_table_loop(rounding.mode, DType::float64)(table.in(matrices_.tables), rounding,
+                                                              run);
+    }
     choose_round_loop(rounding.shape, rounding.mode, DType::float64)(rounding, run);
   }
 

@@ -29,7 +29,7 @@ struct Job : Operands, Buffers {
 int64_t scratch_bytes(const Program& plan, const Layout& layout, int64_t blocks);
 void run(const Job& job);
 
-// Copies the plan's table to the device inside kernel arguments. A copy from host memory could
+// Copies the plan's tables to the device inside kernel arguments. A copy from host memory could
 // wait for the stream, and a graph would go on reading that memory.
 void write_table(const Program& plan, char* table, cudaStream_t stream);
 

@@ -1,5 +1,6 @@
 // A matrix product, with a thread for each element of the result.
 #include "core/summation.h"
+#include "core/table.h"
 #include "cuda/draws.cuh"
 #include "cuda/job.h"
 #include "cuda/rounding.cuh"
@@ -18,6 +19,17 @@ QFAST_CALLED uint64_t collapsed(uint64_t head, uint64_t tail, uint32_t word,
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
     return collapse<decltype(s)::value, decltype(m)::value>(
         Extended<uint64_t>{head, tail}, noise_lane<uint64_t>(word), rounding.constants);
+  });
+}
+
+QFAST_CALLED uint64_t in_table(uint64_t x, uint32_t word, const Rounding<uint64_t>& rounding,
+                               const TableLayout& layout, const char* arrays) {
+  const Table table = layout.in(arrays);
+  // The thresholds hold the whole of a deterministic mode, so any of those will do.
+  const Mode mode = is_stochastic(rounding.mode) ? rounding.mode : Mode::to_odd;
+  return with_constant<Mode::to_odd, Mode::stochastic_c>(mode, [&](auto m) {
+    return round_to_table<decltype(m)::value>(x, noise_lane<uint64_t>(word), table,
+                                              rounding.constants);
   });
 }
 
@@ -43,8 +55,10 @@ class Element {
     word_ = word_at(job_.key ? *job_.key : job_.matrices.key, index);
   }
 
-  QFAST_DEVICE void round(uint64_t* x, const Rounding<uint64_t>& rounding) const {
-    *x = round_by_slow_path(*x, word_, rounding);
+  QFAST_DEVICE void round(uint64_t* x, const Rounding<uint64_t>& rounding,
+                          const TableLayout& table) const {
+    *x = table.exists() ? in_table(*x, word_, rounding, table, job_.matrices.tables)
+                        : round_by_slow_path(*x, word_, rounding);
   }
 
   QFAST_DEVICE void collapse(uint64_t* head, const uint64_t* tail,

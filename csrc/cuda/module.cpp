@@ -31,14 +31,14 @@ NB_MODULE(_cuda_native, m) {
       },
       without_gil());
 
-  m.def("matmul",
-        [](const nb::bytes& plan, const std::array<uintptr_t, 4>& addresses,
-           const std::array<int64_t, 4>& sizes, uint64_t seed, uintptr_t key, uintptr_t stream) {
-          const Summing summing = read_summing(plan.c_str(), plan.size());
-          const nb::gil_scoped_release released;
-          gpu::matmul(summing, matrices_of(addresses, sizes, seed), pointer<uint64_t>(key),
-                      stream_at(stream));
-        });
+  m.def("matmul", [](const nb::bytes& plan, const std::array<uintptr_t, 4>& addresses,
+                     const std::array<int64_t, 4>& sizes, uint64_t seed, uintptr_t key,
+                     uintptr_t tables, uintptr_t stream) {
+    const Summing summing = read_summing(plan.c_str(), plan.size(), false);
+    const nb::gil_scoped_release released;
+    gpu::matmul(summing, matrices_of(addresses, sizes, seed, pointer(tables)),
+                pointer<uint64_t>(key), stream_at(stream));
+  });
 
   // A type of its own, since nanobind knows bound types by name across modules.
   struct Kernel {
@@ -47,7 +47,7 @@ NB_MODULE(_cuda_native, m) {
   };
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<const nb::bytes&>())
-      .def("table_bytes", [](const Kernel& kernel) { return 3 * kernel.plan.table_bytes; })
+      .def("table_bytes", [](const Kernel& kernel) { return kernel.plan.scale_table.end(); })
       .def(
           "write_table",
           [](const Kernel& kernel, uintptr_t table, uintptr_t stream) {

@@ -3,6 +3,7 @@
 
 #include "core/round.h"
 #include "core/scaling.h"
+#include "core/table.h"
 #include "cuda/job.h"
 #include "cuda/packs.cuh"
 
@@ -13,6 +14,7 @@ struct Chooser {
   Chooser(const Job& job, const char* tensor_amax)
       : scaling(job.plan.scaling),
         to_scale(broadcast<V>(job.plan.to_scale)),
+        table(job.plan.scale_table.in(job.table)),
         tensor_amax(reinterpret_cast<const V*>(tensor_amax)),
         kept(reinterpret_cast<V*>(job.block_scales)),
         blocks(job.blocks) {}
@@ -23,7 +25,9 @@ struct Chooser {
   QFAST_DEVICE Factors<V> choose(const ScaleRule<V>& rule, V amax, int64_t block,
                                  bool keeps) const {
     V scale = rule.candidate(amax);
-    if (scaling.rule != Rule::power_of_two) {
+    if (table.levels >= 0) {
+      scale = round_to_table<Mode::nearest_even>(scale, V{}, table, to_scale.constants);
+    } else if (scaling.rule != Rule::power_of_two) {
       scale = round_lanes<Shape::grid, Mode::nearest_even, Path::slow>(scale, V{}, to_scale);
     }
     scale = rule.settled(scale);
@@ -37,6 +41,7 @@ struct Chooser {
 
   Scaling scaling;
   Rounding<V> to_scale;
+  Table table;
   const V* tensor_amax;
   V* kept;
   int64_t blocks;

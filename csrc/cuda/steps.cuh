@@ -51,7 +51,7 @@ class Steps {
         shifted_(broadcast<V>(job.plan.shifted)),
         scaling_(job.plan.scaling),
         coding_(job.plan.coding),
-        table_(job.plan.table_at(job.table)) {}
+        table_(job.plan.element_table.in(job.table)) {}
 
   QFAST_DEVICE Values read_pack(const Place& place) const {
     const Span<const char> span{src_ + place.at.src, stride_.src, place.count};

@@ -51,11 +51,11 @@ void unpack_bits(const uint8_t* data, int bytes, int bits, int64_t count, char* 
 }
 
 void write_table(const Program& plan, char* table, cudaStream_t stream) {
-  const int64_t words = 3 * plan.table_bytes / 8;
+  const int64_t words = plan.scale_table.end() / 8;
   for (int64_t done = 0; done < words; done += Parcel::capacity) {
     Parcel parcel{
         reinterpret_cast<uint64_t*>(table) + done, std::min(words - done, Parcel::capacity), {}};
-    std::memcpy(parcel.words, plan.table.thresholds + 8 * done, 8 * parcel.count);
+    std::memcpy(parcel.words, plan.arrays.data() + 8 * done, 8 * parcel.count);
     launch(parcel_kernel, parcel.count, parcel, stream);
   }
 }

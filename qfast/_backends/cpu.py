@@ -8,6 +8,8 @@ from .call import Dense, Extras
 from .compiled import CompiledCall
 from .loader import native
 
+_PRODUCTS_AT_A_TIME = 1 << 24  # for each thread
+
 
 def _on_host(key: int | Tensor) -> int:
     return key if type(key) is int else int(key) % (1 << 64)
@@ -52,5 +54,10 @@ class CpuCall(CompiledCall):
         native.unpack_bits(stream.data_ptr(), codes.itemsize, bits, codes.numel(), codes.data_ptr())
 
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
-        key = _on_host(matrices.key)
-        native.matmul(self.backend, packed(summing), matrices.addresses(), matrices.sizes, key)
+        plan, key = packed(summing, with_tables=True), _on_host(matrices.key)
+        # Python sees Ctrl-C only between calls, so each is given a fraction of a second's work.
+        count, length = matrices.totals.numel(), matrices.sizes[2]
+        step = max(_PRODUCTS_AT_A_TIME // max(length, 1) // 16, 1) * 16 * torch.get_num_threads()
+        for start in range(0, count, step):
+            part = (start, min(step, count - start))
+            native.matmul(self.backend, plan, matrices.addresses(), matrices.sizes, key, *part)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._plan.summing import Matrices, Summing, packed
-from .._torch import may_warm_up_a_graph, raw_stream
+from .._plan.tables import Tables
+from .._torch import kept_on, may_warm_up_a_graph, raw_stream
 from .call import Dense, Extras
 from .compiled import CompiledCall
 from .loader import cuda_module
@@ -32,6 +35,11 @@ def unusable_reason(device: torch.device) -> str | None:
     """Why the kernels cannot run on this GPU, such as an old driver or another architecture."""
     with current_stream(device):
         return cuda_module().unusable_reason() or None
+
+
+@cache  # for good, since a captured graph may go on reading it
+def _copied(tables: Tables, device: torch.device) -> Tensor:
+    return kept_on(device, np.frombuffer(tables.arrays, np.int64).copy())
 
 
 class CudaCall(CompiledCall):
@@ -74,9 +82,15 @@ class CudaCall(CompiledCall):
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
         key = matrices.key
         keys = (0, key.data_ptr()) if isinstance(key, Tensor) else (key, 0)
+        tables = _copied(summing.tables, self.device).data_ptr() if summing.tables.arrays else 0
         with current_stream(self.device) as stream:
             cuda_module().matmul(
-                packed(summing), matrices.addresses(), matrices.sizes, *keys, stream
+                packed(summing, with_tables=False),
+                matrices.addresses(),
+                matrices.sizes,
+                *keys,
+                tables,
+                stream,
             )
 
     def _bytes(self, count: int) -> Tensor:
@@ -84,7 +98,7 @@ class CudaCall(CompiledCall):
 
     def _table(self, stream: int) -> Tensor | None:
         """The table in device memory. A graph gets its own, which lives as long as the graph."""
-        if self.plan.table is None:
+        if not self.plan.tables.arrays:
             return None
         capturing = is_capturing()
         table = None if capturing else self._tables.get(stream)

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from qref._formats import check_overflow, check_random_bits, check_rounding, check_scaling
+from qref._formats import Scaled, check_overflow, check_random_bits, check_rounding, check_scaling
 
-from .._plan.dtypes import get_format, kernel_dtype
+from .._plan.dtypes import FLOAT64, get_format, kernel_dtype
 from .._plan.plan import Plan, Task, make_plan
 from .._plan.rounding import Options
+from .._plan.scaling import Rule
 from .call import Call
 from .choice import CPU, backend_for, chosen_backend
 from .cpu import CpuCall
 from .cuda import CudaCall
+from .own_scales import OwnScalesCall
 from .portable.call import PortableCall
 
 _CLASSES: dict[str, type[Call]] = {"cuda": CudaCall, "portable": PortableCall}
@@ -68,7 +70,13 @@ def _derive(chosen: str | None, device: torch.device, *arguments: Any) -> Call:
     kind, task = _CLASSES.get(backend, CpuCall), arguments[-1]
     if task and (task.reads_codes or task.writes_codes) and kind is CpuCall:
         arguments = (*arguments[:-1], task._replace(narrow_codes=True))
-    return kind(*checked_plan(*arguments), backend, device)
+    call = kind(*checked_plan(*arguments), backend, device)
+    fmt, plan = call.options.fmt, call.plan
+    if not isinstance(fmt, Scaled) or plan.scaling.rule != Rule.given or plan.input_code_bytes:
+        return call
+    precision = torch.float64 if plan.input == FLOAT64 else torch.float32
+    options = (fmt.scale, "nearest_even", "saturate", 32, precision, precision, None)
+    return OwnScalesCall(call, _derive(chosen, device, *options), fmt)
 
 
 # Typed, or random_bits=True would find the entry of random_bits=1. A kernel holds its table, which

@@ -7,10 +7,12 @@ disk. A script may take 1 for a verdict, so nothing else may give it.
 import importlib
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
+from . import format_files
 from .flags import new_parser as _parser
 from .terminal import UsageError, note
 
@@ -29,6 +31,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
+        _read_format_files(arguments)
         status: int = importlib.import_module(_COMMANDS[arguments.command]).main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has gone, as `head` does
@@ -37,7 +40,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _stop(2, f"error: {error}")
     except KeyboardInterrupt:
         return _stop(130, "interrupted")
+    except Exception as error:
+        if not format_files.is_from_a_file(error):
+            raise
+        return _stop(2, f"error: a format file raised {format_files.described(error)}")
     return status
+
+
+def _read_format_files(arguments: Namespace) -> None:
+    """Each command then sees format text in place of `file.py:NAME`."""
+    for flag, given in vars(arguments).items():
+        if flag in ("format", "input") and isinstance(given, list):
+            vars(arguments)[flag] = list(map(format_files.as_text, given))
+        elif flag in ("format", "input") and given is not None:
+            vars(arguments)[flag] = format_files.as_text(given)
 
 
 def _stop(status: int, message: str = "") -> int:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from .._version import __version__
 from .terminal import UsageError
 
-_FORMAT_HELP = "a name, or text such as 'posit(9,1)'"
+_FORMAT_HELP = "a name, text such as 'posit(9,1)', or file.py:NAME"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,7 +62,7 @@ def _conformance_flags(parser: argparse.ArgumentParser) -> None:
         ("--format", _FORMAT_HELP),
         ("--rounding", "a rounding mode"),
         ("--backend", "a backend. If any backend or oracle is named, no other runs"),
-        ("--oracle", "softposit, gfloat, ml_dtypes, mpfr, torch or torchao"),
+        ("--oracle", "softposit, gfloat, ml_dtypes, en_dtypes, mpfr, torch or torchao"),
     ):
         add(flag, action="append", default=[], help=f"{summary} (repeatable)")
     add("--device", help="where a subject, or the portable and CUDA backends, run, as 'mps'")
@@ -120,6 +120,9 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--quick", action="store_true", help="fewer rows, and no peer that compiles")
     add("--threads", type=int, default=2, help="the targets are for 2, the default")
     add("--rows", default="", help="only those whose section or name has this text")
+    add(
+        "--format", action="append", default=[], help=f"time only this: {_FORMAT_HELP} (repeatable)"
+    )
     add("--device", choices=["cpu", "cuda"], help="only the rows of this device")
     add(
         "--compare",

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from qref._formats import Format, Scaled, Table, display_name
+from qref._formats import Format, ListedFormat, Scaled, display_name
 
 from .._ops.quantize import quantize
 from .files import replacing
@@ -55,6 +55,6 @@ def survey(fmt: Format, sign: int) -> tuple[NDArray[np.float64], ...]:
     rounded = quantize(x, fmt, overflow="saturate")
     # A sample has been rounded to float64 already, which hides the error of a format as fine.
     errors = np.maximum(np.abs(rounded / x - 1), np.spacing(x) / x / 2).max(axis=1)
-    listed = fmt.bits <= _LISTED_BITS or isinstance(fmt, Table)
+    listed = fmt.bits <= _LISTED_BITS or isinstance(fmt, ListedFormat)
     values = sign * (np.array(fmt.values()) if listed else np.unique(rounded[:, :2]))
     return (edges[:-1] + edges[1:]) / 2, errors, values[values > 0]

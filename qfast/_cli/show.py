@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from qref._formats import (
     MAX_LISTED_BITS,
+    Codebook,
     Float,
     Format,
     Scaled,
@@ -48,7 +49,8 @@ def _list_names() -> None:
     console = results_console()
     console.print(table)
     console.print("\nP3109 formats are binary<width>p<precision><s|u><e|f>.")
-    console.print("Others are text: 'float(4,3,bias=11)', 'fixed(8,4)', 'posit(9,1)'.")
+    console.print("Others are text: 'float(4,3,bias=11)', 'fixed(8,4)', 'posit(9,1)', 'takum(12)'.")
+    console.print("A format that a Python file defines is file.py:NAME.")
 
 
 def _brief(fmt: Format) -> str:
@@ -56,7 +58,9 @@ def _brief(fmt: Format) -> str:
     if isinstance(fmt, Scaled):
         element, scale = (next(iter(_names(part)), str(part)) for part in (fmt.element, fmt.scale))
         return f"scaled({element},{fmt.block},scale={scale},rule={fmt.rule})"
-    return f"a table of {len(fmt.values())} values" if isinstance(fmt, Table) else str(fmt)
+    if isinstance(fmt, Table | Codebook):
+        return f"a {fmt._family} of {len(fmt.values())} values"
+    return short_name(fmt)
 
 
 def _names(fmt: Format) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qref._formats import STOCHASTIC_MODES, TWO_LEVEL_RULES, Scaled
+from qref._formats import STOCHASTIC_MODES, Scaled
 
 from .._plan.dtypes import get_format
 from .operator import Arguments, quantize_op
@@ -62,7 +62,7 @@ def _stands_alone(a: Arguments, dim: int, length: int) -> bool:
     if not isinstance(fmt, Scaled):
         return True
     return (
-        fmt.rule not in TWO_LEVEL_RULES and length % fmt._block_shape(a.x.shape, a.axis)[dim] == 0
+        not fmt._rule._has_tensor_scale and length % fmt._block_shape(a.x.shape, a.axis)[dim] == 0
     )
 
 

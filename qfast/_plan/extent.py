@@ -3,9 +3,10 @@
 qref derives the same limits in its own way. Sharing them would let one mistake fool both.
 """
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, assert_never
 
-from qref._formats import Fixed, Float, Format, Posit, Table
+from qref._formats import Fixed, Float, Format, ListedFormat, Posit, family_of
 
 from .dtypes import Dyadic
 
@@ -19,36 +20,47 @@ class Extent(NamedTuple):
     limits: tuple[Dyadic, Dyadic]  # the largest positive and negative magnitudes
 
 
+@lru_cache(maxsize=256)
 def extent_of(fmt: Format) -> Extent:
-    if isinstance(fmt, Float):
-        return _float_extent(fmt)
-    if isinstance(fmt, Fixed):
-        return _fixed_extent(fmt)
-    if isinstance(fmt, Posit):
-        scale = (fmt.width - 2) << fmt.es
-        maxpos = Dyadic(1, scale)
-        return Extent(max(fmt.width - 2 - fmt.es, 1), -scale, -scale, (maxpos, maxpos))
-    if isinstance(fmt, Table):
-        return _table_extent(fmt)
-    raise TypeError(f"{type(fmt).__name__} is not a format family that qfast has kernels for")
+    match family := family_of(fmt):
+        case Float():
+            return _float_extent(family)
+        case Fixed():
+            return _fixed_extent(family)
+        case Posit():
+            scale = (family.width - 2) << family.es
+            maxpos = Dyadic(1, scale)
+            return Extent(max(family.width - 2 - family.es, 1), -scale, -scale, (maxpos, maxpos))
+        case ListedFormat():
+            return _listed_extent(family)
+        case _:
+            assert_never(family)
 
 
 def has_zero(fmt: Format) -> bool:
-    if isinstance(fmt, Table):
-        return 0 in fmt.values()
-    return not isinstance(fmt, Float) or fmt.zero
+    match family := family_of(fmt):
+        case Float():
+            return family.zero
+        case Fixed() | Posit():
+            return True
+        case ListedFormat():
+            return family._listing.code_of(0.0) is not None
+        case _:
+            assert_never(family)
 
 
-def _table_extent(fmt: Table) -> Extent:
-    """A table's `smallest` is only a bound, which covers its thresholds too."""
-    values = fmt.values()
+def _listed_extent(fmt: ListedFormat) -> Extent:
+    """Its `smallest` is only a bound, which covers its thresholds and boundaries too."""
+    listing = fmt._listing
+    values, intervals = listing.values, range(len(listing.points) - 1)
     magnitudes = [m for m in map(Dyadic.of, values) if m.steps]
-    thresholds = [m for m in map(Dyadic.of, fmt.thresholds or ()) if m.steps]
+    own = [*map(fmt._threshold, intervals), *map(listing.boundary, intervals)]
+    bounds = [m for m in (Dyadic.of(bound) for bound in own if bound is not None) if m.steps]
     last_bits = [(m.steps & -m.steps).bit_length() - 1 + m.exponent for m in magnitudes]
     precision = max(
         (m.scale - last + 1 for m, last in zip(magnitudes, last_bits, strict=True)), default=1
     )
-    smallest = min((m.scale for m in magnitudes + thresholds), default=0)
+    smallest = min((m.scale for m in magnitudes + bounds), default=0)
     limits = Dyadic.of(max(values[-1], 0)), Dyadic.of(min(values[0], 0))
     return Extent(precision, min(last_bits, default=0), smallest, limits)
 
@@ -66,7 +78,7 @@ def _float_extent(fmt: Float) -> Extent:
             steps, exponent = steps << 1, exponent - 1
         steps -= 1
     largest = Dyadic(steps, exponent)
-    smallest = quantum if fmt.subnormals else quantum + fmt.man_bits
+    smallest = quantum if fmt.subnormals is True else quantum + fmt.man_bits
     return Extent(fmt.man_bits + 1, quantum, smallest, (largest, largest if fmt.signed else ZERO))
 
 

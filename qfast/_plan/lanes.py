@@ -1,14 +1,13 @@
 """When 32-bit lanes, and a single rounding, are enough for an exact result."""
 
 from qref._formats import (
-    POWER_OF_TWO_RULES,
     STOCHASTIC_MODES,
     Fixed,
     Float,
     Format,
+    ListedFormat,
     Posit,
     Scaled,
-    Table,
 )
 
 from .dtypes import FLOAT32, FLOAT64, DType
@@ -24,7 +23,7 @@ def float32_serves(options: Options, source: DType, output: DType) -> bool:
     """Whether 32-bit lanes hold every input, constant and result."""
     if FLOAT64 in (source, output):
         return False
-    if isinstance(options.fmt, Table):
+    if isinstance(options.fmt, ListedFormat):
         return options.rounding not in STOCHASTIC_MODES
     extent = extent_of(options.fmt)
     if extent.smallest > FLOAT32.bias:
@@ -55,7 +54,7 @@ def float32_serves_scaled(fmt: Format, element: Options, output: DType, zero_poi
         return roomy and extent.precision < FLOAT32.man_bits
     if not isinstance(fmt, Scaled):
         return True
-    if fmt.rule not in POWER_OF_TWO_RULES:
+    if not fmt._rule._is_exact:
         return float32_serves(Options(fmt.scale, "nearest_even", "saturate", 32), FLOAT32, FLOAT32)
     # A power of two scales exactly, so only the last step to the output may round.
     lowest, highest = exponent_range(fmt.scale)
@@ -69,7 +68,7 @@ def float32_serves_scaled(fmt: Format, element: Options, output: DType, zero_poi
 
 def products_fit(fmt: Format, source: DType, output: DType) -> bool:
     """Whether `output` holds each element times its block's scale, once the largest are capped."""
-    if not isinstance(fmt, Scaled) or fmt.rule not in POWER_OF_TWO_RULES:
+    if not isinstance(fmt, Scaled) or not fmt._rule._is_exact:
         return False
     extent, (lowest, _) = extent_of(fmt.element), exponent_range(fmt.scale)
     if extent.precision > output.man_bits + 1:
@@ -97,6 +96,8 @@ def results_fit(options: Options, source: DType, output: DType) -> bool:
         and not unbounded
     ):
         return True
+    if isinstance(fmt, ListedFormat):
+        return True  # its table holds each result as the output does
     # A result is the input or a coarser neighbour, so the input's own dtype holds it, unless it
     # wrapped around or is a posit that fell many binades.
     if not output.holds(source) or options.overflow == "wrap":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from qref._formats import POWER_OF_TWO_RULES, STOCHASTIC_MODES, Float, Scaled, Table
+from qref._formats import STOCHASTIC_MODES, Float, ListedFormat, Scaled
 
 from .coding import Coding, coding_for
 from .dtypes import FLOAT32, FLOAT64, DType
@@ -17,8 +17,8 @@ from .lanes import (
     results_fit,
 )
 from .rounding import Options, Rounding, rounding_for
-from .scaling import Scaling, scaling_for
-from .tables import Search, search_for
+from .scaling import Rule, Scaling, scaling_for
+from .tables import Tables, search_for
 
 
 class Task(NamedTuple):
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
     to_scale: Rounding
     scaling: Scaling
     coding: Coding
-    table: Search | None
+    tables: Tables  # the element's and the scale's
 
     @property
     def working(self) -> DType:
@@ -55,8 +55,7 @@ class Plan(NamedTuple):
 
     def packed(self) -> bytes:
         """As the compiled modules read it."""
-        levels, arrays = (self.table.levels, self.table.packed()) if self.table else (-1, [b""])
-        return b"".join([pack_words((self[:-1], levels, len(arrays[0]))), *arrays])
+        return pack_words((self[:-1], self.tables.layouts)) + self.tables.arrays
 
 
 def pack_words(fields: tuple[Any, ...]) -> bytes:
@@ -84,7 +83,7 @@ class _Passes(NamedTuple):
 
 @lru_cache(maxsize=256)
 def make_plan(options: Options, source: DType, output: DType, task: Task) -> Plan:
-    """With codes, `source` is still the dtype that sets a recipe's precision."""
+    """With codes, `source` is still the dtype that sets the precision of scaling."""
     fmt = options.fmt
     element = (
         options._replace(fmt=fmt.element, overflow="saturate")
@@ -118,15 +117,12 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         storing._replace(fmt=fmt.scale, overflow="saturate") if isinstance(fmt, Scaled) else storing
     )
 
-    table = None
-    if isinstance(element.fmt, Table):
-        table = search_for(
-            element.fmt, element.rounding, working, passes.held, bool(task.writes_codes)
-        )
-        # Of a table's `Rounding`, the kernel reads only the mode and the random bits.
-        first = shifted = element._replace(fmt=storing.fmt)
-
-    scaling = scaling_for(options, task.scale, working, precision, bool(task.writes_codes))
+    writes, reads = bool(task.writes_codes), bool(task.reads_codes)
+    scaling = scaling_for(options, task.scale, working, precision, writes)
+    table = search_for(element, working, passes.held, writes_codes=writes, reads_codes=reads)
+    scale_table = None
+    if scaling.rule not in (Rule.none, Rule.given, Rule.power_of_two) and not reads:
+        scale_table = search_for(to_scale, working, precision, always_finite=True)
     return Plan(
         FLOAT64 if task.reads_codes else source,
         output,
@@ -140,14 +136,14 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         rounding_for(shifted, working, passes.held),
         rounding_for(to_scale, working, precision),
         scaling._replace(largest=working.pattern(output.max)) if passes.caps else scaling,
-        coding_for(element.fmt, bool(task.writes_codes), working),
-        table,
+        coding_for(element.fmt, writes, working),
+        Tables(table, scale_table),
     )
 
 
 def _unscaled_passes(options: Options, source: DType, output: DType) -> _Passes:
     working = FLOAT32 if float32_serves(options, source, output) else FLOAT64
-    if isinstance(options.fmt, Table):
+    if isinstance(options.fmt, ListedFormat):
         return _Passes(working, output, stores=False)
     stores = not results_fit(options, source, output)
     narrow = source == output and working == FLOAT32 and not stores
@@ -158,7 +154,7 @@ def _scaled_passes(
     options: Options, element: Options, source: DType, output: DType, task: Task
 ) -> _Passes:
     fmt = options.fmt
-    exact = isinstance(fmt, Scaled) and fmt.rule in POWER_OF_TWO_RULES
+    exact = isinstance(fmt, Scaled) and fmt._rule._is_exact
     wide = FLOAT64 in (source, output) or (task.reads_codes > 0 and not task.narrow_codes)
     if not wide and float32_serves_scaled(fmt, element, output, task.zero_point):
         # A code need not have come from an input, so nothing is assumed of its value.

@@ -1,8 +1,17 @@
 """The constants of one rounding, which csrc/core/constants.h describes in the same order."""
 
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
-from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES, Fixed, Float, Format, Posit
+from qref._formats import (
+    ROUNDING_MODES,
+    STOCHASTIC_MODES,
+    Fixed,
+    Float,
+    Format,
+    ListedFormat,
+    Posit,
+    family_of,
+)
 
 from .dtypes import DType, Dyadic
 from .extent import ZERO, extent_of
@@ -19,6 +28,11 @@ class Options(NamedTuple):
     random_bits: int
 
 
+class BySign(NamedTuple):
+    positive: int
+    negative: int
+
+
 class _Kept(NamedTuple):
     base: int
     limit: int
@@ -29,13 +43,9 @@ class _Kept(NamedTuple):
 class _Tiny(NamedTuple):
     nothing: int
     smallest: int
-    half_smallest: int
+    least_kept: int
+    last_to_underflow: BySign
     underflow: int
-
-
-class BySign(NamedTuple):
-    positive: int
-    negative: int
 
 
 class _Wrap(NamedTuple):
@@ -49,6 +59,7 @@ class Rounding(NamedTuple):
     mode: int
     normalizes: bool
     wraps: bool
+    flushes: bool
     kept: _Kept
     tiny: _Tiny
     unused_bits: int
@@ -75,6 +86,18 @@ class _End(NamedTuple):
 
 def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
     """For patterns of `working` that end up in `output`."""
+    match fmt := family_of(options.fmt):
+        case ListedFormat():
+            # The table kernel reads only the mode and the random bits, so any format will do.
+            unused = options._replace(fmt=Fixed(2), overflow="saturate")
+            return rounding_for(unused, working, output)
+        case Float() | Fixed() | Posit():
+            return _by_dropping_bits(options, working, output)
+        case _:
+            assert_never(fmt)
+
+
+def _by_dropping_bits(options: Options, working: DType, output: DType) -> Rounding:
     fmt = options.fmt
     extent = extent_of(fmt)
     has_zero = not isinstance(fmt, Float) or fmt.zero
@@ -86,7 +109,9 @@ def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
     positive = _end(options, working, output, negative=False)
     if isinstance(fmt, Float) and not fmt.signed:
         refused = underflow if options.overflow.startswith("saturate") else working.nan
-        negative = _End(cap=0, escape=int(has_zero), beyond=refused, infinite=refused)
+        inward = options.rounding in ("toward_zero", "toward_positive")
+        beyond = underflow if inward and _by_p3109(options) else refused
+        negative = _End(cap=0, escape=int(has_zero), beyond=beyond, infinite=refused)
     else:
         negative = _end(options, working, output, negative=True)
 
@@ -105,13 +130,15 @@ def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
         ordinary.append(working.pattern(Dyadic(1, reach)) - 1)
 
     normalizes = _normalizes(fmt, working)
-    tiny = _tiny(fmt, working, lowest, normalizes)
+    tiny = _tiny(options, working, lowest, normalizes)
+    flushes = _flushes(fmt) and options.rounding in STOCHASTIC_MODES
     unused_bits = working.bits - options.random_bits
     return Rounding(
         isinstance(fmt, Posit),
         ROUNDING_MODES.index(options.rounding),
         normalizes,
         options.overflow == "wrap",
+        flushes,
         _kept(fmt, working),
         tiny,
         unused_bits,
@@ -119,7 +146,7 @@ def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
         BySign(positive.cap, negative.cap | working.sign),
         0 if signed_zero else working.sign,
         least_ordinary,
-        -1 if normalizes else min([*ordinary, working.infinity - 1]),
+        -1 if normalizes or flushes else min([*ordinary, working.infinity - 1]),
         BySign(positive.escape, negative.escape),
         BySign(positive.beyond, negative.beyond),
         BySign(underflow, underflow | working.sign * signed_zero),
@@ -130,7 +157,7 @@ def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
 
 def _shares_subnormals(fmt: Format, working: DType) -> bool:
     """Whether every pattern drops as many bits, subnormal or not, as float32's do for bfloat16."""
-    return isinstance(fmt, Float) and fmt.subnormals and fmt.bias == working.bias
+    return isinstance(fmt, Float) and fmt.subnormals is True and fmt.bias == working.bias
 
 
 def _normalizes(fmt: Format, working: DType) -> bool:
@@ -142,18 +169,53 @@ def _normalizes(fmt: Format, working: DType) -> bool:
     return near and not _shares_subnormals(fmt, working)
 
 
-def _tiny(fmt: Format, working: DType, lowest: Dyadic, normalizes: bool) -> _Tiny:
+def _flushes(fmt: Format) -> bool:
+    return isinstance(fmt, Float) and fmt.subnormals in ("flush", "flush_after")
+
+
+def _by_p3109(options: Options) -> bool:
+    """Whether its report says what lies past the range. Its finite unsigned formats are "fnuz"."""
+    fmt = options.fmt
+    if not (isinstance(fmt, Float) and fmt.zero and options.overflow == "standard"):
+        return False
+    return fmt.specials == "p3109" or (fmt.specials == "fnuz" and not fmt.signed)
+
+
+def _tiny(options: Options, working: DType, lowest: Dyadic, normalizes: bool) -> _Tiny:
+    fmt, mode = options.fmt, options.rounding
     if _shares_subnormals(fmt, working):
-        return _Tiny(0, 0, 0, 0)
+        return _Tiny(0, 0, 0, _last_to_underflow(mode, 0, 0, 0), 0)
 
     def power(exponent: int) -> int:
         return (exponent + working.bias) << working.man_bits
 
     # A normalized zero lies far below every other pattern.
     nothing = -(working.sign >> 1) if normalizes else 0
-    smallest = max(extent_of(fmt).smallest, working.quantum)
-    underflow = power(smallest) if lowest.steps else nothing
-    return _Tiny(nothing, power(smallest), power(smallest - 1), underflow)
+    exponent = max(extent_of(fmt).smallest, working.quantum)
+    least_kept = smallest = power(exponent)
+    last = _last_to_underflow(mode, nothing, power(exponent - 1), smallest)
+    if isinstance(fmt, Float) and _flushes(fmt):
+        last = BySign(smallest - 1, smallest - 1)
+        if fmt.subnormals == "flush_after" and fmt.man_bits <= working.man_bits:
+            # Only the last interval below the smallest normal can round up to it.
+            step = 1 << (working.man_bits - fmt.man_bits)
+            least_kept = smallest - step
+            if step > 1:
+                odd = fmt.man_bits > 0
+                last = _last_to_underflow(mode, least_kept, smallest - step // 2, smallest, odd)
+    return _Tiny(nothing, smallest, least_kept, last, smallest if lowest.steps else nothing)
+
+
+def _last_to_underflow(mode: str, lo: int, half: int, hi: int, lo_is_odd: bool = False) -> BySign:
+    """Of the patterns from lo up to hi, the last that a deterministic mode takes to lo."""
+    return {
+        "nearest_even": BySign(half - lo_is_odd, half - lo_is_odd),
+        "nearest_away": BySign(half - 1, half - 1),
+        "nearest_up": BySign(half - 1, half),
+        "toward_positive": BySign(lo, hi - 1),
+        "toward_negative": BySign(hi - 1, lo),
+        "to_odd": BySign(hi - 1, hi - 1) if lo_is_odd else BySign(lo, lo),
+    }.get(mode, BySign(hi - 1, hi - 1))
 
 
 def _kept(fmt: Format, working: DType) -> _Kept:
@@ -174,6 +236,8 @@ def _kept(fmt: Format, working: DType) -> _Kept:
     least = max(man_bits - fmt.man_bits, 0) if isinstance(fmt, Float) else 0
     parity = (odd_binade + working.bias + 1) % 2 << man_bits
     base = 0 if _shares_subnormals(fmt, working) else quantum + working.bias + man_bits
+    if isinstance(fmt, Float) and fmt.subnormals == "flush_after":
+        base -= 1  # the binade below the smallest normal keeps its whole mantissa
     return _Kept(bits - base, bits - least, 0, parity)
 
 
@@ -194,7 +258,9 @@ def _end(options: Options, working: DType, output: DType, negative: bool) -> _En
     if overflow.startswith("saturate") or (overflow == "standard" and not has_infinity):
         return _End(cap, NEVER, end, end)
     beyond = infinity if has_infinity else working.nan
-    inward = ("toward_zero", "to_odd", "toward_positive" if negative else "toward_negative")
+    inward = ["toward_zero", "toward_positive" if negative else "toward_negative"]
+    if not (_by_p3109(options) and isinstance(fmt, Float) and fmt.signed):
+        inward.append("to_odd")
     # No finite input lies past a limit that is at or above the working dtype's own.
     unreachable = working.pattern(limit) == working.infinity - 1
     escape = NEVER if rounding in inward or unreachable else working.pattern(limit) + 1

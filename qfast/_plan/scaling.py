@@ -3,7 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from qref._formats import POWER_OF_TWO_RULES, Float, Format, Posit, Scaled, Table
+from qref._formats import RULES, Float, Format, ListedFormat, Posit, Scaled
+from qref._formats import Rule as DefinedRule
 
 from .dtypes import FLOAT64, DType, Dyadic
 from .extent import extent_of
@@ -26,10 +27,55 @@ class Scaling(NamedTuple):
     highest_field: int = 0
 
 
+_KERNELS = {
+    **dict.fromkeys(("floor", "ceil", "even", "rceil"), Rule.power_of_two),
+    **{rule.name: rule for rule in (Rule.absmax, Rule.two_level, Rule.two_level_torchao)},
+}
+
+
+def rules_with_kernels() -> list[str]:
+    """The built-in ones, and each `ScaleRule` that has a `kernel` method."""
+    return [
+        name
+        for name, rule in RULES.items()
+        if name in _KERNELS
+        or not (type(rule).kernel is DefinedRule.kernel or rule._is_exact or rule._has_tensor_scale)
+    ]
+
+
+def kernel_rule(fmt: Scaled) -> Rule:
+    """It is `given` for a rule whose own `kernel` method finds the scales."""
+    if fmt.rule not in rules_with_kernels():
+        raise ValueError(
+            f"qfast has no kernel for the rule {fmt.rule!r}. qref.quantize can run it. For qfast, "
+            f"{type(fmt._rule).__name__} must be a ScaleRule with a `kernel` method"
+        )
+    return _KERNELS.get(fmt.rule, Rule.given)
+
+
 def exponent_range(scale: Format) -> tuple[int, int]:
     """Of a power-of-two scale. It and its reciprocal are both normal float64s."""
     extent, widest = extent_of(scale), FLOAT64.bias - 1
-    return max(extent.smallest, -widest), min(extent.limits[0].scale, widest)
+    lowest, highest = extent.smallest, extent.limits[0].scale
+    if isinstance(scale, ListedFormat):
+        positive = (Dyadic.of(value) for value in scale.values() if value > 0)
+        powers = [m.scale for m in positive if m.steps.bit_count() == 1] or [0]
+        lowest, highest = powers[0], powers[-1]
+    return max(lowest, -widest), min(highest, widest)
+
+
+def least_scale(fmt: Scaled, precision: DType) -> Dyadic:
+    """Under a rule whose scaling rounds. It is not zero in that precision."""
+    scale, normal = fmt.scale, fmt.rule == "two_level_torchao"
+    if isinstance(scale, ListedFormat):
+        wanted = min(scale.smallest_normal, scale.max) if normal else scale.smallest_subnormal
+        allowed = (Dyadic.of(value) for value in scale.values() if value >= wanted)
+        return next(m for m in allowed if m.scale >= precision.quantum)
+    extent = extent_of(scale)
+    least = (
+        extent.quantum + scale.man_bits if normal and isinstance(scale, Float) else extent.smallest
+    )
+    return Dyadic(1, max(least, precision.quantum))
 
 
 def scaling_for(
@@ -43,23 +89,21 @@ def scaling_for(
     def pattern(magnitude: Dyadic) -> int:
         return working.pattern(precision.nearest(magnitude))
 
-    exact = fmt.rule in POWER_OF_TWO_RULES
-    element_max, scale = extent_of(fmt.element).limits[0], extent_of(fmt.scale)
-    scale_max = scale.limits[0]
-    least = scale.smallest
-    if fmt.rule == "two_level_torchao" and isinstance(fmt.scale, Float):
-        least = scale.quantum + fmt.scale.man_bits
+    rule, element = kernel_rule(fmt), fmt.element
+    exact = rule == Rule.power_of_two
+    element_max, scale_max = (extent_of(part).limits[0] for part in (element, fmt.scale))
     lowest, highest = exponent_range(fmt.scale)
     # An element that would notice a quotient overflowing or underflowing, or that must have a code.
+    # Where the rule's scales are given, a block of zeros is divided by zero.
     guarded = (
-        isinstance(fmt.element, Posit)
-        or fmt.rule == "two_level_torchao"
+        isinstance(element, Posit)
+        or rule in (Rule.two_level_torchao, Rule.given)
         or writes_codes
-        or (exact and isinstance(fmt.element, Table))
+        or (isinstance(element, ListedFormat) and (exact or element.infinity_gives_nan))
         or (exact and options.rounding in ("toward_positive", "toward_negative", "to_odd"))
     )
     return Scaling(
-        Rule.power_of_two if exact else Rule[fmt.rule],
+        rule,
         precision != working,
         guarded,
         working.pattern(precision.max),
@@ -67,7 +111,7 @@ def scaling_for(
         pattern(
             Dyadic(element_max.steps * scale_max.steps, element_max.exponent + scale_max.exponent)
         ),
-        pattern(Dyadic(1, max(least, precision.quantum))),
+        pattern(least_scale(fmt, precision)),
         _carry(fmt, working),
         element_max.scale,
         lowest + working.bias,

@@ -5,12 +5,21 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qref._formats import STOCHASTIC_MODES, Accumulator, Fixed, Float, Format, TensorCore
+from qref._formats import (
+    STOCHASTIC_MODES,
+    Accumulator,
+    Fixed,
+    Float,
+    Format,
+    ListedFormat,
+    TensorCore,
+)
 
 from .dtypes import FLOAT64, Dyadic
 from .extent import extent_of
 from .plan import pack_words
 from .rounding import Options, Rounding, rounding_for
+from .tables import Tables, search_for
 
 _NO_SHORTCUT = (0, 0, 0, 0)
 
@@ -29,6 +38,7 @@ class Summing(NamedTuple):
     sum: Rounding
     product: Rounding
     total: Rounding
+    tables: Tables  # the sum's and the product's
 
 
 class Matrices(NamedTuple):
@@ -45,7 +55,9 @@ class Matrices(NamedTuple):
         return [tensor.data_ptr() for tensor in self[:4]]
 
 
-packed = lru_cache(maxsize=256)(pack_words)
+@lru_cache(maxsize=64)
+def packed(summing: Summing, with_tables: bool) -> bytes:
+    return pack_words((summing[:-1], summing.tables.layouts)) + summing.tables.arrays * with_tables
 
 
 def _rounding(fmt: Format, mode: str, overflow: str = "standard") -> Rounding:
@@ -59,7 +71,7 @@ def _smallest_normal(fmt: Float) -> int:
 def _shortcut(how: Accumulator) -> tuple[int, int, int, int]:
     """Past 1.5 * 2^52 steps, a float64's own last bit is one step."""
     fmt, extent = how.fmt, extent_of(how.fmt)
-    floats = isinstance(fmt, Float) and fmt.subnormals and fmt.zero and fmt.man_bits > 0
+    floats = isinstance(fmt, Float) and fmt.subnormals is True and fmt.man_bits > 0
     suits = (floats or isinstance(fmt, Fixed)) and all(limit.steps for limit in extent.limits)
     suits &= how.rounding == "nearest_even" and how.product is None and extent.precision <= 50
     top = min(limit.scale for limit in extent.limits)
@@ -83,7 +95,17 @@ def summing_for(how: Accumulator | TensorCore, wide: bool) -> Summing:
         )
         block = (_NO_SHORTCUT, how.block, how.fraction_bits, (a, b, total))
         return Summing(
-            False, False, False, False, how.promote or 0, 0, *block, each, each, promoted
+            False,
+            False,
+            False,
+            False,
+            how.promote or 0,
+            0,
+            *block,
+            each,
+            each,
+            promoted,
+            Tables(None, None),
         )
 
     extent, each = extent_of(how.fmt), _rounding(how.fmt, how.rounding, how.overflow)
@@ -93,9 +115,24 @@ def summing_for(how: Accumulator | TensorCore, wide: bool) -> Summing:
     # Past the kept bits, a mode looks at one more or at 33, and then at whether any other is set.
     needed = extent.precision + (35 if how.rounding in STOCHASTIC_MODES else 2)
     precise = wide or period > 0 or needed > FLOAT64.man_bits + 1
-    product = (
-        each if how.product is None else _rounding(how.product, how.rounding, how._product_overflow)
-    )
+    precise = wide if isinstance(how.fmt, ListedFormat) else precise
+    product, product_table = each, None
+    if how.product is not None:
+        options = Options(how.product, how.rounding, how._product_overflow, 32)
+        product, product_table = _rounding(*options[:3]), search_for(options, FLOAT64, FLOAT64)
+    sum_table = search_for(Options(how.fmt, how.rounding, how.overflow, 32), FLOAT64, FLOAT64)
     shortcut = _NO_SHORTCUT if precise else _shortcut(how)
     flags = (wide, precise, how.product is not None, how.exact)
-    return Summing(*flags, how.chunk or 0, period, shortcut, 0, 0, (0, 0, 0), each, product, each)
+    return Summing(
+        *flags,
+        how.chunk or 0,
+        period,
+        shortcut,
+        0,
+        0,
+        (0, 0, 0),
+        each,
+        product,
+        each,
+        Tables(sum_table, product_table),
+    )

@@ -1,8 +1,9 @@
 """Argument checks whose errors name the argument and what it may be."""
 
 import operator
+import re
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
 _brief = reprlib.Repr()
@@ -40,3 +41,17 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if value not in choices:
         raise ValueError(f"unknown {name} {quote(value)}. Choose from: {', '.join(choices)}")
     return value
+
+
+def check_new_name(kind: str, name: object, taken: Container[str]) -> str:
+    """Return it in lower case, as format text is read."""
+    if not isinstance(name, str):
+        raise TypeError(f"a {kind}'s name must be a string, got {quote(name)}")
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise ValueError(
+            f"a {kind}'s name is up to 64 letters, digits and underscores, with a letter first, "
+            f"got {quote(name)}"
+        )
+    if name.lower() in taken or name.lower() in ("true", "false", "inf", "nan"):
+        raise ValueError(f"the {kind} name {name.lower()!r} is taken. Choose another")
+    return name.lower()

@@ -1,14 +1,20 @@
 """Exact numbers: a sign and a rational magnitude, or infinity, or NaN."""
 
 import math
+from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from numbers import Rational
 from typing import Any, Literal, NamedTuple
 
-from .._formats import power_of_two
-
-# An mpf can hold exponents whose powers of two would fill the memory.
+# An mpf or a Decimal can hold exponents whose powers would fill the memory.
 _MAX_MPF_EXPONENT = 1 << 20
+_MAX_DECIMAL_PLACES = 100_000
+
+
+@lru_cache(maxsize=4096)
+def power_of_two(exponent: int) -> Fraction:
+    return Fraction(1 << exponent) if exponent >= 0 else Fraction(1, 1 << -exponent)
 
 
 class Exact(NamedTuple):
@@ -67,11 +73,26 @@ def exact(x: Any) -> Exact:
         x = x.item()
     if not hasattr(x, "as_integer_ratio"):
         raise TypeError(f"expected an int, a float, a Fraction or an mpf, got {type(x).__name__}")
+    if isinstance(x, Decimal):
+        _check_decimal(x)
     if x != x:
         return NAN
-    if abs(x) == math.inf:
+    if x in (math.inf, -math.inf):
         return infinity(bool(x < 0))
     return Exact(math.copysign(1, x) < 0, abs(Fraction(*x.as_integer_ratio())))
+
+
+def _check_decimal(x: Decimal) -> None:
+    _, digits, exponent = x.as_tuple()
+    if (
+        isinstance(exponent, int)
+        and any(digits)
+        and max(len(digits), abs(exponent)) > _MAX_DECIMAL_PLACES
+    ):
+        raise ValueError(
+            f"a Decimal may have {_MAX_DECIMAL_PLACES:,} digits, and an exponent within "
+            f"+-{_MAX_DECIMAL_PLACES:,}"
+        )
 
 
 def _from_mpf(x: Any) -> Exact:
@@ -104,3 +125,7 @@ def reciprocal(x: Exact) -> Exact:
     if x.is_infinite:
         return Exact(x.negative)
     return infinity(x.negative) if x.is_zero else Exact(x.negative, 1 / x.magnitude)
+
+
+def ceil_log2(magnitude: Fraction) -> int:
+    return -floor_log2(1 / magnitude)

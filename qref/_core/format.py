@@ -1,11 +1,11 @@
-"""What every format tells about itself."""
+"""What every format tells about itself, and the register of families."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from fractions import Fraction
-from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, ClassVar
+
+from .checks import check_new_name
 
 # Every value of every format is a float64: below 2^1024, and a multiple of 2^-1074.
 HIGHEST_EXPONENT = 1023
@@ -13,18 +13,23 @@ LOWEST_EXPONENT = -1074
 
 MAX_LISTED_BITS = 20
 
-
-@lru_cache(maxsize=4096)
-def power_of_two(exponent: int) -> Fraction:
-    return Fraction(1 << exponent) if exponent >= 0 else Fraction(1, 1 << -exponent)
+# By the name that starts their text. A class adds itself, as in `class Posit(..., name="posit")`.
+FAMILIES: "dict[str, type[Format]]" = {}
 
 
 @dataclass(frozen=True)
 class Format(ABC):
     """A number format: frozen, hashable and picklable. `get_format(str(f)) == f`.
 
-    A family numbers its magnitudes upward from code 0. Every limit follows from that numbering.
+    To define a new family, subclass `ListedFormat`.
     """
+
+    _family: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            cls._family = check_new_name("family", name, FAMILIES)
+            FAMILIES[cls._family] = cls
 
     @property
     @abstractmethod
@@ -64,7 +69,7 @@ class Format(ABC):
     @property
     def smallest_normal(self) -> float:
         """The smallest positive normal value: a Fixed's step, or a Posit's minpos."""
-        return float(self._magnitude(1))
+        raise unknown_family(self)
 
     @property
     def smallest_subnormal(self) -> float:
@@ -78,37 +83,34 @@ class Format(ABC):
 
     def values(self) -> list[float]:
         """Every finite value in ascending order, zero once. For formats of up to 20 bits."""
-        if self.bits > MAX_LISTED_BITS:
-            raise ValueError(
-                f"{self} has {self.bits} bits, and values() lists formats of up to "
-                f"{MAX_LISTED_BITS}. Decode the codes that you need with qref.decode"
-            )
-        magnitudes = {float(self._magnitude(code)) for code in self._codes()}
-        candidates = magnitudes | {-magnitude for magnitude in magnitudes if magnitude}
-        low, high = self.min, self.max
-        return sorted(value for value in candidates if low <= value <= high)
-
-    @abstractmethod
-    def _magnitude(self, code: int) -> Fraction:
-        """The value of a code that has no sign."""
+        raise unknown_family(self)
 
     @property
-    @abstractmethod
-    def _top_code(self) -> int:
-        """The code of the largest finite value."""
-
-    def _codes(self) -> Iterable[int]:
-        """The codes of every magnitude that occurs, with either sign."""
-        return range(self._top_code + 1)
-
-    @cached_property
     def _highest(self) -> Fraction:
-        return self._magnitude(self._top_code)
+        raise unknown_family(self)
 
-    @cached_property
+    @property
     def _lowest(self) -> Fraction:
-        return -self._highest
+        raise unknown_family(self)
+
+    @property
+    def _overflow_rules(self) -> tuple[str, ...]:
+        return ("standard", "saturate")
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds the parameters, and none of the cached limits.
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def unknown_family(fmt: Format) -> TypeError:
+    name = type(fmt).__name__
+    return TypeError(
+        f"{name} is not a family that qref can round to. Define it as "
+        f"`class {name}(qref.ListedFormat, name=...)`, or give its values to a Codebook"
+    )
+
+
+def short_name(fmt: Format) -> str:
+    """For messages, since a table's text can be very long."""
+    text = str(fmt)
+    return text if len(text) <= 120 else f"{text[:60]}...{text[-50:]}"

@@ -1,63 +1,62 @@
 """Format text. It is parsed, never evaluated.
 
-text     = name | family "(" argument {"," argument} ")"
+text     = name | family "(" [argument {"," argument}] ")"
 argument = [keyword "="] value
 value    = number | word | text | "[" value {"," value} "]" | "(" value {"," value} ")"
 """
 
 import inspect
+import math
 import re
 from collections import deque
-from collections.abc import Callable
 from functools import lru_cache
 
-from .._families.fixed import Fixed
-from .._families.floating import Float
-from .._families.posit import Posit
-from .._families.table import Table
-from .._formats.names import named_format
-from .._formats.scaled import Scaled
 from .checks import quote
-from .format import Format
+from .format import FAMILIES, Format, unknown_family
+from .names import named_format
 
 MAX_LENGTH = 1000
-MAX_TABLE_LENGTH = 4_000_000  # room for every value and threshold
 MAX_DEPTH = 4
+MAX_BRACKETS = 64
+# A table or a codebook has room for 65,536 values and their thresholds.
+MAX_TABLE_LENGTH = 4_000_000
+MAX_ITEMS = (1 << 18) + 64  # for two of them, as an element and a scale
 
-_FAMILIES: dict[str, Callable[..., Format]] = {
-    "float": Float,
-    "fixed": Fixed,
-    "posit": Posit,
-    "table": Table,
-    "scaled": Scaled,
-}
+_LONG = re.compile("table|codebook", re.IGNORECASE)
+_SPACED_NUMBERS = re.compile(r"[0-9.]\s+[0-9.]")
 _TOKEN = re.compile(r"[][(),=]|[^][(),=]+")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,1000}")
 _REAL = re.compile(r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|nan)")
+_BY_WIDTH = {"posit": "posit", "takum": "takum", "int": "fixed"}
 _CLOSING = {"[": "]", "(": ")"}
 
 
 def get_format(spec: Format | str) -> Format:
     """Return the format that `spec` describes: a format, a name, or text such as "posit(9,1)".
 
-    Case and spaces do not matter.
+    Case does not matter, nor do spaces, except inside a number.
     """
     if isinstance(spec, Format):
+        if spec._family is None:
+            raise unknown_family(spec)
         return spec
     if not isinstance(spec, str):
         raise TypeError(f"a format must be a format object, a name or text, got {quote(spec)}")
-    limit = MAX_TABLE_LENGTH if "table" in spec[:MAX_LENGTH].lower() else MAX_LENGTH
+    limit = MAX_TABLE_LENGTH if _LONG.search(spec[:MAX_LENGTH]) else MAX_LENGTH
     if len(spec) > limit:
         raise ValueError(f"format text is too long: {len(spec)} characters, over {limit}")
-    return _parse("".join(spec.split()).lower())
+    return _parse(spec)
 
 
 @lru_cache(maxsize=256)
-def _parse(text: str) -> Format:
+def _parse(spec: str) -> Format:
+    text = "".join(spec.split()).lower()
     try:
+        if "(" in text and (spaced := _SPACED_NUMBERS.search(spec)):
+            raise ValueError(f"numbers need a comma between them, at {quote(spaced[0])}")
         fmt = _parse_call(text) if "(" in text else named_format(text)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"bad format {quote(text)}: {error}") from None
+        raise ValueError(f"bad format {quote(spec)}: {error}") from None
     if fmt is None:
         raise ValueError(
             f"unknown format {quote(text)}. {_hint(text)}`qfast show` lists the names."
@@ -69,13 +68,17 @@ def _hint(name: str) -> str:
     if match := re.fullmatch(r"e([0-9]{1,2})m([0-9]{1,2})", name):
         e, m = match.groups()
         return f"For {e} exponent and {m} mantissa bits write 'float({e},{m})'; "
-    if match := re.fullmatch(r"(posit|int)([0-9]{1,2})", name):
-        family = "posit" if match[1] == "posit" else "fixed"
+    if (match := re.fullmatch(r"([a-z]+)([0-9]{1,2})", name)) and match[1] in _BY_WIDTH:
+        family = _BY_WIDTH[match[1]]
         return f"For a width of {match[2]} write '{family}({match[2]})'; "
     return "Give a name, or text such as 'float(4,3)', 'fixed(8,4)' or 'posit(9,1)'; "
 
 
 def _parse_call(text: str) -> Format:
+    if text.count("(") + text.count("[") > MAX_BRACKETS:
+        raise ValueError(f"it is nested too deeply or too often, over {MAX_BRACKETS} brackets")
+    if text.count(",") + text.count("=") > MAX_ITEMS:
+        raise ValueError(f"it has too many items, over {MAX_ITEMS:,}")
     tokens = deque(_TOKEN.findall(text))
     fmt = _call(_word(tokens), tokens, depth=1)
     if tokens:
@@ -84,12 +87,12 @@ def _parse_call(text: str) -> Format:
 
 
 def _call(family: str, tokens: deque[str], depth: int) -> Format:
-    if family not in _FAMILIES:
-        raise ValueError(f"unknown family {quote(family)}. Choose from: {', '.join(_FAMILIES)}")
+    if family not in FAMILIES:
+        raise ValueError(f"unknown family {quote(family)}. Choose from: {', '.join(FAMILIES)}")
     _expect(tokens, "(")
     positional: list[object] = []
     keywords: dict[str, object] = {}
-    while True:
+    while positional or keywords or not tokens or tokens[0] != ")":
         if len(tokens) > 1 and tokens[1] == "=":
             word = _word(tokens)
             _expect(tokens, "=")
@@ -104,8 +107,8 @@ def _call(family: str, tokens: deque[str], depth: int) -> Format:
             break
     _expect(tokens, ")")
     # Binding first gives errors about the arguments, rather than about `__init__`.
-    inspect.signature(_FAMILIES[family]).bind(*positional, **keywords)
-    return _FAMILIES[family](*positional, **keywords)
+    inspect.signature(FAMILIES[family].__init__).bind(None, *positional, **keywords)
+    return FAMILIES[family](*positional, **keywords)
 
 
 def _value(tokens: deque[str], depth: int) -> object:
@@ -117,13 +120,15 @@ def _value(tokens: deque[str], depth: int) -> object:
         while _accept(tokens, ","):
             items.append(_value(tokens, depth + 1))
         _expect(tokens, closing)
-        return items
+        return tuple(items)
     word = _word(tokens)
     if tokens and tokens[0] == "(":
         return _call(word, tokens, depth + 1)
-    if _INTEGER.fullmatch(word):
+    if _INTEGER.fullmatch(word) and word != "-0":
         return int(word)
     if _REAL.fullmatch(word):
+        if math.isinf(float(word)) and not word.endswith("inf"):
+            raise ValueError(f"{quote(word)} is past the largest finite float64")
         return float(word)
     if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
         return word[1:-1]

@@ -6,11 +6,13 @@ from fractions import Fraction
 from functools import cached_property
 
 from .._core.checks import check_bool, check_int
-from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
+from .._core.computed import ComputedFormat, Neighbours, halfway
+from .._core.exact import Exact, finite, power_of_two
+from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
 
 @dataclass(frozen=True)
-class Fixed(Format):
+class Fixed(ComputedFormat, name="fixed"):
     """An integer of `width` bits (1 to 53, the sign included) times 2^-frac_bits.
 
     `frac_bits` may be zero, negative or more than the width. `symmetric` drops the lowest value.
@@ -63,6 +65,22 @@ class Fixed(Format):
         if not self.signed:
             return Fraction(0)
         return -self._highest if self.symmetric else -self._highest - self._step
+
+    @property
+    def _overflow_rules(self) -> tuple[str, ...]:
+        wrap = () if self.symmetric else ("wrap",)
+        return ("standard", "saturate", "saturate_finite", "nan", *wrap, "ignore")
+
+    def _neighbours(self, magnitude: Fraction) -> Neighbours:
+        code = magnitude // self._step
+        return halfway(code * self._step, self._step, code)
+
+    def _decode(self, code: int) -> Exact | None:
+        value = self._magnitude(code if code <= self._top_code else code - (1 << self.width))
+        return finite(value) if value >= self._lowest else None
+
+    def _encode(self, value: Exact) -> int:
+        return self._twos_complement(value)
 
     def __str__(self) -> str:
         flags = ",symmetric=true" if self.symmetric else "" if self.signed else ",signed=false"

@@ -4,17 +4,20 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from .._core.checks import check_bool, check_choice, check_int
-from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT, Format, power_of_two
+from .._core.checks import check_bool, check_choice, check_int, quote
+from .._core.computed import ComputedFormat, Neighbours, halfway
+from .._core.exact import NAN, Exact, floor_log2, infinity, power_of_two
+from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
 SPECIALS = ("ieee", "fn", "none", "fnuz", "p3109")
+FLUSHING = ("flush", "flush_after")
 
 # These keep NaN in the code of -0, when there is a sign bit.
 _NAN_FOR_NEGATIVE_ZERO = ("fnuz", "p3109")
 
 
 @dataclass(frozen=True, init=False)
-class Float(Format):
+class Float(ComputedFormat, name="float"):
     """A sign bit, `exp_bits` of exponent (1 to 11) and `man_bits` of stored mantissa (0 to 52).
 
     ==========  ============  ============  ===  ============
@@ -27,16 +30,19 @@ class Float(Format):
     ``p3109``   top code      the -0 code   no   2^(e-1)
     ==========  ============  ============  ===  ============
 
-    With `subnormals=False`, zero and the smallest normal are neighbours. With `zero=False` the
-    lowest exponent is a normal one, so there are no subnormals either. With `signed=False` there
-    is no -0 code: NaN takes the top code, and a P3109 infinity the one below.
+    With `subnormals=False`, zero and the smallest normal are neighbours. With "flush", an exact
+    result below the smallest normal is zero in every mode. With "flush_after", that holds for a
+    result that is still below it once rounded with no lower limit on the exponent.
+
+    With `zero=False` the lowest exponent is a normal one, so there are no subnormals. With
+    `signed=False` there is no -0 code: NaN takes the top code, and a P3109 infinity the one below.
     """
 
     exp_bits: int
     man_bits: int
     bias: int
     specials: str
-    subnormals: bool
+    subnormals: bool | str
     signed: bool
     zero: bool
 
@@ -47,18 +53,24 @@ class Float(Format):
         *,
         bias: int | None = None,
         specials: str = "ieee",
-        subnormals: bool = True,
+        subnormals: bool | str = True,
         signed: bool = True,
         zero: bool = True,
     ) -> None:
-        check_bool("subnormals", subnormals)
         check_bool("signed", signed)
         check_bool("zero", zero)
+        if not (isinstance(subnormals, bool | str) and subnormals in (True, False, *FLUSHING)):
+            raise TypeError(
+                "subnormals must be True or False, 'flush' or 'flush_after', got "
+                f"{quote(subnormals)}"
+            )
+        if subnormals in FLUSHING and not zero:
+            raise ValueError(f"subnormals={subnormals!r} flushes to zero, so it needs zero=True")
         vars(self).update(
             exp_bits=check_int("exp_bits", exp_bits, 1, 11),
             man_bits=check_int("man_bits", man_bits, 0, 52),
             specials=check_choice("specials", specials, SPECIALS),
-            subnormals=subnormals and zero,
+            subnormals=zero and subnormals,
             signed=signed,
             zero=zero,
         )
@@ -141,7 +153,7 @@ class Float(Format):
     def _first_positive_code(self) -> int:
         if not self.zero:
             return 0
-        return 1 if self.subnormals else 1 << self.man_bits
+        return 1 if self.subnormals is True else 1 << self.man_bits
 
     @property
     def _top_code(self) -> int:
@@ -156,7 +168,7 @@ class Float(Format):
         if exponent > 0 or not self.zero:
             significand = (1 << self.man_bits) + mantissa
             return significand * power_of_two(exponent - self.bias - self.man_bits)
-        if self.subnormals:
+        if self.subnormals is True:
             return mantissa * power_of_two(self._min_exponent - self.man_bits)
         return Fraction(0)
 
@@ -164,14 +176,68 @@ class Float(Format):
     def _lowest(self) -> Fraction:
         return -self._highest if self.signed else self._magnitude(0)
 
+    @property
+    def _overflow_rules(self) -> tuple[str, ...]:
+        return ("standard", "saturate", "saturate_finite", "nan", "ignore")
+
+    @property
+    def _follows_p3109(self) -> bool:
+        """Its finite unsigned formats are those with "fnuz"."""
+        return self.zero and (
+            self.specials == "p3109" or (self.specials, self.signed) == ("fnuz", False)
+        )
+
+    def _neighbours(self, magnitude: Fraction) -> Neighbours:
+        smallest_normal = power_of_two(self._min_exponent)
+        if magnitude >= smallest_normal:
+            exponent = floor_log2(magnitude)
+        elif self.subnormals is True:
+            exponent = self._min_exponent
+        elif self.subnormals == "flush_after" and magnitude >= self._last_to_flush:
+            exponent = self._min_exponent - 1  # the overflow step flushes this lo
+        elif self.zero and not self.subnormals:
+            return halfway(Fraction(0), smallest_normal, code=0)
+        else:
+            return self._only(code=0)
+        step = power_of_two(exponent - self.man_bits)
+        significand = magnitude // step
+        # A normal significand's leading bit adds the last 1 to the exponent field.
+        code = ((exponent + self.bias - 1) << self.man_bits) + significand
+        return halfway(significand * step, step, code)
+
+    @property
+    def _last_to_flush(self) -> Fraction:
+        """The value below the smallest normal, if the exponent had no lower limit."""
+        return power_of_two(self._min_exponent) * (1 - power_of_two(-self.man_bits - 1))
+
+    def _decode(self, code: int) -> Exact:
+        sign, code = divmod(code, 1 << (self.exp_bits + self.man_bits))
+        if self._nan_is_sign_bit and (sign, code) == (1, 0):
+            return NAN
+        if code <= self._top_code:
+            magnitude = self._magnitude(code)
+            return Exact(sign == 1 and (magnitude != 0 or self.has_negative_zero), magnitude)
+        return infinity(sign == 1) if code == self._top_code + 1 and self.has_infinity else NAN
+
+    def _encode(self, value: Exact) -> int:
+        sign_bit = 1 << (self.exp_bits + self.man_bits)
+        if not value.is_nan:
+            code = (
+                self._top_code + 1 if value.is_infinite else self._neighbours(value.magnitude).code
+            )
+            return code | sign_bit * value.negative
+        if self.specials == "ieee":
+            return self._top_code + 1 + (1 << (self.man_bits - 1))
+        return sign_bit if self._nan_is_sign_bit else sign_bit - 1
+
     def __str__(self) -> str:
         arguments = [f"{self.exp_bits},{self.man_bits}"]
         if self.bias != self._default_bias:
             arguments.append(f"bias={self.bias}")
         if self.specials != "ieee":
             arguments.append(f"specials={self.specials}")
-        if self.zero and not self.subnormals:
-            arguments.append("subnormals=false")
+        if self.zero and self.subnormals is not True:
+            arguments.append(f"subnormals={self.subnormals or 'false'}")
         if not self.signed:
             arguments.append("signed=false")
         if not self.zero:

@@ -1,10 +1,12 @@
 """Posits, after the 2022 Posit Standard, with any `es`."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 
 from .._core.checks import check_int
-from .._core.format import Format, power_of_two
+from .._core.computed import ComputedFormat, Neighbours
+from .._core.exact import NAN, Exact, finite, floor_log2, power_of_two
 
 
 def posit_magnitude(code: int, width: int, es: int) -> Fraction:
@@ -22,7 +24,7 @@ def posit_magnitude(code: int, width: int, es: int) -> Fraction:
 
 
 @dataclass(frozen=True)
-class Posit(Format):
+class Posit(ComputedFormat, name="posit"):
     """A posit of `width` bits (2 to 32) with up to `es` exponent bits (0 to 4).
 
     There is one zero and no infinity. NaR is shown as NaN.
@@ -57,6 +59,34 @@ class Posit(Format):
 
     def _magnitude(self, code: int) -> Fraction:
         return posit_magnitude(code, self.width, self.es)
+
+    def _neighbours(self, magnitude: Fraction) -> Neighbours:
+        if magnitude == 0:
+            return self._only(code=0)
+        if magnitude * self._highest < 1:  # below minpos, which is 1 / maxpos
+            return self._only(code=1)
+        if magnitude >= self._highest:
+            return self._only(self._top_code)
+        # Write the magnitude as a posit of unlimited width, and keep the bits that fit.
+        scale = floor_log2(magnitude)
+        regime, exponent = divmod(scale, 1 << self.es)
+        regime_bits = "1" * (regime + 1) + "0" if regime >= 0 else "0" * -regime + "1"
+        fraction = magnitude / power_of_two(scale) - 1
+        unlimited = int(regime_bits, 2) + (exponent + fraction) / (1 << self.es)
+        code = math.floor(unlimited * power_of_two(self.width - 1 - len(regime_bits)))
+        # The boundary is the posit, one bit wider, that lies between the two.
+        boundary = posit_magnitude(2 * code + 1, self.width + 1, self.es)
+        return Neighbours(self._magnitude(code), self._magnitude(code + 1), boundary, code)
+
+    def _decode(self, code: int) -> Exact:
+        if code <= self._top_code:
+            return finite(self._magnitude(code))
+        if code == self._top_code + 1:
+            return NAN
+        return finite(-self._magnitude((1 << self.width) - code))  # two's complement
+
+    def _encode(self, value: Exact) -> int:
+        return self._top_code + 1 if value.is_nan else self._twos_complement(value)
 
     def __str__(self) -> str:
         return f"posit({self.width},{self.es})"

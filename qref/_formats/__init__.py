@@ -1,14 +1,19 @@
 """Format descriptions: parameters, limits, names and options. Nothing here rounds a number."""
 
 from .._core.checks import check_choice, check_int
-from .._core.format import MAX_LISTED_BITS, Format, power_of_two
+from .._core.format import MAX_LISTED_BITS, Format, short_name
+from .._core.listed import ListedFormat, Listing
+from .._core.names import format_names, name_of
+from .._core.rule import RULES, Rule
 from .._core.text import get_format
+from .._families.codebook import Codebook
 from .._families.fixed import Fixed
 from .._families.floating import Float
 from .._families.posit import Posit
 from .._families.table import Table
 from .accumulators import Accumulator, TensorCore
-from .names import display_name, format_names, short_name
+from .dispatch import Tuned, Unscaled, family_of
+from .names import display_name, register_format
 from .options import (
     OVERFLOW_RULES,
     ROUNDING_MODES,
@@ -22,31 +27,36 @@ from .options import (
     check_unscaled,
     overflow_rules,
 )
-from .scaled import POWER_OF_TWO_RULES, RULES, TWO_LEVEL_RULES, Scaled
+from .scaled import Scaled
 from .tensor_cores import GPUS, AnyAccumulator, check_accumulator, tensor_core, with_inputs
 
-# Pickles name the public module, so that the files of this package can move.
-for _family in (Format, Float, Fixed, Posit, Table, Scaled, Accumulator, TensorCore):
-    _family.__module__ = "qref"
+# isort: split
+# After the catalogue, so that their names are listed after its names.
+from .._families.takum import Takum
 
 __all__ = [
     "GPUS",
     "MAX_LISTED_BITS",
     "OVERFLOW_RULES",
-    "POWER_OF_TWO_RULES",
     "ROUNDING_MODES",
     "RULES",
     "STOCHASTIC_MODES",
-    "TWO_LEVEL_RULES",
     "Accumulator",
     "AnyAccumulator",
+    "Codebook",
     "Fixed",
     "Float",
     "Format",
+    "ListedFormat",
+    "Listing",
     "Posit",
+    "Rule",
     "Scaled",
     "Table",
+    "Takum",
     "TensorCore",
+    "Tuned",
+    "Unscaled",
     "check_accumulator",
     "check_axis",
     "check_choice",
@@ -58,10 +68,12 @@ __all__ = [
     "check_seed",
     "check_unscaled",
     "display_name",
+    "family_of",
     "format_names",
     "get_format",
+    "name_of",
     "overflow_rules",
-    "power_of_two",
+    "register_format",
     "short_name",
     "tensor_core",
     "with_inputs",

@@ -1,14 +1,19 @@
 """How the products of a matrix multiplication are summed."""
 
 from dataclasses import dataclass, fields, replace
+from fractions import Fraction
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from .._core.checks import check_bool, check_choice, check_int, quote
 from .._core.format import Format
+from .._core.listed import ListedFormat
 from .._core.text import get_format
 from .._families.fixed import Fixed
 from .._families.floating import Float
-from .._families.posit import Posit
+from .._families.table import Table
+from .dispatch import Unscaled
 from .names import display_name
 from .options import (
     ROUNDING_MODES,
@@ -21,6 +26,8 @@ from .options import (
 # A sum can reach five times the period before it wraps, and must be a float64 then.
 _WIDEST_WRAPPING = 50
 _LONGEST = 2**62
+# Of a listed format that is summed in.
+_MOST_BITS, _REACH = 52, 900
 
 
 def _format(name: str, spec: Any, families: Any, wanted: str) -> Format:
@@ -32,7 +39,40 @@ def _format(name: str, spec: Any, families: Any, wanted: str) -> Format:
 
 
 def _arithmetic_format(name: str, spec: Any) -> Format:
-    return _format(name, spec, Float | Fixed | Posit, "a Float, a Fixed or a Posit")
+    wanted = "a Float, a Fixed or a Posit, or a Codebook or other ListedFormat"
+    fmt = _format(name, spec, Unscaled, wanted)
+    if isinstance(fmt, Table):
+        raise ValueError(f"{name} must be {wanted}. For a table, write Codebook(table.values())")
+    if isinstance(fmt, ListedFormat) and (fault := _unsummable(fmt)):
+        raise ValueError(f"{name} cannot be {display_name(fmt)}, because {fault}")
+    return fmt
+
+
+@lru_cache(maxsize=64)
+def _unsummable(fmt: ListedFormat) -> str | None:
+    """A sum is held as a float64 whose last bit says that more follow. That rounds as the exact sum
+    does if no value or boundary needs that bit."""
+    listing = fmt._listing
+    for value in listing.points:
+        if value and not 2.0**-_REACH <= abs(value) <= 2.0**_REACH:
+            return f"{value!r} is outside 2^+-{_REACH}"
+        if _significant_bits(value) > _MOST_BITS:
+            return f"{value!r} has over {_MOST_BITS} significant bits. Round its values to float32"
+    for interval, (lo, hi) in enumerate(pairwise(listing.points)):
+        own = (fmt._threshold(interval), listing.boundary(interval))
+        given = next((each for each in own if each is not None), None)
+        boundary = (Fraction(lo) + Fraction(hi)) / 2 if given is None else given
+        if _significant_bits(boundary) > _MOST_BITS:
+            return (
+                f"the boundary between {lo!r} and {hi!r} has over {_MOST_BITS} significant bits. "
+                "Give it thresholds that float32 holds"
+            )
+    return None
+
+
+def _significant_bits(number: float | Fraction) -> int:
+    numerator = abs(number.as_integer_ratio()[0])
+    return numerator.bit_length() - (numerator & -numerator).bit_length() + 1
 
 
 def _length(name: str, value: Any) -> int | None:

@@ -1,14 +1,15 @@
-"""The named formats."""
+"""The names that specifications and other libraries give to formats, and those that users add."""
 
 import re
-from functools import cache
+from functools import partial
 
-from .._core.format import Format
+from .._core.format import Format, short_name
+from .._core.names import add_name, add_pattern, format_names, name_of, named_format
+from .._core.text import get_format
 from .._families.fixed import Fixed
 from .._families.floating import Float
 from .._families.posit import Posit
 from .._families.table import Table
-from .scaled import Scaled
 
 _OCP: dict[str, Format] = {
     "e4m3": Float(4, 3, specials="fn"),
@@ -46,7 +47,7 @@ _NF4 = Table(
 
 _INTEGER_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32)
 
-_NAMED: dict[str, Format] = {
+_CATALOGUE: dict[str, Format | str] = {
     "float64": Float(11, 52),
     "float32": Float(8, 23),
     "tf32": Float(8, 10),
@@ -58,55 +59,48 @@ _NAMED: dict[str, Format] = {
     **{f"uint{width}": Fixed(width, signed=False) for width in _INTEGER_WIDTHS},
     **{f"posit{width}": Posit(width) for width in (8, 16, 32)},
     "nf4": _NF4,
+    **{f"binary8p{p}se": Float(8 - p, p - 1, specials="p3109") for p in range(1, 8)},
+    "mxfp8": "scaled(e4m3,32)",
+    "mxfp8_e4m3": "scaled(e4m3,32)",
+    "mxfp8_e5m2": "scaled(e5m2,32)",
+    "mxfp6_e2m3": "scaled(e2m3,32)",
+    "mxfp6_e3m2": "scaled(e3m2,32)",
+    "mxfp4": "scaled(e2m1,32)",
+    "mxint8": "scaled(fixed(8,6),32)",
+    "nvfp4": "scaled(e2m1,16,scale=e4m3,rule=two_level)",
+    "nvfp4_torchao": "scaled(e2m1,16,scale=e4m3,rule=two_level_torchao)",
+    "ue5m3": _ML_DTYPES["float8_e5m3fnu"],
 }
 
-# Element, block, scale and rule.
-_SCALED: dict[str, tuple[Format, int, str, str]] = {
-    "mxfp8": (_OCP["e4m3"], 32, "e8m0", "floor"),
-    "mxfp8_e4m3": (_OCP["e4m3"], 32, "e8m0", "floor"),
-    "mxfp8_e5m2": (_OCP["e5m2"], 32, "e8m0", "floor"),
-    "mxfp6_e2m3": (_OCP["e2m3"], 32, "e8m0", "floor"),
-    "mxfp6_e3m2": (_OCP["e3m2"], 32, "e8m0", "floor"),
-    "mxfp4": (_OCP["e2m1"], 32, "e8m0", "floor"),
-    "mxint8": (Fixed(8, 6), 32, "e8m0", "floor"),
-    "nvfp4": (_OCP["e2m1"], 16, "e4m3", "two_level"),
-    "nvfp4_torchao": (_OCP["e2m1"], 16, "e4m3", "two_level_torchao"),
-}
 
+def _p3109(match: re.Match[str]) -> Float:
+    width, precision, signed = int(match[1]), int(match[2]), match[3] == "s"
+    specials = "p3109" if match[4] == "e" else "fnuz"
+    return Float(width - signed - (precision - 1), precision - 1, specials=specials, signed=signed)
+
+
+for _name, _spec in _CATALOGUE.items():
+    add_name(_name, partial(get_format, _spec))
 # binary<width>p<precision><signed or unsigned><extended or finite>
-_P3109 = re.compile(r"binary([1-9][0-9]?)p([1-9][0-9]?)([su])([ef])")
+add_pattern(r"binary([1-9][0-9]?)p([1-9][0-9]?)([su])([ef])", _p3109)
 
 
-def format_names() -> list[str]:
-    """The names that `get_format` knows, with the 8-bit signed, extended ones of P3109's family."""
-    return [*_NAMED, *(f"binary8p{precision}se" for precision in range(1, 8)), *_SCALED]
+def register_format(name: str, fmt: Format | str) -> None:
+    """Give a format a name, which this process then takes wherever it takes a format.
 
-
-def named_format(name: str) -> Format | None:
-    if match := _P3109.fullmatch(name):
-        width, precision, signed = int(match[1]), int(match[2]), match[3] == "s"
-        specials = "p3109" if match[4] == "e" else "fnuz"
-        return Float(
-            width - signed - (precision - 1), precision - 1, specials=specials, signed=signed
-        )
-    if name in _SCALED:
-        element, block, scale, rule = _SCALED[name]
-        return Scaled(element, block, scale=scale, rule=rule)
-    return _NAMED.get(name)
-
-
-@cache
-def _names_by_format() -> dict[Format | None, str]:
-    """The shortest name of each."""
-    return {named_format(name): name for name in sorted(format_names(), key=len, reverse=True)}
+    A name is letters, digits and underscores, in any case. One that means another format is
+    refused. Pickles and stored files hold the format itself, and so do not need the name.
+    """
+    found = get_format(fmt)
+    get_format(str(found)).max  # noqa: B018 - a family's faults show now, and not in a later list
+    if not (
+        isinstance(name, str)
+        and name.lower() in format_names()
+        and named_format(name.lower()) == found
+    ):
+        add_name(name, lambda: found, by_user=True)
 
 
 def display_name(fmt: Format) -> str:
     """For tables and plots: its name, if it has one."""
-    return _names_by_format().get(fmt) or short_name(fmt)
-
-
-def short_name(fmt: Format) -> str:
-    """For messages, since a table's text can be very long."""
-    text = str(fmt)
-    return text if len(text) <= 120 else f"{text[:60]}...{text[-50:]}"
+    return name_of(fmt) or short_name(fmt)

@@ -1,11 +1,8 @@
 """The names of the rounding options, and which of them a format takes."""
 
 from .._core.checks import check_choice, check_int
-from .._core.format import Format
+from .._core.format import Format, short_name
 from .._families.fixed import Fixed
-from .._families.posit import Posit
-from .._families.table import Table
-from .names import short_name
 from .scaled import Scaled
 
 STOCHASTIC_MODES = ("stochastic", "stochastic_b", "stochastic_c")
@@ -29,11 +26,7 @@ def check_rounding(rounding: object) -> str:
 
 
 def overflow_rules(fmt: Format) -> tuple[str, ...]:
-    if isinstance(fmt, Posit | Table | Scaled):
-        return ("standard", "saturate")
-    if isinstance(fmt, Fixed) and not fmt.symmetric:
-        return OVERFLOW_RULES
-    return tuple(rule for rule in OVERFLOW_RULES if rule != "wrap")
+    return fmt._overflow_rules
 
 
 def check_overflow(overflow: object, fmt: Format) -> str:

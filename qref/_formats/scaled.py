@@ -1,18 +1,22 @@
 """Elements that share a scale with their block."""
 
+import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from typing import Any
 
 from .._core.checks import check_choice, check_int, quote
-from .._core.format import Format
+from .._core.exact import floor_log2
+from .._core.format import Format, short_name
+from .._core.listed import ListedFormat
+from .._core.rule import RULES, Rule
+from .._core.text import get_format
 from .._families.fixed import Fixed
 from .._families.floating import Float
 from .._families.table import Table
-
-POWER_OF_TWO_RULES = ("floor", "ceil", "even", "rceil")
-TWO_LEVEL_RULES = ("two_level", "two_level_torchao")
-RULES = (*POWER_OF_TWO_RULES, "absmax", *TWO_LEVEL_RULES)
 
 Block = int | tuple[int, int] | str
 
@@ -34,13 +38,18 @@ def _check_block(block: object) -> Block:
     return rows, columns
 
 
+def _exponents_in(fmt: ListedFormat) -> list[int]:
+    """Of the powers of two among its values, in ascending order."""
+    return [exponent - 1 for half, exponent in map(math.frexp, fmt.values()) if half == 0.5]
+
+
 @dataclass(frozen=True, init=False)
-class Scaled(Format):
-    """Values of `element` times a scale, which each block takes from its largest magnitude.
+class Scaled(Format, name="scaled"):
+    """Values of `element` times a scale, which each block takes from its own values.
 
     `block` is a length along the call's `axis`; a pair, for tiles over the last two dimensions;
     "axis", for a whole line along `axis`; "channel", for one scale at each index along `axis`; or
-    "tensor". `scale` is a Float or a Fixed, and `rule` says how a scale is chosen.
+    "tensor". `scale` is the scales' format, and `rule` says how a scale is chosen.
 
     The limits and `values()` are those of the element, at a scale of 1.
     """
@@ -58,8 +67,6 @@ class Scaled(Format):
         scale: Format | str = "e8m0",
         rule: str = "floor",
     ) -> None:
-        from .._core.text import get_format  # which knows this family
-
         vars(self).update(
             element=get_format(element),
             block=_check_block(block),
@@ -67,6 +74,7 @@ class Scaled(Format):
             rule=check_choice("rule", rule, RULES),
         )
         self._check_element()
+        self._rule.check(self.element, self.scale)
         self._check_scale()
 
     def _check_element(self) -> None:
@@ -75,26 +83,28 @@ class Scaled(Format):
             raise ValueError("a scaled format's element cannot itself be scaled")
         if element.max <= 0:
             raise ValueError("a scaled format's element needs a positive value")
-        thresholds = (element.thresholds or ()) if isinstance(element, Table) else ()
-        least = min(element.smallest_subnormal, *(abs(t) for t in (*thresholds, 1.0) if t))
-        if least < 2.0**-_ELEMENT_REACH or max(element.max, -element.min) > 2.0**_ELEMENT_REACH:
+        sizes = [element.smallest_subnormal, element.max, element.min]
+        if isinstance(element, ListedFormat):
+            sizes += [*element.values(), *(getattr(element, "thresholds", None) or ())]
+        if not all(2.0**-_ELEMENT_REACH <= abs(v) <= 2.0**_ELEMENT_REACH for v in sizes if v):
             raise ValueError(f"a scaled format's element must lie within 2^+-{_ELEMENT_REACH}")
-        if self.rule == "even" and not isinstance(element, Float):
-            raise ValueError("rule='even' rounds to a mantissa width, so it needs a Float element")
 
     def _check_scale(self) -> None:
-        if not isinstance(self.scale, Float | Fixed) or self.scale.max <= 0:
-            raise ValueError("a block's scale must be a Float or a Fixed with a positive value")
-        if (
-            self.scale.smallest_subnormal > 2.0**_FLOAT32_REACH
-            or self.scale.max < 2.0**-_FLOAT32_REACH
-        ):
+        scale, kinds = self.scale, Float | Fixed | ListedFormat
+        if not isinstance(scale, kinds) or isinstance(scale, Table) or scale.max <= 0:
+            raise ValueError(
+                "a block's scale must be a Float or a Fixed with a positive value, or a Codebook "
+                f"or other ListedFormat with one, got {short_name(scale)}"
+            )
+        if scale.smallest_subnormal > 2.0**_FLOAT32_REACH or scale.max < 2.0**-_FLOAT32_REACH:
             raise ValueError("a block's scale format must reach into float32's range")
-        if self.rule in POWER_OF_TWO_RULES:
+        if isinstance(scale, ListedFormat):
+            self._check_listed_scale(scale)
+        if self._rule._is_exact:
             return
-        reach = self.element.max * (self.scale.max if self.rule in TWO_LEVEL_RULES else 1)
+        reach = self.element.max * (scale.max if self._rule._has_tensor_scale else 1)
         # Less, and the tensor scale of a large tensor would overflow.
-        if self.rule in TWO_LEVEL_RULES and reach < 4:
+        if self._rule._has_tensor_scale and reach < 4:
             raise ValueError(f"rule={self.rule!r} needs a largest scaled element of 4 or more")
         if not all(
             2.0**-_FLOAT32_REACH <= v < 2.0**128 - 2.0**103 for v in (reach, self.element.max)
@@ -103,6 +113,48 @@ class Scaled(Format):
                 f"rule={self.rule!r} works in float32, which cannot hold {reach:g}, the largest "
                 "scaled element"
             )
+
+    def _check_listed_scale(self, scale: ListedFormat) -> None:
+        name, values = short_name(scale), scale.values()
+        if (scale.min < 0 and 0 not in values) or (
+            scale.has_negative_zero and not scale._listing.has(0.0)
+        ):
+            raise ValueError(f"a block's scale could come out negative in {name}. Give it a zero")
+        if self._rule._is_exact:
+            powers = _exponents_in(scale)
+            if (
+                not powers
+                or len(powers) != powers[-1] - powers[0] + 1
+                or powers[0] > _FLOAT32_REACH
+                or powers[-1] < -_FLOAT32_REACH
+            ):
+                raise ValueError(
+                    f"rule={self.rule!r} chooses powers of two, so the scale format needs an "
+                    f"unbroken run of them that reaches into float32's range, and {name} has "
+                    "none. Use rule='absmax'"
+                )
+        elif getattr(scale, "thresholds", None) and array("f", values).tolist() != values:
+            # A scale is held in float32, and could then be on the other side of a threshold.
+            raise ValueError("a scale format with thresholds needs values that float32 holds")
+
+    @property
+    def _rule(self) -> Rule:
+        return RULES[self.rule]
+
+    @cached_property
+    def _scale_exponents(self) -> tuple[int, int]:
+        """Those of the least and the greatest power of two in the scale format."""
+        if isinstance(self.scale, ListedFormat):
+            powers = _exponents_in(self.scale)
+            return powers[0], powers[-1]
+        return floor_log2(Fraction(self.scale.smallest_subnormal)), floor_log2(self.scale._highest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle names the class of a user's rule, so that loading it registers the rule."""
+        kind = type(self._rule)
+        return super().__getstate__() | (
+            {} if kind.__module__.startswith("qref.") else {"_kind": kind}
+        )
 
     @property
     def _by_lines(self) -> "Scaled":
@@ -147,10 +199,6 @@ class Scaled(Format):
         return self.element.has_negative_zero
 
     @property
-    def min(self) -> float:
-        return self.element.min
-
-    @property
     def smallest_normal(self) -> float:
         return self.element.smallest_normal
 
@@ -162,11 +210,12 @@ class Scaled(Format):
         return self.element.values()
 
     @property
-    def _top_code(self) -> int:
-        return self.element._top_code
+    def _highest(self) -> Fraction:
+        return self.element._highest
 
-    def _magnitude(self, code: int) -> Fraction:
-        return self.element._magnitude(code)
+    @property
+    def _lowest(self) -> Fraction:
+        return self.element._lowest
 
     def __str__(self) -> str:
         block = str(self.block).replace(" ", "")

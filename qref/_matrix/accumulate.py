@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TypeVar
 
-from .._core.exact import Exact, finite, floor_log2, product
-from .._formats import Accumulator, Float, Format, TensorCore, power_of_two
+from .._core.exact import Exact, finite, floor_log2, power_of_two, product
+from .._formats import STOCHASTIC_MODES, Accumulator, Float, Format, ListedFormat, TensorCore
 from .._operations.arithmetic import exact_sum
 from .._rounding.element import round_element
-from .._rounding.modes import Draw
+from .._rounding.modes import Draw, round_unbounded
+from .._rounding.store import STORAGE
 
 Item = TypeVar("Item")
 Pairs = Sequence[tuple[Exact, Exact]]
@@ -27,7 +28,7 @@ def accumulate(
     """
 
     def rounded(x: Exact, number: int) -> Exact:
-        return round_element(x, how.fmt, how.rounding, how.overflow, draw(number))
+        return _step(x, how.fmt, how.rounding, how.overflow, draw(number))
 
     def add(x: Exact, y: Exact, number: int) -> Exact:
         return rounded(exact_sum([x, y], how.rounding), number)
@@ -35,7 +36,7 @@ def accumulate(
     terms = [product(a, b) for a, b in pairs]
     if how.product is not None:
         rule = (how.product, how.rounding, how._product_overflow)
-        terms = [round_element(term, *rule, draw(3 * k + 1)) for k, term in enumerate(terms)]
+        terms = [_step(term, *rule, draw(3 * k + 1)) for k, term in enumerate(terms)]
     total = _ZERO if c is None and pairs else rounded(c or _ZERO, 0)
 
     if how.exact:  # a quire has one zero
@@ -50,6 +51,13 @@ def accumulate(
             partial = add(partial, terms[k], 3 * k + 2)
         total = add(total, partial, 3 * run[-1] + 3)
     return total
+
+
+def _step(x: Exact, fmt: Format, rounding: str, overflow: str, draw: Draw) -> Exact:
+    if isinstance(fmt, ListedFormat) and rounding in STOCHASTIC_MODES:
+        # Its v is worked out in float64, and so from a float64.
+        x = round_unbounded(x, STORAGE["float64"], "to_odd", Draw())
+    return round_element(x, fmt, rounding, overflow, draw)
 
 
 def accumulate_in_blocks(pairs: Pairs, c: Exact | None, core: TensorCore) -> Exact:

@@ -18,7 +18,7 @@ from .._formats import (
 from .._rounding.element import round_element
 from .._rounding.modes import Draw
 from .._rounding.philox import seeded_draws
-from .._rounding.request import as_array
+from .._rounding.request import unmasked
 from .._rounding.store import STORAGE, store
 from .accumulate import accumulate, accumulate_in_blocks
 
@@ -37,7 +37,7 @@ def matmul(
     The result is a float64 array of values that `dtype` holds. A stochastic mode needs `seed`:
     rounding number d of element i, of n in all, takes draw d n + i of its stream.
     """
-    left, right = as_array(a), as_array(b)
+    left, right = unmasked("a", a), unmasked("b", b)
     how = with_inputs(accumulator, (left.dtype.name, right.dtype.name))
     storage = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if storage not in STORAGE:
@@ -55,7 +55,9 @@ def matmul(
         for name, operand, fmt in zip("ab", (rows, columns), how.inputs, strict=True):
             _check_values(name, operand, fmt)
     rows, columns = np.broadcast_arrays(rows[..., :, None, :], columns[..., None, :, :])
-    starts = np.broadcast_to(np.array(None) if c is None else _exact(as_array(c)), shape).ravel()
+    starts = np.broadcast_to(
+        np.array(None) if c is None else _exact(unmasked("c", c)), shape
+    ).ravel()
 
     results = np.empty(len(starts))
     for i, index in enumerate(np.ndindex(rows.shape[:-1])):

@@ -2,7 +2,7 @@
 
 Operands are taken as they are, and need not be values of the format. They are numbers, or arrays
 that broadcast. Zeros, infinities and NaN follow IEEE 754, and an infinite result then follows
-`overflow`. For a posit an infinite operand is NaR.
+`overflow`. For a posit or a takum an infinite operand is NaR.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +12,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from .._core.exact import NAN, Exact, exact, finite, infinity, product, reciprocal
-from .._formats import Format, Posit
+from .._formats import Format, ListedFormat, Posit
 from .._rounding.modes import Draw
-from .._rounding.request import Keywords, Request, as_array
+from .._rounding.request import Keywords, Request, unmasked
 
 
 def add(
@@ -68,7 +68,7 @@ def dot(
 ) -> float:
     """The sum of a[i] * b[i] over two sequences of one length, with one rounding."""
     request = Request(fmt, rounding, **options)
-    left, right = as_array(a), as_array(b)
+    left, right = unmasked("a", a), unmasked("b", b)
     if left.ndim != 1 or left.shape != right.shape:
         raise ValueError(
             f"dot needs two sequences of one length, got shapes {left.shape} and {right.shape}"
@@ -79,7 +79,8 @@ def dot(
 
 
 def as_operands(numbers: Iterable[Exact], fmt: Format) -> list[Exact]:
-    return [NAN if x.is_infinite and isinstance(fmt, Posit) else x for x in numbers]
+    nar = isinstance(fmt, Posit) or (isinstance(fmt, ListedFormat) and fmt.infinity_gives_nan)
+    return [NAN if x.is_infinite and nar else x for x in numbers]
 
 
 def _rounded(request: Request, operation: Callable[..., Exact], *operands: Any) -> Any:

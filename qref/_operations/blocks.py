@@ -12,7 +12,7 @@ from .._formats import Scaled
 from .._rounding.element import round_element
 from .._rounding.modes import Draw
 from .._rounding.precision import Precision, at_most
-from .._scale_rules.rules import block_scale
+from .._scale_rules.base import Block, DefinedRule
 
 _FAR = finite(Fraction(2**1023))
 
@@ -42,13 +42,14 @@ def round_blocks(
         )
 
     result = Blocks([], [NAN] * len(x), [NAN] * len(x))
-    tensor_amax = _amax(x)
+    tensor_amax, rule = _amax(x), fmt._rule
+    assert isinstance(rule, DefinedRule)
     for block in members.values():
         if any(x[i].kind != "finite" for i, _ in block):
             result.scales.append(NAN)
             continue
         amax = _amax(x[i] for i, _ in block)
-        scale = block_scale(fmt, amax, tensor_amax, precision)
+        scale = rule._apply(Block([x[i] for i, _ in block], amax, tensor_amax), fmt, precision)
         result.scales.append(scale.scale)
         for i, draw in block:
             # Elements saturate, even a posit whose quotient has overflowed.

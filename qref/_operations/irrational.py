@@ -11,9 +11,9 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from .._core.exact import NAN, Exact, finite, infinity
-from .._formats import Format, Table, power_of_two
-from .._rounding.listed import round_to_table
+from .._core.exact import NAN, Exact, finite, infinity, power_of_two
+from .._formats import Format, ListedFormat, family_of
+from .._rounding.listed import round_listed
 from .._rounding.modes import Draw, round_unbounded
 from .._rounding.request import Keywords, Request
 from .arithmetic import as_operands
@@ -24,6 +24,9 @@ Enclosure = Callable[[int], tuple[Fraction, Fraction]]
 # exp(FAR) is above 2^FAR. No format reaches that, and none can tell a distance below 2^-FAR from
 # another, even with 32 random bits. Beyond FAR, those powers of two stand in for true results.
 _FAR = 1200
+_TINY = power_of_two(-_FAR)
+
+_MAX_PRECISION = 1 << 14
 
 # Wrapping needs every integer bit of a result, however large.
 _MAX_WRAPPED_EXP = 1 << 16
@@ -71,14 +74,23 @@ def _rounded(request: Request, function: Callable[[Exact], Exact | Enclosure], x
 
 def _close_enough(enclosure: Enclosure, request: Request, draw: Draw) -> Exact:
     """A rational that rounds as the enclosed number does. Rounding is monotonic."""
-    precision = 128
-    while True:
-        ends = [finite(end) for end in enclosure(precision)]
+    fmt, precision = family_of(request.fmt), 128
+
+    def rounded(x: Exact) -> Exact:
+        if isinstance(fmt, ListedFormat):
+            return round_listed(x, fmt, request.rounding, request.overflow, draw)
         # Wrapping is not monotonic, so the ends are compared before any overflow rule.
-        step = round_to_table if isinstance(request.fmt, Table) else round_unbounded
-        low, high = (step(end, request.fmt, request.rounding, draw) for end in ends)  # type: ignore[arg-type]
-        if low == high:
-            return ends[0]
+        return round_unbounded(x, fmt, request.rounding, draw)
+
+    while True:
+        low, high = map(finite, enclosure(precision))
+        if rounded(low) == rounded(high):
+            return low
+        if precision >= _MAX_PRECISION + 2 * math.floor(high.magnitude).bit_length():
+            raise ValueError(
+                f"this result is so near a rounding boundary that {_MAX_PRECISION} bits do not "
+                "tell its side"
+            )
         precision *= 2
 
 
@@ -104,8 +116,10 @@ def _exp(x: Exact, wraps: bool) -> Exact | Enclosure:
         return Exact(False) if x.negative else x
     if x.is_zero:
         return finite(Fraction(1))
+    if x.magnitude < _TINY:
+        return finite(1 - _TINY if x.negative else 1 + _TINY)
     if x.value < -_FAR:
-        return finite(power_of_two(-_FAR))
+        return finite(_TINY)
     if x.value > _FAR and not wraps:
         return finite(power_of_two(_FAR))
     if x.value > _MAX_WRAPPED_EXP:
@@ -122,6 +136,8 @@ def _log(x: Exact) -> Exact | Enclosure:
         return x
     if x.magnitude == 1:
         return Exact(False)
+    if abs(x.magnitude - 1) < _TINY:
+        return Exact(x.magnitude < 1, _TINY)
     return lambda precision: _enclose("log", x.value, precision)
 
 
@@ -131,7 +147,9 @@ def _tanh(x: Exact) -> Exact | Enclosure:
     if x.is_infinite:
         return Exact(x.negative, Fraction(1))
     if x.magnitude > _FAR:
-        return Exact(x.negative, 1 - power_of_two(-_FAR))
+        return Exact(x.negative, 1 - _TINY)
+    if x.magnitude < _TINY:
+        return Exact(x.negative, _TINY)
 
     def enclosure(precision: int) -> tuple[Fraction, Fraction]:
         low, high = _enclose("exp", 2 * x.value, precision)

@@ -10,7 +10,7 @@ from .._formats import Format, Scaled, check_axis, check_scaling
 from .._rounding.element import round_affine
 from .._rounding.modes import Draw
 from .._rounding.precision import Precision
-from .._rounding.request import Request, as_array, is_array
+from .._rounding.request import Request, as_array, is_array, unmasked
 from .._rounding.store import STORAGE, store
 from .blocks import round_blocks
 
@@ -40,7 +40,7 @@ def quantize(
     otherwise float64. NumPy has no bfloat16, so that name gives its values as float32.
 
     `axis` is where a scaled format's blocks run. `scale` and `zero_point` broadcast to `x`. Scaling
-    recipes work in float32 if `x` has a narrower dtype than float64, and otherwise in float64.
+    that rounds does so in float32 if `x` is narrower than float64, and otherwise in float64.
     """
     request = Request(
         fmt,
@@ -75,7 +75,7 @@ def quantize(
 def _scaled(
     x: Any, request: Request, fmt: Scaled, axis: int, precision: Precision, dtype: str
 ) -> NDArray[np.float64]:
-    array = as_array(x)
+    array = unmasked("the input", x)
     numbers = [exact(number) for number in array.ravel().tolist()]
     draws = request.draws(array.shape)
     blocks = round_blocks(numbers, array.shape, fmt, axis, request.rounding, draws, precision)
@@ -94,8 +94,9 @@ def _affine(
 ) -> Any:
     given = {"scale": scale} | ({} if zero_point is None else {"zero_point": zero_point})
     for role, operand in given.items():
+        array = unmasked(role, operand)
         try:
-            np.broadcast_to(as_array(operand), as_array(x).shape)
+            np.broadcast_to(array, as_array(x).shape)
         except ValueError:
             raise ValueError(f"{role} does not broadcast to the input's shape") from None
     fmt, rounding, overflow = request.fmt, request.rounding, request.overflow

@@ -1,8 +1,8 @@
 """One rounding to an unscaled format, with or without a given scale."""
 
 from .._core.exact import Exact, finite
-from .._formats import Format, Table
-from .listed import round_to_table
+from .._formats import Fixed, Format, ListedFormat, family_of
+from .listed import round_listed
 from .modes import Draw, round_unbounded
 from .overflow import apply_overflow
 from .precision import Precision
@@ -10,9 +10,10 @@ from .store import store
 
 
 def round_element(x: Exact, fmt: Format, rounding: str, overflow: str, draw: Draw) -> Exact:
-    if isinstance(fmt, Table):
-        return round_to_table(x, fmt, rounding, draw)
-    return apply_overflow(round_unbounded(x, fmt, rounding, draw), fmt, rounding, overflow)
+    family = family_of(fmt)
+    if isinstance(family, ListedFormat):
+        return round_listed(x, family, rounding, overflow, draw)
+    return apply_overflow(round_unbounded(x, family, rounding, draw), family, rounding, overflow)
 
 
 def round_affine(
@@ -36,6 +37,7 @@ def round_affine(
         q = round_element(quotient, fmt, rounding, overflow, draw)
         return q, precision.mul(store(q, fmt, overflow, precision.dtype), scale)
 
+    assert isinstance(fmt, Fixed)
     nearest = round_element(zero_point, fmt, "nearest_even", "saturate", Draw())
     if zero_point.kind != "finite" or zero_point.value != nearest.value:
         raise ValueError(f"zero_point must be a value of {fmt}, got {float(zero_point)}")

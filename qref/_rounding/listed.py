@@ -1,51 +1,91 @@
-"""Rounding to a table. Neighbours are taken on the signed line, and the ends saturate."""
+"""Rounding to a listed format. Neighbours are found on the signed line."""
 
+import math
 from bisect import bisect_right
 from fractions import Fraction
 
-from .._core.exact import NAN, Exact, finite
-from .._formats import STOCHASTIC_MODES, Table
+from .._core.exact import NAN, Exact, exact, finite
+from .._formats import STOCHASTIC_MODES, ListedFormat
 from .modes import Draw, chances, round_unbounded
 from .store import STORAGE
 
 
-def round_to_table(x: Exact, table: Table, rounding: str, draw: Draw) -> Exact:
-    return NAN if x.is_nan else finite(table._magnitude(_index(x, table, rounding, draw)))
+def round_listed(x: Exact, fmt: ListedFormat, rounding: str, overflow: str, draw: Draw) -> Exact:
+    if x.is_nan:
+        return NAN
+    listing = fmt._listing
+    result = _infinite(x, fmt) if x.is_infinite else _finite(x, fmt, rounding, draw)
+    saturates = overflow == "saturate" or (overflow == "saturate_finite" and not x.is_infinite)
+    if math.isinf(result) and saturates:
+        result = listing.values[-(result > 0)]
+    if result == 0:
+        signed = -0.0 if x.negative else 0.0
+        result = signed if listing.has(signed) else -signed
+    return exact(result)
 
 
-def _index(x: Exact, table: Table, rounding: str, draw: Draw) -> int:
-    if x.is_infinite:
-        return 0 if x.negative else table._top_code
-    below = bisect_right(table._values, x.value) - 1
-    if below in (-1, table._top_code) or table._values[below] == x.value:
-        return max(below, 0)
-    return below + _goes_up(x, table, below, rounding, draw)
+def _infinite(x: Exact, fmt: ListedFormat) -> float:
+    if fmt._listing.has(float(x)):
+        return float(x)
+    return math.nan if fmt.infinity_gives_nan else fmt._listing.values[-(not x.negative)]
 
 
-def _goes_up(x: Exact, table: Table, below: int, rounding: str, draw: Draw) -> bool:
-    lo, hi = table._magnitude(below), table._magnitude(below + 1)
+def _finite(x: Exact, fmt: ListedFormat, rounding: str, draw: Draw) -> float:
+    listing, value = fmt._listing, x.value
+    count = bisect_right(listing.values, value)
+    if count and listing.values[count - 1] == value:
+        return listing.values[count - 1]
+    interval = count - 1 + listing.infinite[0]
+    if interval in (-1, len(listing.points) - 1):
+        return listing.values[max(count - 1, 0)]
+    return listing.ends(interval)[_goes_up(x, fmt, interval, rounding, draw)]
+
+
+def _goes_up(x: Exact, fmt: ListedFormat, interval: int, rounding: str, draw: Draw) -> bool:
+    listing, value = fmt._listing, x.value
+    lower, upper = listing.ends(interval)
+    lo, hi = map(Fraction, listing.points[interval : interval + 2])
+    if not fmt.underflows_to_zero and 0 in (lower, upper):
+        return lower == 0
     if rounding in STOCHASTIC_MODES:
-        # v is worked out with float64's precision.
-        v = _to_53_bits(_to_53_bits(x.value - lo) / _to_53_bits(hi - lo))
-        return chances(rounding, v, draw.bits) + draw.r >= 1 << draw.bits
+        if x.negative and not listing.draws_upward:
+            return not _draws_far(-value, -hi, -lo, rounding, draw)
+        return _draws_far(value, lo, hi, rounding, draw)
     if rounding.startswith("nearest"):
-        if table.thresholds is not None:
-            return x.value > table.thresholds[below]
-        if x.value != (lo + hi) / 2:
-            return x.value > (lo + hi) / 2
+        if (threshold := fmt._threshold(interval)) is not None:
+            return value > threshold
+        own = listing.boundary(interval)
+        boundary = (lo + hi) / 2 if own is None else Fraction(own)
+        if value != boundary:
+            return value > boundary
     match rounding:
         case "nearest_even":
-            return below % 2 == 1
+            return _lower_is_odd(fmt, interval)
+        case "to_odd" if math.isinf(lower) or math.isinf(upper):
+            return math.isinf(lower)  # as in IEEE 754, it never overflows
         case "to_odd":
-            return below % 2 == 0
+            return not _lower_is_odd(fmt, interval)
         case "nearest_up" | "toward_positive":
             return True
         case "toward_negative":
             return False
     # Between two values of one magnitude, the input's own sign decides.
-    if abs(lo) == abs(hi):
+    if abs(lower) == abs(upper):
         return not x.negative
-    return (abs(hi) > abs(lo)) == (rounding == "nearest_away")
+    return (abs(upper) > abs(lower)) == (rounding == "nearest_away")
+
+
+def _lower_is_odd(fmt: ListedFormat, interval: int) -> bool:
+    """By its code or, if both codes are odd or both even, by its place among the finite values."""
+    below, above = fmt._listing.codes(interval)
+    place = interval - fmt._listing.infinite[0]
+    return (below if (below - above) % 2 else place) % 2 == 1
+
+
+def _draws_far(x: Fraction, near: Fraction, far: Fraction, rounding: str, draw: Draw) -> bool:
+    """v is worked out with float64's precision. Past an infinity's place it is 0 or 1."""
+    v = _to_53_bits(_to_53_bits(min(max(x, near), far) - near) / _to_53_bits(far - near))
+    return chances(rounding, v, draw.bits) + draw.r >= 1 << draw.bits
 
 
 def _to_53_bits(value: Fraction) -> Fraction:

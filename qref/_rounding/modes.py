@@ -1,12 +1,11 @@
-"""Step 2 of rounding: the mode chooses between the two neighbours."""
+"""Steps 1 and 2 of rounding: the family gives two neighbours, and the mode chooses one."""
 
 import math
 from fractions import Fraction
 from typing import NamedTuple
 
 from .._core.exact import Exact
-from .._formats import STOCHASTIC_MODES, Format
-from .neighbours import neighbours
+from .._formats import STOCHASTIC_MODES, Tuned
 
 
 class Draw(NamedTuple):
@@ -52,11 +51,11 @@ def chances(rounding: str, v: Fraction, bits: int) -> int:
     raise ValueError(f"{rounding!r} is not a stochastic mode")
 
 
-def round_unbounded(x: Exact, fmt: Format, rounding: str, draw: Draw) -> Exact:
+def round_unbounded(x: Exact, fmt: Tuned, rounding: str, draw: Draw) -> Exact:
     """Round as if the range had no ends. NaN and infinity are kept."""
     if x.kind != "finite":
         return x
-    lo, hi, boundary, code = neighbours(fmt, x.magnitude)
+    lo, hi, boundary, code = fmt._neighbours(x.magnitude)
     if lo in (x.magnitude, hi):
         up = False
     elif rounding in STOCHASTIC_MODES:

@@ -1,4 +1,4 @@
-"""The floating-point operations that scaling recipes are made of."""
+"""The floating-point operations in which scales are chosen and applied."""
 
 from fractions import Fraction
 

@@ -39,6 +39,13 @@ def as_array(x: Any) -> NDArray[Any]:
     return np.asarray(x) if hasattr(x, "__array__") else np.array(x, dtype=object)
 
 
+def unmasked(name: str, x: Any) -> NDArray[Any]:
+    """For an operand whose elements affect one another's results."""
+    if np.ma.is_masked(x):
+        raise ValueError(f"{name} has masked values, which would count here. Use its filled(0)")
+    return as_array(x)
+
+
 def is_array(x: Any) -> bool:
     if isinstance(x, list | tuple | range):
         return True

@@ -1,10 +1,15 @@
 """Step 4 of rounding: the result is stored in an output dtype, which may not hold it."""
 
 from .._core.exact import Exact
-from .._formats import Format, get_format
+from .._formats import Float, Format
 from .modes import Draw, round_unbounded
 
-STORAGE = {name: get_format(name) for name in ("float16", "bfloat16", "float32", "float64")}
+STORAGE = {
+    "float16": Float(5, 10),
+    "bfloat16": Float(8, 7),
+    "float32": Float(8, 23),
+    "float64": Float(11, 52),
+}
 
 
 def store(result: Exact, fmt: Format, overflow: str, dtype: str) -> Exact:

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from qfast.conformance.cases.inputs import brief_inputs
 from qref import Fixed, Float, Posit, Scaled, Table, get_format
-from qref._formats import RULES
 
 from .helpers import DTYPES
+
+RULES = ("floor", "ceil", "even", "rceil", "absmax", "two_level", "two_level_torchao")
 
 settings.register_profile(
     "seeded",

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qfast._plan.coding import REFUSED
 from qfast._plan.dtypes import signed_dtype
 from qfast._plan.geometry import block_lengths, grid_shape, row_major_strides
 from qfast._plan.scaling import Rule
 from qfast._plan.summing import Matrices, Summing
-from qfast._torch import kept_on
+from qfast._plan.tables import REFUSED
 
 from ..call import Call, Dense, Extras
 from ..ndarrays import to_array, to_tensor
@@ -25,15 +24,12 @@ from .patterns import load, magnitude, patterns_of, store
 from .rounding import round_patterns
 from .scaling import Factors, Scaler
 from .summation import sum_all
-from .tables import Arrays, round_to_table
+from .tables import arrays_on, round_by_either
 
 
 class PortableCall(Call):
-    table: Arrays | None
-
     def load(self) -> None:
-        search = self.plan.table
-        self.table = search and Arrays(*(kept_on(self.device, array) for array in search[1:]))
+        self.table, self.scale_table = arrays_on(self.device, self.plan.tables)
 
     def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
         if 0 in x.shape:
@@ -68,6 +64,7 @@ class _Job:
         self.plan, self.table, self.extras = call.plan, call.table, extras
         self.working, self.stochastic = call.plan.working, call.stochastic
         self.x, self.out = x, out.view(signed_dtype(out.itemsize))
+        self.scale_table = call.scale_table
         self.order = sorted(range(x.ndim), key=out.stride)
         self.accepted: bool | Tensor = True
         self.given = call.given_scales(extras, lambda values: patterns_of(values, self.working))
@@ -83,7 +80,9 @@ class _Job:
             return self.accepted
 
         two_level = rule in (Rule.two_level, Rule.two_level_torchao) and not self.given
-        scaler = Scaler(self.plan, self.x.device, self._tensor_amax() if two_level else None)
+        scaler = Scaler(
+            self.plan, self.scale_table, self.x.device, self._tensor_amax() if two_level else None
+        )
         for panel in boxes.cut(everything, self.lengths, self.order, chunk_for(self.x)):
             zero_point: list[Tensor] = []
             if self.given:
@@ -143,9 +142,7 @@ class _Job:
 
     def _round(self, x: Tensor, box: Box) -> Tensor:
         draws = self._draws(box).view(x.shape) if self.stochastic else None
-        if self.table is None:
-            return round_patterns(x, self.plan.rounding, self.working, draws)
-        return round_to_table(x, self.table, self.plan.rounding, self.working, draws)
+        return round_by_either(x, self.table, self.plan.rounding, self.working, draws)
 
     def _draws(self, box: Box) -> Tensor:
         """Each element's R."""

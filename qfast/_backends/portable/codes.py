@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qfast._plan.coding import REFUSED, Coding, Family
+from qfast._plan.coding import Coding, Family
 from qfast._plan.dtypes import FLOAT64, signed_dtype
+from qfast._plan.tables import REFUSED
 
 from .patterns import (
     bit_length,

@@ -67,7 +67,7 @@ def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None
     """A sticky bit is enough unless the format keeps nearly all of the head."""
     a = magnitude(head, FLOAT64)
     origin = FLOAT64.bias << FLOAT64.man_bits if k.is_posit else 0
-    wanted = dropped_bits(a.clamp(k.tiny.smallest, FLOAT64.infinity) - origin, k, FLOAT64)
+    wanted = dropped_bits(a.clamp(k.tiny.least_kept, FLOAT64.infinity) - origin, k, FLOAT64)
     drop = wanted.clamp(max=_TAIL_BITS)
     mask = (1 << drop) - 1
     fraction = (a & mask) << (_TAIL_BITS - drop) | tail >> drop | (tail & mask).clamp_(max=1)
@@ -82,6 +82,6 @@ def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None
         ) >> _TAIL_BITS
     else:
         up = draws_up(fraction, whole, draws, k, FLOAT64).long()
-    decided = (wanted < _TAIL_BITS - 4) & (a >= k.tiny.smallest)
+    decided = (wanted < _TAIL_BITS - 4) & (a >= k.tiny.least_kept)
     collapsed = torch.where(decided, (head & ~mask) + (up << drop), head | 1)
     return round_patterns(torch.where(tail == 0, head, collapsed), k, FLOAT64, draws)

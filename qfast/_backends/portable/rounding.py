@@ -81,7 +81,7 @@ def _round_magnitude(
 ) -> Tensor:
     # A posit's regime and exponent count from 1.0, so its bits are cut from there.
     origin = working.bias << working.man_bits if k.is_posit else 0
-    position = a.clamp(k.tiny.smallest, working.infinity)
+    position = a.clamp(k.tiny.least_kept if k.flushes else k.tiny.smallest, working.infinity)
     if k.is_posit:
         position -= origin
     drop = dropped_bits(position, k, working)
@@ -102,6 +102,8 @@ def _round_magnitude(
     # A magnitude below the smallest positive value has no kept bits to carry into.
     if draws is None:
         vanishes = a - _first_to_survive(x, k, working)
+    elif k.flushes:
+        vanishes = -((a < k.tiny.least_kept) | (rounded < k.tiny.smallest)).to(a.dtype)
     else:
         hidden = 1 << working.man_bits
         drop = working.man_bits + (k.tiny.smallest >> working.man_bits) - (a >> working.man_bits)
@@ -138,16 +140,7 @@ def increment(x: Tensor, position: Tensor, drop: Tensor, mask: Tensor, k: Roundi
 
 def _first_to_survive(x: Tensor, k: Rounding, working: DType) -> Tensor | int:
     """The least magnitude that a deterministic mode does not take to zero."""
-    half, any_, none = k.tiny.half_smallest, k.tiny.nothing + 1, k.tiny.smallest
-    first = {
-        "nearest_even": BySign(half + 1, half + 1),
-        "nearest_away": BySign(half, half),
-        "nearest_up": BySign(half, half + 1),
-        "toward_zero": BySign(none, none),
-        "toward_positive": BySign(any_, none),
-        "toward_negative": BySign(none, any_),
-        "to_odd": BySign(any_, any_),
-    }[ROUNDING_MODES[k.mode]]
+    first = BySign(*(last + 1 for last in k.tiny.last_to_underflow))
     return first.positive if first.positive == first.negative else _by_sign(x, first, working)
 
 

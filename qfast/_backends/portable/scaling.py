@@ -1,6 +1,6 @@
 """How a block's amax sets its scale, and what that does on either side of a rounding."""
 
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from qfast._plan.scaling import Rule
 
 from .arithmetic import Arithmetic, mul_by_power_of_two
 from .patterns import denormalize, magnitude, normalize, sign
-from .rounding import round_patterns
+from .tables import Arrays, round_by_either
 
 
 class Factors(NamedTuple):
@@ -22,9 +22,12 @@ class Factors(NamedTuple):
 
 
 class Scaler:
-    def __init__(self, plan: Plan, device: torch.device, tensor_amax: Tensor | None) -> None:
+    def __init__(
+        self, plan: Plan, table: Arrays | None, device: torch.device, tensor_amax: Tensor | None
+    ) -> None:
         self._plan, self._k, self._working, self._device = plan, plan.scaling, plan.working, device
         self._arithmetic = Arithmetic(plan.working, FLOAT32 if self._k.single else plan.working)
+        self._table = table
         self._one = plan.working.bias << plan.working.man_bits
         self.tensor_scale: Tensor | None = None
         if tensor_amax is None:
@@ -44,7 +47,9 @@ class Scaler:
             scale = after = self._power_of_two(amax)
             before = denormalize(2 * self._one - normalize(scale, working), working)
         else:
-            scale = w.settle(round_patterns(self._candidate(amax), self._plan.to_scale, working))
+            scale = w.settle(
+                round_by_either(self._candidate(amax), self._table, self._plan.to_scale, working)
+            )
             before = after = scale
         if self.tensor_scale is not None:
             after = self._limited(w.mul(self.tensor_scale, scale))
@@ -61,14 +66,17 @@ class Scaler:
 
     def enter(self, x: Tensor, before: Tensor) -> Tensor:
         k, working = self._k, self._working
-        if k.rule == Rule.power_of_two:
-            # What is not finite passes through, since its block's factor is 1.
-            quotient = mul_by_power_of_two(x, before, working)
-            quotient = torch.where(magnitude(x, working) < working.infinity, quotient, x)
-        elif k.rule in (Rule.given, Rule.absmax):
-            quotient = self._arithmetic.div(x, before)
-        else:
-            quotient = self._arithmetic.mul(x, before)
+        match k.rule:
+            case Rule.power_of_two:
+                # What is not finite passes through, since its block's factor is 1.
+                quotient = mul_by_power_of_two(x, before, working)
+                quotient = torch.where(magnitude(x, working) < working.infinity, quotient, x)
+            case Rule.none | Rule.given | Rule.absmax:
+                quotient = self._arithmetic.div(x, before)
+            case Rule.two_level | Rule.two_level_torchao:
+                quotient = self._arithmetic.mul(x, before)
+            case _:
+                assert_never(k.rule)
         if not k.guarded:
             return quotient
         # Finite, and zero exactly when the input is. NaN's sign must not reach a code.

@@ -14,6 +14,7 @@ from .boxes import chunk_for
 from .patterns import compose, magnitude, negate_where, negative_mask, normalized, shift, sign
 from .quire import DIGITS, Quires, round_extended
 from .rounding import round_patterns
+from .tables import Arrays, arrays_on, round_by_either
 
 _MAN_BITS = FLOAT64.man_bits
 _FLOAT64 = Arithmetic(FLOAT64, FLOAT64)
@@ -31,6 +32,7 @@ def sum_all(k: Summing, matrices: Matrices) -> None:
 class _Elements:
     def __init__(self, k: Summing, matrices: Matrices, first: int, count: int) -> None:
         self.k, self.matrices, self.first, self.count = k, matrices, first, count
+        self.table, self.product_table = arrays_on(matrices.a.device, k.tables)
         _, rows, self.length, self.columns = matrices.sizes
         elements = torch.arange(first, first + count, device=matrices.a.device)
         lines = elements // self.columns
@@ -46,7 +48,7 @@ class _Elements:
             for index in range(self.length):
                 for part in self._product(index):
                     quires.add(part)
-            return round_extended(*quires.total(), k.sum, self._draws(k.sum, 2))
+            return _round_extended(*quires.total(), self.table, k.sum, self._draws(k.sum, 2))
         for begin in range(0, self.length, k.run or max(self.length, 1)):
             end = min(begin + k.run, self.length) if k.run else self.length
             partial = torch.zeros_like(total) if k.run else total
@@ -81,9 +83,13 @@ class _Elements:
             return parts
         draws = self._draws(self.k.product, 3 * index + 1)
         if not self.k.wide:
-            return [round_patterns(parts[0], self.k.product, FLOAT64, draws)]
+            return [round_by_either(parts[0], self.product_table, self.k.product, FLOAT64, draws)]
         head, tail = _exact_sum(parts)
-        return [round_extended(head | sign(parts[0], FLOAT64), tail, self.k.product, draws)]
+        return [
+            _round_extended(
+                head | sign(parts[0], FLOAT64), tail, self.product_table, self.k.product, draws
+            )
+        ]
 
     def _add(self, total: Tensor, parts: list[Tensor], rounding: Rounding, number: int) -> Tensor:
         # The sign of a sum that is zero.
@@ -92,9 +98,13 @@ class _Elements:
         draws = self._draws(rounding, number)
         if not self.k.precise:
             head = add(total, parts[0], FLOAT64, to_odd=True)
-            return round_patterns(torch.where(head == 0, zero, head), rounding, FLOAT64, draws)
+            return round_by_either(
+                torch.where(head == 0, zero, head), self.table, rounding, FLOAT64, draws
+            )
         head, tail = _exact_sum([total, *(self._unwound(parts) if self.k.period else parts)])
-        return round_extended(torch.where(head == 0, zero, head), tail, rounding, draws)
+        return _round_extended(
+            torch.where(head == 0, zero, head), tail, self.table, rounding, draws
+        )
 
     def _unwound(self, parts: list[Tensor]) -> list[Tensor]:
         """Terms of a few periods that wrap as these do, and give any sum the same sign."""
@@ -131,6 +141,15 @@ class _Elements:
         return round_patterns(
             total.masked_fill_(nan | above & below, FLOAT64.nan), self.k.sum, FLOAT64
         )
+
+
+def _round_extended(
+    head: Tensor, tail: Tensor, table: Arrays | None, k: Rounding, draws: Tensor | None
+) -> Tensor:
+    if table is None:
+        return round_extended(head, tail, k, draws)
+    # No value or boundary of a table that is summed in has float64's last bit set.
+    return round_by_either(head | (tail != 0), table, k, FLOAT64, draws)
 
 
 def _exact_sum(terms: list[Tensor]) -> tuple[Tensor, Tensor]:

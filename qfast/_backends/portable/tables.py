@@ -1,5 +1,6 @@
 """Rounding to a table."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from qfast._plan.dtypes import FLOAT64, DType
 from qfast._plan.rounding import Rounding
+from qfast._plan.tables import Tables
+from qfast._torch import kept_on
 
 from .arithmetic import Arithmetic, sub
 from .patterns import decompose, look_up, magnitude, negative_mask
-from .rounding import draws_up
+from .rounding import draws_up, round_patterns
 
 _ONE, _HALF = FLOAT64.bias << FLOAT64.man_bits, (FLOAT64.bias - 1) << FLOAT64.man_bits
 
@@ -18,20 +21,32 @@ _ONE, _HALF = FLOAT64.bias << FLOAT64.man_bits, (FLOAT64.bias - 1) << FLOAT64.ma
 class Arrays(NamedTuple):
     """Those of a `Search`, on a device."""
 
+    mirrored: bool
     thresholds: Tensor
     results: Tensor
     exact: Tensor
 
 
-def round_to_table(
-    x: Tensor, table: Arrays, k: Rounding, working: DType, draws: Tensor | None
+@lru_cache(maxsize=64)
+def arrays_on(device: torch.device, tables: Tables) -> list[Arrays | None]:
+    return [
+        search and Arrays(search.mirrored, *(kept_on(device, array) for array in search[2:]))
+        for search in tables.searches
+    ]
+
+
+def round_by_either(
+    x: Tensor, table: Arrays | None, k: Rounding, working: DType, draws: Tensor | None = None
 ) -> Tensor:
+    """In the table if there is one, and otherwise by dropping bits."""
+    if table is None:
+        return round_patterns(x, k, working, draws)
     keys = x ^ magnitude(negative_mask(x), working)
     index = torch.searchsorted(table.thresholds, keys.contiguous())
     if draws is not None:
-        index += _draws_next(
-            x, look_up(table.exact, index), look_up(table.exact, index + 1), k, draws
-        )
+        other = (index + (negative_mask(x) | 1)).clamp_(min=0) if table.mirrored else index + 1
+        near, far = look_up(table.exact, index), look_up(table.exact, other)
+        index = torch.where(_draws_next(x, near, far, k, draws), other, index)
     results = look_up(table.results, index)
     return results.masked_fill_(magnitude(x, working) > working.infinity, working.nan)
 

@@ -10,7 +10,7 @@ from qfast._backends.prepare import prepare
 from qfast._plan.dtypes import DType, kernel_dtype, signed_dtype, torch_dtype
 from qfast._plan.extent import has_zero
 from qfast._plan.plan import Task
-from qref._formats import TWO_LEVEL_RULES, Scaled, short_name
+from qref._formats import Scaled, short_name
 
 from .elements import code_dtype
 
@@ -39,7 +39,7 @@ def kept_parts(
             f"a block holds NaN or infinity, and its scale {fmt.scale} has no code for NaN"
         )
     tensor_scale = None
-    if fmt.rule in TWO_LEVEL_RULES:
+    if fmt._rule._has_tensor_scale:
         call = prepare("float64", *_EXACT, torch.float64, precision, None, found.device)
         tensor_scale = call.round(found[-1], precision, NO_EXTRAS)
     return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)

@@ -12,7 +12,7 @@ from qfast._backends.prepare import prepare
 from qfast._plan.dtypes import FormatSpec, dtype_name, get_format, torch_dtype
 from qfast._plan.plan import Task
 from qfast._torch import is_plain
-from qref._formats import Format, check_unscaled, short_name
+from qref._formats import Format, ListedFormat, check_unscaled, short_name
 
 from ..affine import as_tensor, checked_values
 from ..operator import check_tensors
@@ -146,8 +146,11 @@ def write_codes(call: Call, x: Tensor, codes: Tensor, extras: Extras, check: boo
 
 
 def _first_outside(codes: Tensor, fmt: Format) -> int:
-    values = decode(codes, fmt, check=False)
-    suspects = codes.numpy()[values.isnan().numpy()]
-    if fmt.has_nan:
-        suspects = suspects[suspects.view(f"u{codes.itemsize}") >= 1 << fmt.bits]
+    suspects = codes.numpy()[decode(codes, fmt, check=False).isnan().numpy()]
+    unsigned = suspects.view(f"u{codes.itemsize}")
+    if isinstance(fmt, ListedFormat):
+        values = fmt._listing.by_code
+        suspects = suspects[~np.isin(unsigned, [code for code, v in enumerate(values) if v != v])]
+    elif fmt.has_nan:
+        suspects = suspects[unsigned >= 1 << fmt.bits]
     return int(suspects[0])

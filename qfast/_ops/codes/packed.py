@@ -23,7 +23,6 @@ from qfast._plan.extent import has_zero
 from qfast._plan.geometry import grid_shape
 from qfast._plan.plan import Task
 from qref._formats import (
-    TWO_LEVEL_RULES,
     Format,
     Scaled,
     check_axis,
@@ -51,7 +50,7 @@ class Packed:
     shape: tuple[int, ...]
     axis: int
     dtype: torch.dtype  # of the unpacked tensor
-    source_dtype: torch.dtype  # of the input, which set the precision of any recipe
+    source_dtype: torch.dtype  # of the input, which set the precision of scaling
     data: Tensor  # the elements' codes, as uint8
     scales: Tensor | None = None  # a code of `format.scale` for each block, in the blocks' grid
     tensor_scale: Tensor | None = None  # under a two-level rule
@@ -69,7 +68,7 @@ class Packed:
         if isinstance(fmt, Scaled):
             grid = _grid(fmt, self.shape, self.axis)
             expected["scales"] = (code_dtype(fmt.scale), grid)
-            if fmt.rule in TWO_LEVEL_RULES:
+            if fmt._rule._has_tensor_scale:
                 expected["tensor_scale"] = (self._precision, ())
             if not has_zero(fmt.element):
                 expected["zero_blocks"] = (torch.bool, grid)

@@ -38,6 +38,8 @@ def run(
         options = (how.fmt, how.rounding, how.overflow)
 
     totals = a.new_zeros(shapes.result, dtype=torch.int64)
+    if c is None and shapes.length == 0:  # an empty sum is zero, which is rounded as c would be
+        c = a.new_zeros(())
     if c is not None:
         call = prepare(*options, 32, c.dtype, torch.float64, None, c.device)
         call.run(c.expand(shapes.result), totals, Extras(key), False)

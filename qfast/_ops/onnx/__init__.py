@@ -10,6 +10,7 @@ from torch import Tensor
 from qfast._plan.dtypes import FLOAT32, get_format, kernel_dtype
 from qfast._plan.lanes import results_fit
 from qfast._plan.rounding import Options
+from qfast._plan.scaling import Rule, kernel_rule
 from qref._formats import STOCHASTIC_MODES, Scaled, check_rounding, short_name
 
 from ..operator import Arguments
@@ -36,6 +37,8 @@ def _obstacle(a: Arguments, options: Options) -> str | None:
         return "stochastic rounding, since it has no Philox"
     if options.overflow == "wrap":
         return "overflow='wrap'"
+    if isinstance(options.fmt, Scaled) and kernel_rule(options.fmt) == Rule.given:
+        return f"the rule {options.fmt.rule!r}"
     if torch.float64 in (a.x.dtype, a.dtype) or a.x.layout != torch.strided:
         return "the rounding of a float64 or sparse tensor"
     source, output = kernel_dtype("the input's dtype", a.x.dtype), kernel_dtype("dtype", a.dtype)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 from qfast._backends.call import NO_EXTRAS
 from qfast._backends.prepare import prepare
 from qfast._plan.dtypes import FLOAT64, DType
-from qfast._plan.rounding import Options
+from qfast._plan.rounding import Options, rounding_for
 from qfast._plan.tables import search_for
-from qref._formats import Float, Posit, Table
+from qref._formats import Fixed, Float, ListedFormat, Posit, family_of
 
 Floats = NDArray[np.float64]
 
@@ -56,10 +56,14 @@ def probe(options: Options, values: Any, held: DType = FLOAT64, **changes: Any) 
 
 def round_elements(x: Tensor, options: Options, held: DType) -> Tensor:
     """The results still need a cast to `held`, which cannot take them past a limit."""
-    if isinstance(options.fmt, Table):
-        return _round_to_table(x, options.fmt, options.rounding, held)
-    negative = is_negative(x)
-    return finish(x, round_magnitude(x.abs(), negative, options), negative, options, held)
+    match fmt := family_of(options.fmt):
+        case ListedFormat():
+            return _round_to_table(x, options, held)
+        case Float() | Fixed() | Posit():
+            negative = is_negative(x)
+            return finish(x, round_magnitude(x.abs(), negative, options), negative, options, held)
+        case _:
+            assert_never(fmt)
 
 
 def is_negative(x: Tensor) -> Tensor:
@@ -102,7 +106,18 @@ def round_magnitude(a: Tensor, negative: Tensor, options: Options) -> Tensor:
     rounded = torch.where(ties[options.rounding]() & (rest > constant(0, a)), lo + unit, lo)
     settled = torch.where(constant(first == start, a)[index] > constant(0, a), a, base)
     rounded = torch.where(constant(fixed, a)[index] > constant(0, a), settled, rounded)
+    if isinstance(options.fmt, Float) and options.fmt.subnormals == "flush_after":
+        rounded = _flushed(a, negative, rounded, options)
     return torch.where(a == constant(0, a), a, rounded)
+
+
+def _flushed(a: Tensor, negative: Tensor, rounded: Tensor, options: Options) -> Tensor:
+    """In the binade below the smallest normal, only the last interval can round up."""
+    tiny = rounding_for(options, FLOAT64, FLOAT64).tiny
+    patterns = np.clip([tiny.smallest, *tiny.last_to_underflow], 0, FLOAT64.infinity)
+    smallest, positive, of_negative = (constant(v, a) for v in patterns.view(np.float64))
+    goes_up = a > torch.where(negative, of_negative, positive)
+    return torch.where(a < smallest, torch.where(goes_up, smallest, constant(0, a)), rounded)
 
 
 def finish(x: Tensor, rounded: Tensor, negative: Tensor, options: Options, held: DType) -> Tensor:
@@ -137,8 +152,9 @@ def finish(x: Tensor, rounded: Tensor, negative: Tensor, options: Options, held:
     return result * torch.where(negative, constant(-1, x), constant(1, x))
 
 
-def _round_to_table(x: Tensor, table: Table, rounding: str, held: DType) -> Tensor:
-    search = search_for(table, rounding, FLOAT64, held, False)
+def _round_to_table(x: Tensor, options: Options, held: DType) -> Tensor:
+    search = search_for(options, FLOAT64, held)
+    assert search
     keys = search.thresholds
     thresholds = (keys ^ (keys >> 63 & (FLOAT64.sign - 1))).view(np.float64)
     # The two zeros are told apart, as the least magnitudes of their signs.

@@ -1,6 +1,7 @@
 """Given scales and block scales, on float32 tensors."""
 
 import math
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from qfast._plan.dtypes import FLOAT32, FLOAT64
 from qfast._plan.rounding import Options
-from qfast._plan.scaling import exponent_range, scaling_for
-from qref._formats import POWER_OF_TWO_RULES, Scaled
+from qfast._plan.scaling import Rule, exponent_range, scaling_for
+from qref._formats import Scaled
 
 from .elements import (
     HIGHEST,
@@ -56,12 +57,12 @@ def round_blocks(x: Tensor, options: Options, axis: int) -> Tensor:
     # A block of zeros is multiplied by 0, and one that is not finite by NaN.
     special = amax * constant(0, x)
 
-    if fmt.rule in POWER_OF_TWO_RULES:
+    if fmt._rule._is_exact:
         scale = _power_of_two(amax.double(), fmt)
         q = round_elements(x.double() / scale, element, FLOAT64)
         return _limited(q * torch.where(ordinary, scale, special.double())).float()
 
-    before, after = _recipe(amax, magnitudes.max(), options)
+    before, after = _factors(amax, magnitudes.max(), options)
     before = torch.where(ordinary & (x != constant(0, x)), before, constant(1, x))
     quotient = (x / before if fmt.rule == "absmax" else x * before).double()
     q = round_elements(_limited(quotient, 2.0**HIGHEST), element, FLOAT32).float()
@@ -102,7 +103,7 @@ def _power_of_two(amax: Tensor, fmt: Scaled) -> Tensor:
     return constant(scales, amax)[index + carries.long()]
 
 
-def _recipe(amax: Tensor, tensor_amax: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def _factors(amax: Tensor, tensor_amax: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """What an element is divided or multiplied by, and what it is multiplied by afterwards."""
     fmt = options.fmt
     assert isinstance(fmt, Scaled)
@@ -114,19 +115,25 @@ def _recipe(amax: Tensor, tensor_amax: Tensor, options: Options) -> tuple[Tensor
 
     def to_scale(s: Tensor) -> Tensor:
         rounding = Options(fmt.scale, "nearest_even", "saturate", 32)
-        return round_elements(s.double(), rounding, FLOAT32).float()
+        return round_elements(_limited(s.double(), 2.0**HIGHEST), rounding, FLOAT32).float()
 
     def at_least(s: Tensor) -> Tensor:
         return torch.where(s > least, s, least)
 
-    if fmt.rule == "absmax":
-        scale = to_scale(at_least(amax / largest))
-        return scale, scale
-    if fmt.rule == "two_level":
-        stretch = _limited(reach / tensor_amax)
-        scale = to_scale(amax * _limited(stretch * (one / largest)))
-        after = _limited(one / stretch * scale)
-        return _limited(one / after), after
-    tensor_scale = tensor_amax / reach
-    scale = to_scale(at_least(amax / largest / tensor_scale))
-    return one / tensor_scale / scale, _limited(tensor_scale * scale)
+    match k.rule:
+        case Rule.absmax:
+            scale = to_scale(at_least(amax / largest))
+            return scale, scale
+        case Rule.two_level:
+            stretch = _limited(reach / tensor_amax)
+            scale = to_scale(amax * _limited(stretch * (one / largest)))
+            after = _limited(one / stretch * scale)
+            return _limited(one / after), after
+        case Rule.two_level_torchao:
+            tensor_scale = tensor_amax / reach
+            scale = to_scale(at_least(amax / largest / tensor_scale))
+            return one / tensor_scale / scale, _limited(tensor_scale * scale)
+        case Rule.none | Rule.given | Rule.power_of_two:
+            raise ValueError(f"ONNX cannot express the rule {fmt.rule!r}")
+        case _:
+            assert_never(k.rule)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from qfast._plan.dtypes import get_format
 from qfast._torch import evaluated_while_tracing
-from qref._formats import POWER_OF_TWO_RULES, Fixed, Float, Scaled
+from qref._formats import Fixed, Float, Scaled
 
 from .cast import Cast, call, is_stochastic
 
@@ -59,7 +59,7 @@ def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
     fmt, wide = cast.fmt, torch.promote_types(x.dtype, torch.float32)
     up = rounding(rounding="toward_positive", overflow="saturate", dtype=wide)
     down = rounding(rounding="toward_negative", overflow="saturate", dtype=wide)
-    exact = fmt.rule in POWER_OF_TWO_RULES if isinstance(fmt, Scaled) else cast.scale is None
+    exact = fmt._rule._is_exact if isinstance(fmt, Scaled) else cast.scale is None
     slack = 0 if exact else x.abs().to(wide) * FLOAT32_SCALING_SLACK
     above, below = x - up > slack, down - x > slack
     # A posit also moves what underflows away from zero. If a format has values of both signs, its

@@ -17,7 +17,7 @@ from qfast._ops.randomness import key_tensor
 from qfast._ops.sharded import is_dtensor, local_part, on_any_rank, round_dtensor, summed
 from qfast._plan.scaling import exponent_range
 from qfast._torch import is_plain, is_traced, transforms_active
-from qref._formats import POWER_OF_TWO_RULES, TWO_LEVEL_RULES, Format, Scaled
+from qref._formats import Format, Scaled
 
 from .cast import Cast, call, is_stochastic, round_maybe_sparse
 from .clipping import FLOAT32_SCALING_SLACK, out_of_range, past_the_last_value
@@ -141,9 +141,9 @@ def _values(x: Tensor) -> Tensor:
 def _reach(fmt: Scaled) -> tuple[float, float]:
     """The format's range at its largest block scale. Inside that range a block's scale follows the
     loss scale, so a lower loss scale would clip the same elements."""
-    if fmt.rule in TWO_LEVEL_RULES:
+    if fmt._rule._has_tensor_scale:
         return -math.inf, math.inf
-    exact = fmt.rule in POWER_OF_TWO_RULES
+    exact = fmt._rule._is_exact
     largest = (
         2.0 ** exponent_range(fmt.scale)[1]
         if exact

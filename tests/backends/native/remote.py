@@ -75,7 +75,7 @@ class _Kernel:
         return accepted == b"\1"
 
 
-def _matmul(process, build, plan, addresses, sizes, key):
+def _matmul(process, build, plan, addresses, sizes, key, start, count):
     batch, rows, length, columns = sizes
     which = struct.unpack(f"={2 * batch}q", ctypes.string_at(addresses[2], 16 * batch))
     counts = [(max(which[::2]) + 1) * rows * length, (max(which[1::2]) + 1) * length * columns + 8]
@@ -83,7 +83,13 @@ def _matmul(process, build, plan, addresses, sizes, key):
     views = [
         View(address, [count], [8], 8) for address, count in zip(addresses, counts, strict=True)
     ]
-    message = [b"*", _words(0, len(plan)), plan, _words(*sizes, key), *map(_memory, views)]
+    message = [
+        b"*",
+        _words(0, len(plan)),
+        plan,
+        _words(*sizes, key, start, count),
+        *map(_memory, views),
+    ]
     process.stdin.write(b"".join(message))
     process.stdin.flush()
     totals = process.stdout.read(8 * counts[3])

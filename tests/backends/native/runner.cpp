@@ -63,13 +63,15 @@ void multiply(const qfast::Kernels& kernels) {
   const int64_t batch = read_word(), rows = read_word(), length = read_word(),
                 columns = read_word();
   const uint64_t key = read_word();
+  const int64_t start = read_word(), count = read_word();
   Memory a, b, which, totals;
   const auto words = [](Memory& memory) {
     return reinterpret_cast<uint64_t*>(memory.first_element());
   };
-  qfast::matmul(kernels, qfast::read_summing(plan.bytes.data(), plan.bytes.size()),
+  qfast::matmul(kernels, qfast::read_summing(plan.bytes.data(), plan.bytes.size(), true),
                 {words(a), words(b), reinterpret_cast<int64_t*>(words(which)), words(totals), batch,
-                 rows, length, columns, key});
+                 rows, length, columns, key, plan.bytes.data() + sizeof(qfast::Summing)},
+                start, count);
   write(totals.bytes);
   std::fflush(stdout);
 }

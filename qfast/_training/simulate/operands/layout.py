@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qfast._training.casts.cast import Cast, call
 from qfast._training.casts.gradients import round_gradient
-from qref._formats import TWO_LEVEL_RULES, Scaled
+from qref._formats import Scaled
 
 Axes = tuple[int, ...]
 
@@ -44,7 +44,7 @@ class Arranged(NamedTuple):
 def has_tensor_scale(cast: Cast) -> bool:
     """Whether it takes one scale from all of a tensor's elements."""
     fmt = cast.fmt
-    return isinstance(fmt, Scaled) and (fmt.block == "tensor" or fmt.rule in TWO_LEVEL_RULES)
+    return isinstance(fmt, Scaled) and (fmt.block == "tensor" or fmt._rule._has_tensor_scale)
 
 
 def arrange(cast: Cast, x: Tensor, dims: Dims | None) -> Arranged:

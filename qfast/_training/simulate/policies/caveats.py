@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from qfast._training.casts.cast import Cast
-from qref._formats import POWER_OF_TWO_RULES, Format, Scaled, display_name
+from qref._formats import Format, Scaled, display_name
 
 from ..operands.layout import has_tensor_scale
 from .policy import Policy
@@ -45,7 +45,7 @@ def caveats(policy: Policy, op: str, roles: tuple[str, ...], dtype: str) -> Iter
 def _fits(cast: Cast, dtype: str) -> bool:
     fmt = cast.fmt
     if isinstance(fmt, Scaled):
-        return fmt.rule in POWER_OF_TWO_RULES and _holds(dtype, fmt.element)
+        return fmt._rule._is_exact and _holds(dtype, fmt.element)
     return cast.scale is None and _holds(dtype, fmt)
 
 

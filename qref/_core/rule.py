@@ -1,0 +1,27 @@
+"""What a scale rule tells about itself, and the register of rules. Their arithmetic is apart."""
+
+from typing import Any, ClassVar
+
+from .checks import check_new_name
+from .format import Format
+
+# A class adds itself, as in `class Floor(..., name="floor")`.
+RULES: "dict[str, Rule]" = {}
+
+
+class Rule:
+    # Scales are powers of two, and scaling is exact. Otherwise it rounds, in float32 or float64.
+    _is_exact: ClassVar[bool] = False
+    _has_tensor_scale: ClassVar[bool] = False
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            RULES[check_new_name("rule", name, RULES)] = cls()
+
+    def check(self, element: Format, scale: Format) -> None:
+        """Raises ValueError if the rule cannot serve these formats."""
+
+    def kernel(self, blocks: Any, fmt: Any) -> Any:
+        """`scale` again, for qfast: from a float64 tensor with a block in each row, to a tensor
+        with each row's scale. Without it, only qref has the rule."""
+        raise NotImplementedError
