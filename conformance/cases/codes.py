@@ -19,18 +19,18 @@ from .suite import Case, Suite
 Cases = Iterator[tuple[Case, Floats]]
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_SAMPLED_INTERVALS = 48
 
 
 def listed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
-    """Each value and boundary with its neighbours. A format of over 8 bits is sampled."""
+    """Each value and boundary with its neighbours. They are sampled in a format of over 8 bits,
+    and for the stochastic modes, which take several draws each."""
     standard, *others = selection.overflows(fmt)
     for dtype in _DTYPES:
         random = generator_for(selection.seed, fmt, dtype)
         whole = dtype == torch.float32 and fmt.bits <= 8
-        x, ends = (
+        x, some, ends = (
             around(np.abs(element_points(fmt, count, random)), dtype, random, noise)
-            for count, noise in ((256 if whole else _SAMPLED_INTERVALS, 32), (0, 0))
+            for count, noise in ((256 if whole else 64, 32), (17, 32), (0, 0))
         )
         for rounding in selection.modes():
             case = Case(x, fmt, rounding, standard, dtype)
@@ -41,8 +41,8 @@ def listed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
                 yield answered(case)
                 continue
             for bits in (3, 32) if dtype == torch.float32 else (32,):
-                for noise in around_the_threshold(fmt, x.double().numpy(), bits):
-                    yield answered(replace(case, random_bits=bits, noise=noise))
+                for noise in around_the_threshold(fmt, some.double().numpy(), bits):
+                    yield answered(replace(case, x=some, random_bits=bits, noise=noise))
 
 
 def around_the_threshold(

@@ -89,8 +89,8 @@ class Journal:
 def _code() -> str:
     """A digest that changes when a source file or a compiled module of qfast or qref does,
     or a file that defines a format."""
-    folders = {*qfast.__path__, *qref.__path__, str(Path(__file__).parent.parent)}
-    files = [path for folder in folders for path in Path(folder).rglob("*")]
+    folders = [Path(qfast.__file__).parent, Path(qref.__file__).parent, Path(__file__).parents[1]]
+    files = [path for folder in folders for path in folder.rglob("*")]
     files += loaded_files()
     native = getattr(sys.modules.get("qfast._native"), "__file__", None)
     files += Path(native).parent.glob("_*native*") if native else ()

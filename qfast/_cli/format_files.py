@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from qref._formats import Format, Scaled, format_names, get_format
+from qref._formats import Format, Scaled, get_format, is_added_by_a_user
 
 from .._plan.extent import extent_of
 from .terminal import UsageError
@@ -96,7 +96,7 @@ def _run(path: Path, code: bytes) -> ModuleType:
 
 
 def _find(module: ModuleType, source: str, name: str) -> Format:
-    found = vars(module).get(name, name if name.lower() in format_names() else None)
+    found = vars(module).get(name, name if is_added_by_a_user(name.lower()) else None)
     if isinstance(found, Format | str):
         return get_format(found)
     if name in vars(module):

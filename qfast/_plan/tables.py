@@ -5,15 +5,18 @@ the overflow rule, the sign of zero and the infinities are all settled here, by 
 """
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qref._formats import STOCHASTIC_MODES, ListedFormat
+from qref._formats import STOCHASTIC_MODES, ListedFormat, Listing
 
 from .dtypes import FLOAT64, DType, Dyadic
 from .rounding import Options
+
+Integers = NDArray[np.int64]
 
 # Numbers here are whole counts of 2^-1075, which every float64 and every midpoint is.
 _UNIT = FLOAT64.quantum - 1
@@ -58,9 +61,11 @@ class Tables:
             self.arrays += arrays
 
 
-class _Entry(NamedTuple):
-    value: float  # where it lies, for a stochastic mode
-    result: float
+class _Keys(NamedTuple):
+    """For each of some numbers, the key of the last input up to it, and of the last below it."""
+
+    up_to: Integers
+    below: Integers
 
 
 def search_for(
@@ -78,8 +83,25 @@ def search_for(
     if not isinstance(fmt, ListedFormat):
         return None
     listing = fmt._listing
-    entries, keys = _entries(fmt, options, working)
-    for infinity in (-math.inf, math.inf):
+
+    # An entry has a place on the line, for stochastic modes, and a result. Keys lie between them.
+    places, (low, high) = list(listing.points), listing.infinite
+    results = [-math.inf] * low + fmt.values() + [math.inf] * high
+    keys = _thresholds(fmt, options.rounding, working).tolist()
+    if listing.has(-0.0):
+        zero = low + listing.values.index(0)
+        results[zero] = -0.0
+        if listing.has(0.0):
+            places.insert(zero, 0.0)
+            results.insert(zero + 1, 0.0)
+            keys.insert(zero, _NEGATIVE_ZERO)
+
+    for end, infinity, key in (
+        (0, -math.inf, ~working.infinity),
+        (-1, math.inf, working.infinity - 1),
+    ):
+        if listing.has(infinity) and options.overflow.startswith("saturate"):
+            del places[end], results[end], keys[end]
         # An infinite input needs an entry of its own if it does not go where the largest ones do.
         if listing.has(infinity) and options.overflow == "saturate_finite":
             result = infinity
@@ -87,90 +109,138 @@ def search_for(
             result = math.nan
         else:
             continue
-        if infinity < 0:
-            entries.insert(0, _Entry(entries[0].value, result))
-            keys.insert(0, ~working.infinity)
-        else:
-            entries.append(_Entry(entries[-1].value, result))
-            keys.append(working.infinity - 1)
+        at = len(places) if end else 0
+        places.insert(at, places[end])
+        results.insert(at, result)
+        keys.insert(at, key)
 
-    levels = max((len(entries) - 1).bit_length(), fmt.bits * reads_codes)
-    keys += [working.sign - 1] * ((1 << levels) - len(entries))
-
-    def result_of(value: float) -> int:
-        if writes_codes and not math.isnan(value):
-            return working.pattern(Dyadic(listing.code_of(value) or 0, 0))
-        return _stored(value, listing.values[-(value > 0)], working, held)
-
-    values = listing.by_code if reads_codes else [entry.value for entry in (*entries, entries[-1])]
-    exact = [REFUSED if v is None else _stored(v, v, FLOAT64, FLOAT64) for v in values]
-    return Search(
-        levels,
-        not listing.draws_upward,
-        _array(keys, working),
-        _array([result_of(entry.result) for entry in entries], working),
-        _array(exact, FLOAT64),
-    )
+    levels = max((len(places) - 1).bit_length(), fmt.bits * reads_codes)
+    keys += [working.sign - 1] * ((1 << levels) - len(places))
+    exact = np.array([*places, places[-1]]).view(np.int64)
+    if reads_codes:
+        values = np.array(listing.by_code, np.float64)
+        exact = np.where(np.isnan(values), FLOAT64.nan, values.view(np.int64))
+        exact[[value is None for value in listing.by_code]] = REFUSED
+    patterns = _results(listing, results, working, None if writes_codes else held)
+    words = f"i{working.bits // 8}"
+    mirrored = not listing.draws_upward
+    return Search(levels, mirrored, np.array(keys, words), patterns.astype(words), exact)
 
 
-def _entries(fmt: ListedFormat, options: Options, working: DType) -> tuple[list[_Entry], list[int]]:
-    """What finite inputs can give, and between each two the key of the last input to go down."""
-    listing, saturates = fmt._listing, options.overflow.startswith("saturate")
-    first, dropped = (saturates * infinite for infinite in listing.infinite)
-    entries: list[_Entry] = []
-    keys: list[int] = []
-    for index in range(first, len(listing.points) - dropped):
-        value = listing.points[index]
-        if index > first:
-            keys.append(_threshold(fmt, index - 1, options.rounding, working))
-        if Dyadic.of(value).steps == 0:
-            zeros = [_Entry(0.0, zero) for zero in (-0.0, 0.0) if listing.has(zero)]
-            entries += zeros
-            keys += [_NEGATIVE_ZERO] * (len(zeros) - 1)
-        else:
-            is_finite = listing.values[0] <= value <= listing.values[-1]
-            entries.append(_Entry(value, value if is_finite else value * math.inf))
-    return entries, keys
+def _thresholds(fmt: ListedFormat, rounding: str, working: DType) -> Integers:
+    """For each interval, the key of the last input that goes down."""
+    listing, (points, boundaries) = fmt._listing, _keys(fmt, working)
+    # As signed integers, magnitudes' bits compare as they do, with or without flush-to-zero.
+    bits = np.array(listing.points).view(np.int64)
+    sizes = bits & (FLOAT64.sign - 1)
+    place = np.arange(len(bits) - 1)
+    from_infinity = listing.infinite[0] & (place == 0)
+    to_infinity = listing.infinite[1] & (place == len(place) - 1)
+    lo_is_odd = _lo_is_odd(fmt)
+    hi_is_larger = to_infinity | ((sizes[1:] > sizes[:-1]) & ~from_infinity)
 
-
-def _threshold(fmt: ListedFormat, interval: int, rounding: str, working: DType) -> int:
-    listing = fmt._listing
-    lo, hi = map(_count, listing.points[interval : interval + 2])
-    from_infinity, to_infinity = map(math.isinf, listing.ends(interval))
-    if not fmt.underflows_to_zero and 0 in (lo, hi):
-        return _ZERO if lo == 0 else _NEGATIVE_ZERO - 1
-    if rounding in STOCHASTIC_MODES:
-        # The search finds the entry that a draw starts from.
-        mirrored = hi <= 0 and not listing.draws_upward
-        return _last_key_up_to(lo, working) if mirrored else _last_key_below(hi, working)
-    nearest = rounding.startswith("nearest")
-    if nearest and (given := fmt._threshold(interval)) is not None:
-        return _last_key_up_to(_count(given), working)
-    own = listing.boundary(interval) if nearest else None
-
-    # This settles a tie in a nearest mode, and the whole interval in any other.
-    if rounding == "to_odd" and (from_infinity or to_infinity):
-        goes_up = from_infinity
-    elif rounding in ("nearest_even", "to_odd"):
-        below, above = listing.codes(interval)
-        odd = (below if below % 2 != above % 2 else interval + listing.infinite[0]) % 2
-        goes_up = odd == (rounding == "nearest_even")
-    elif rounding not in ("nearest_away", "toward_zero"):
-        goes_up = rounding != "toward_negative"
-    elif lo != -hi or from_infinity or to_infinity:
-        upper_is_larger = to_infinity or (hi > -lo and not from_infinity)
-        goes_up = upper_is_larger == (rounding == "nearest_away")
-    elif own:
-        goes_up = own > 0
+    # This settles a tie in a nearest mode, and the whole interval in any other. In a stochastic
+    # mode, the search finds the entry that a draw starts from.
+    goes_up = {
+        "nearest_even": lo_is_odd,
+        "nearest_away": hi_is_larger,
+        "nearest_up": True,
+        "toward_zero": ~hi_is_larger,
+        "toward_positive": True,
+        "toward_negative": False,
+        "to_odd": from_infinity | ~(lo_is_odd | to_infinity),
+    }.get(rounding, (bits[1:] <= 0) & (not listing.draws_upward))
+    if rounding.startswith("nearest"):
+        keys = np.where(goes_up, boundaries.below, boundaries.up_to)
     else:
-        return _NEGATIVE_ZERO  # the input's sign decides
+        keys = np.where(goes_up, points.up_to[:-1], points.below[1:])
+    if not (rounding.startswith("nearest") or rounding in STOCHASTIC_MODES):
+        # No finite input reaches an infinity that its mode rounds away from.
+        keys[from_infinity & goes_up] = ~working.infinity
+        keys[to_infinity & np.logical_not(goes_up)] = working.infinity - 1
 
-    if nearest:
-        boundary = (lo + hi) // 2 if own is None else _count(own)
-        return (_last_key_below if goes_up else _last_key_up_to)(boundary, working)
-    if goes_up:
-        return ~working.infinity if from_infinity else _last_key_up_to(lo, working)
-    return working.infinity - 1 if to_infinity else _last_key_below(hi, working)
+    # Between two values of one magnitude, the input's sign says which is toward zero.
+    for i in np.flatnonzero((sizes[1:] == sizes[:-1]) & ~(from_infinity | to_infinity)).tolist():
+        own = listing.boundary(i) if rounding == "nearest_away" else None
+        if own:
+            keys[i] = (boundaries.below if own > 0 else boundaries.up_to)[i]
+        elif rounding in ("nearest_away", "toward_zero"):
+            keys[i] = _NEGATIVE_ZERO
+    if rounding.startswith("nearest"):
+        keys = np.where([t is not None for t in _given(fmt)], boundaries.up_to, keys)
+    if not fmt.underflows_to_zero:
+        keys[sizes[:-1] == 0], keys[sizes[1:] == 0] = _ZERO, _NEGATIVE_ZERO - 1
+    return keys
+
+
+# These loop over as many as 65,536 values, so each format's calls share them.
+
+
+@lru_cache(maxsize=16)
+def _given(fmt: ListedFormat) -> list[float | None]:
+    return list(map(fmt._threshold, range(len(fmt._listing.points) - 1)))
+
+
+@lru_cache(maxsize=16)
+def _lo_is_odd(fmt: ListedFormat) -> NDArray[np.bool_]:
+    """By its code, unless the other's is as odd. Then by its place among the finite values."""
+    listing = fmt._listing
+    place = np.arange(len(listing.points) - 1)
+    below, above = np.array(list(map(listing.codes, place.tolist())), int).reshape(-1, 2).T % 2
+    return np.where(below != above, below, (place + listing.infinite[0]) % 2) == 1
+
+
+@lru_cache(maxsize=16)
+def _keys(fmt: ListedFormat, working: DType) -> tuple[_Keys, _Keys]:
+    """Those of the points, and of each interval's threshold, boundary or midpoint."""
+    points, boundaries = list(map(_count, fmt._listing.points)), []
+    for interval, given in enumerate(_given(fmt)):
+        own = fmt._listing.boundary(interval) if given is None else given
+        boundaries.append(sum(points[interval : interval + 2]) // 2 if own is None else _count(own))
+    of_points, of_boundaries = (
+        _Keys(*np.array([_around(n, working) for n in numbers], np.int64).reshape(-1, 2).T)
+        for numbers in (points, boundaries)
+    )
+    return of_points, of_boundaries
+
+
+def _results(listing: Listing, values: list[float], working: DType, held: DType | None) -> Integers:
+    """Each value as `held` holds it, never past an end of the range. With no `held`, its code."""
+    if held is None:
+        codes = np.array([listing.code_of(value) or 0 for value in values], np.float64)
+        return np.where(np.isnan(values), working.nan, _narrowed(codes.view(np.int64), working))
+    bits = np.array(values).view(np.int64)
+    sizes, negative = bits & (FLOAT64.sign - 1), bits < 0
+    low, high = (working.pattern(held.floor(Dyadic.of(listing.values[end]))) for end in (0, -1))
+    patterns = np.minimum(_narrowed(_nearest(sizes, held), working), np.where(negative, low, high))
+    patterns[sizes == FLOAT64.infinity] = working.infinity
+    return np.where(sizes > FLOAT64.infinity, working.nan, patterns | negative * -working.sign)
+
+
+def _nearest(sizes: Integers, dtype: DType) -> Integers:
+    """Rounds float64 magnitudes' bits to the precision of `dtype`, to nearest even."""
+    if dtype == FLOAT64:
+        return sizes
+    steps, last = _steps(sizes, dtype)
+    whole = np.floor(steps)  # np.rint would follow the processor's rounding direction
+    whole += (steps - whole > 0.5) | ((steps - whole == 0.5) & (whole % 2 == 1))
+    return np.ldexp(whole, last).view(np.int64)
+
+
+def _narrowed(sizes: Integers, dtype: DType) -> Integers:
+    """From the bits of float64 magnitudes that `dtype` has the precision for, to its own."""
+    if dtype == FLOAT64:
+        return sizes
+    steps, last = _steps(sizes, dtype)
+    return ((last - dtype.quantum) << dtype.man_bits) + steps.astype(np.int64)
+
+
+def _steps(sizes: Integers, dtype: DType) -> tuple[NDArray[np.float64], Integers]:
+    """Each magnitude as a count of the dtype's steps, and the step's exponent. That is exact, but
+    for magnitudes far outside the dtype's range."""
+    sizes = np.minimum(sizes, FLOAT64.pattern(Dyadic(1, dtype.bias + 1)))
+    last = np.maximum((sizes >> FLOAT64.man_bits) - FLOAT64.bias - dtype.man_bits, dtype.quantum)
+    return np.ldexp(sizes.view(np.float64), -last), last
 
 
 def _count(value: float) -> int:
@@ -178,28 +248,12 @@ def _count(value: float) -> int:
     return (-steps if math.copysign(1, value) < 0 else steps) << (exponent - _UNIT)
 
 
-def _last_key_up_to(bound: int, working: DType) -> int:
-    magnitude = Dyadic(abs(bound), _UNIT)
-    if bound >= 0:
-        return working.pattern(magnitude)
-    steps, exponent = working.floor(magnitude)
-    return ~(working.pattern(magnitude) + (steps << (exponent - _UNIT) != -bound))
-
-
-def _last_key_below(bound: int, working: DType) -> int:
-    return ~_last_key_up_to(-bound, working) - 1
-
-
-def _stored(value: float, limit: float, working: DType, held: DType) -> int:
-    """The pattern of a result that `held` must hold, with a magnitude not past the limit's."""
-    if math.isnan(value):
-        return working.nan
-    sign = working.sign * (math.copysign(1, value) < 0)
-    if math.isinf(value):
-        return working.infinity | sign
-    nearest, cap = held.nearest(Dyadic.of(value)), held.floor(Dyadic.of(limit))
-    return min(working.pattern(nearest), working.pattern(cap)) | sign
-
-
-def _array(words: list[int], dtype: DType) -> NDArray[Any]:
-    return np.array(list(map(dtype.signed, words)), f"i{dtype.bits // 8}")
+def _around(bound: int, working: DType) -> tuple[int, int]:
+    """The keys of the last input up to `bound`, and of the last below it."""
+    if bound == 0:
+        return _ZERO, _NEGATIVE_ZERO - 1
+    steps, exponent = floor = working.floor(Dyadic(abs(bound), _UNIT))
+    pattern, is_input = working.pattern(floor), steps << (exponent - _UNIT) == abs(bound)
+    if bound > 0:
+        return pattern, pattern - is_input
+    return ~pattern - (not is_input), ~pattern - 1

@@ -3,10 +3,10 @@
 import math
 import re
 from abc import abstractmethod
+from bisect import bisect_right
 from dataclasses import MISSING, dataclass, fields
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -44,6 +44,9 @@ class ListedFormat(Format):
         # Otherwise formats with different parameters would be equal, and share a kernel.
         if "__dataclass_fields__" not in vars(cls):
             raise TypeError(f"{cls.__name__} needs the decorator @dataclass(frozen=True)")
+        compares = vars(cls)["__dataclass_params__"].eq or "__eq__" in vars(cls)
+        if not compares or not all(field.compare and field.init for field in fields(cls)):
+            raise TypeError(f"{cls.__name__} must take and compare each of its fields")
         return object.__new__(cls)
 
     @abstractmethod
@@ -68,9 +71,9 @@ class ListedFormat(Format):
     @property
     def eps(self) -> float:
         """The step above 1, or the nearest step to there. One value alone has none, so 0."""
-        steps = list(pairwise(self._listing.values))
-        lo, hi = next((step for step in steps if step[1] > 1), steps[-1] if steps else (0.0, 0.0))
-        return hi - lo
+        values = self._listing.values
+        above = min(max(bisect_right(values, 1), 1), len(values) - 1)
+        return values[above] - values[max(above - 1, 0)]
 
     @property
     def has_infinity(self) -> bool:
@@ -92,9 +95,9 @@ class ListedFormat(Format):
     def smallest_subnormal(self) -> float:
         """The smallest positive value. With none, the smallest magnitude."""
         values = self._listing.values
-        return min(
-            (v for v in values if v > 0), default=min((-v for v in values if v), default=0.0)
-        )
+        if values[-1] > 0:
+            return values[bisect_right(values, 0)]
+        return next((-value for value in reversed(values) if value), 0.0)
 
     def values(self) -> list[float]:
         return list(self._listing.values)
@@ -172,6 +175,7 @@ class Listing:
         self._format, name = fmt, short_name(fmt)
         bits = check_int(f"the bits of {name}, a listed format,", fmt.bits, 1, MAX_BITS)
         self.by_code = tuple(self._checked("value", code) for code in range(1 << bits))
+        self._boundaries: dict[int, float | None] = {}
         self._codes: dict[str, int] = {}
         for code, value in enumerate(self.by_code):
             if value is not None:
@@ -209,6 +213,11 @@ class Listing:
 
     def boundary(self, interval: int) -> float | None:
         """The family's own, if it has one."""
+        if interval not in self._boundaries:
+            self._boundaries[interval] = self._boundary(interval)
+        return self._boundaries[interval]
+
+    def _boundary(self, interval: int) -> float | None:
         if type(self._format).boundary is ListedFormat.boundary:
             return None
         codes, (lo, hi) = self.codes(interval), self.points[interval : interval + 2]

@@ -33,6 +33,10 @@ def format_names() -> list[str]:
     return list(_NAMED)
 
 
+def is_added_by_a_user(name: str) -> bool:
+    return name in _ADDED_BY_USERS
+
+
 def named_format(name: str) -> Format | None:
     for pattern, make in _PATTERNS.items():
         if match := pattern.fullmatch(name):

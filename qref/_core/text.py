@@ -116,15 +116,15 @@ def _value(tokens: deque[str], depth: int) -> object:
         raise ValueError(f"it is nested too deeply, over {MAX_DEPTH} levels")
     if tokens and tokens[0] in _CLOSING:
         closing = _CLOSING[tokens.popleft()]
-        items = [] if tokens and tokens[0] == closing else [_value(tokens, depth + 1)]
+        items = [] if tokens and tokens[0] == closing else [_item(tokens, depth)]
         while _accept(tokens, ","):
-            items.append(_value(tokens, depth + 1))
+            items.append(_item(tokens, depth))
         _expect(tokens, closing)
         return tuple(items)
     word = _word(tokens)
     if tokens and tokens[0] == "(":
         return _call(word, tokens, depth + 1)
-    if _INTEGER.fullmatch(word) and word != "-0":
+    if _INTEGER.fullmatch(word):
         return int(word)
     if _REAL.fullmatch(word):
         if math.isinf(float(word)) and not word.endswith("inf"):
@@ -133,6 +133,11 @@ def _value(tokens: deque[str], depth: int) -> object:
     if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
         return word[1:-1]
     return {"true": True, "false": False}.get(word, word)
+
+
+def _item(tokens: deque[str], depth: int) -> object:
+    """In a list, -0 keeps its sign."""
+    return -0.0 if _accept(tokens, "-0") else _value(tokens, depth + 1)
 
 
 def _word(tokens: deque[str]) -> str:

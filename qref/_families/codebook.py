@@ -50,6 +50,8 @@ class Codebook(ListedFormat, name="codebook"):
             check_thresholds("codebook", every if len(bounds) >= len(finite) else finite, bounds)
         text = text_of("codebook", by_code, bounds)
         vars(self).update(_by_code=by_code, thresholds=bounds, _text=text)
+        if math.inf in by_code or -math.inf in by_code:
+            self.values()  # listing them checks that the infinities have room
 
     @property
     def bits(self) -> int:

@@ -3,7 +3,7 @@
 from .._core.checks import check_choice, check_int
 from .._core.format import MAX_LISTED_BITS, Format, short_name
 from .._core.listed import ListedFormat, Listing
-from .._core.names import format_names, name_of
+from .._core.names import format_names, is_added_by_a_user, name_of
 from .._core.rule import RULES, Rule
 from .._core.text import get_format
 from .._families.codebook import Codebook
@@ -71,6 +71,7 @@ __all__ = [
     "family_of",
     "format_names",
     "get_format",
+    "is_added_by_a_user",
     "name_of",
     "overflow_rules",
     "register_format",

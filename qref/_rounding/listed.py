@@ -9,6 +9,8 @@ from .._formats import STOCHASTIC_MODES, ListedFormat
 from .modes import Draw, chances, round_unbounded
 from .store import STORAGE
 
+_LARGEST = STORAGE["float64"]._highest
+
 
 def round_listed(x: Exact, fmt: ListedFormat, rounding: str, overflow: str, draw: Draw) -> Exact:
     if x.is_nan:
@@ -32,9 +34,13 @@ def _infinite(x: Exact, fmt: ListedFormat) -> float:
 
 def _finite(x: Exact, fmt: ListedFormat, rounding: str, draw: Draw) -> float:
     listing, value = fmt._listing, x.value
-    count = bisect_right(listing.values, value)
-    if count and listing.values[count - 1] == value:
-        return listing.values[count - 1]
+    # How many values are at or below x. The nearest float64 finds that quickly, unless it is one.
+    nearest = float(min(max(value, -_LARGEST), _LARGEST))
+    count = bisect_right(listing.values, nearest)
+    if count and listing.values[count - 1] == nearest:
+        if value == nearest:
+            return nearest
+        count -= value < nearest
     interval = count - 1 + listing.infinite[0]
     if interval in (-1, len(listing.points) - 1):
         return listing.values[max(count - 1, 0)]
