@@ -1,7 +1,12 @@
 import pytest
 
 import qfast
+from qfast._backends import prepare
+from qfast._plan.plan import make_plan
 from qfast._training.observe import eager
+from qref._core import names, text
+from qref._core.format import FAMILIES
+from qref._core.rule import RULES
 
 from .backends.cuda import emulation
 from .support.helpers import COMPILED
@@ -41,3 +46,18 @@ def no_observation_is_left_on():
     """It would have the later tests of compiled code run eagerly, and pass for that reason."""
     yield
     assert not eager._pause.observers
+
+
+@pytest.fixture(autouse=True)
+def own_names():
+    """Forgets the names, families and rules that a test registers."""
+    registers = (names._NAMED, FAMILIES, RULES)
+    sizes = list(map(len, registers))
+    yield
+    if sizes == list(map(len, registers)):
+        return
+    for register, size in zip(registers, sizes, strict=True):
+        while len(register) > size:
+            names._ADDED_BY_USERS.discard(register.popitem()[0])
+    for cached in (names._names_by_format, text._parse, prepare._cached, make_plan):
+        cached.cache_clear()

@@ -35,7 +35,7 @@ def foreign_names(sources):
             (defined if is_own and isinstance(node.ctx, ast.Store) else used).add(name)
         elif isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
-            defined.update(alias.name for alias in node.names)
+            defined.update(alias.asname or alias.name for alias in node.names)
             used.update(f"_{name}" for name in names if name.startswith("torch") and "._" in name)
     return {name for name in used - defined if name.startswith("_") and not name.startswith("__")}
 

@@ -21,8 +21,9 @@ from qfast.conformance.expected import reference
 from qfast.conformance.oracles import ORACLES
 from qfast.conformance.runner.schedule import Schedule
 from qfast.conformance.subjects.subject import backend_subject
-from qref._formats import names, overflow_rules
-from qref._scale_rules import rules
+from qref._core import names
+from qref._formats import overflow_rules
+from qref._scale_rules import floor
 
 from ..support.helpers import assert_same_bits
 
@@ -159,7 +160,7 @@ def test_the_audit_catches_a_wrong_lookup(reference_ties_away):
 def test_a_wrong_name_fails(monkeypatch):
     pytest.importorskip("ml_dtypes")
     wrong = qref.Float(4, 3, bias=10, specials="fnuz")
-    monkeypatch.setitem(names._NAMED, "float8_e4m3b11fnuz", wrong)
+    monkeypatch.setitem(names._NAMED, "float8_e4m3b11fnuz", lambda: wrong)
     qref._core.text._parse.cache_clear()
     try:
         assert main(["conformance", "--format", "float8_e4m3b11fnuz", "--oracle", "ml_dtypes"]) == 1
@@ -252,8 +253,8 @@ def test_wrong_codes_fail(spec, function, fault, monkeypatch):
 @pytest.mark.parametrize("oracle", ["gfloat", "torchao"])
 def test_the_block_oracles_catch_a_wrong_rule(oracle, monkeypatch):
     pytest.importorskip(oracle)
-    exponent = rules._exponent
-    monkeypatch.setattr(rules, "_exponent", lambda fmt, amax: exponent(fmt, amax * 9 / 8))
+    right = floor.floor_log2
+    monkeypatch.setattr(floor, "floor_log2", lambda amax: right(amax * 9 / 8))
     assert main(["conformance", "--format", "mxfp4", "--oracle", oracle]) == 1
 
 

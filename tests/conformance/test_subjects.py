@@ -52,7 +52,10 @@ def test_a_stochastic_one_is_given_the_noise(fmt):
 FAULTS = {
     "ties": (lambda x: e4m3(x, "nearest_away"), "e4m3, nearest_away, overflow=standard"),
     "overflow": (lambda x: e4m3(x, overflow="nan"), "e4m3, nearest_even, overflow=nan"),
-    "subnormals": (lambda x: e4m3(x) * (x.abs() >= 2**-6), None),
+    "subnormals": (
+        lambda x: e4m3(x) * (x.abs() >= 2**-6),
+        "float(4,3,specials=fn,subnormals=flush), nearest_even, overflow=standard",
+    ),
     "sign of zero": (
         lambda x: e4m3(x) + 0,
         "float(4,3,bias=7,specials=p3109), nearest_even, overflow=saturate",

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,10 +11,10 @@ from qfast import Cast
 from qfast._ops.onnx import round_for_onnx
 from qfast._ops.operator import Arguments
 from qfast.conformance.cases.block_inputs import block_rows
-from qfast.conformance.cases.inputs import brief_inputs, every_16_bit_input
+from qfast.conformance.cases.inputs import around, brief_inputs, element_points, every_16_bit_input
 from qfast.conformance.cases.selection import Selection
 from qfast.nn import Quantizer
-from qref._formats import overflow_rules
+from qref._formats import ListedFormat, overflow_rules
 
 from ..support.helpers import DETERMINISTIC, assert_same_bits, normal
 
@@ -46,7 +47,10 @@ def test_the_formula_equals_the_kernels(fmt):
             )
         return
     x = BFLOAT16_INPUTS
-    if not isinstance(fmt, qfast.Table):
+    if isinstance(fmt, ListedFormat):
+        random = np.random.default_rng(0)
+        x = torch.cat([around(np.abs(element_points(fmt, 64, random)), x.dtype, random), x])
+    else:
         x = torch.cat([brief_inputs(fmt, 0)[2], x])
     rules = [rule for rule in overflow_rules(fmt) if rule != "wrap"]
     for index, rounding in enumerate(DETERMINISTIC):
@@ -92,6 +96,9 @@ def test_onnxruntime_gives_the_same_bits(dynamo):
         Cast("e5m2", "toward_negative"),
         "posit(9,2)",
         "nf4",
+        "takum8",
+        "codebook([0,-0.0,inf,-2,1])",
+        "float(4,3,subnormals=flush_after)",
         Cast("uint8", scale=0.1, zero_point=3),
         "mxfp4",
         "nvfp4",

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
 from qfast.conformance.cases.inputs import brief_inputs
-from qref import Fixed, Float, Posit, Scaled, Table, get_format
+from qref import Codebook, Fixed, Float, Posit, Scaled, Table, Takum, get_format
 
 from .helpers import DTYPES
 
@@ -46,7 +46,7 @@ def floats(draw, max_exp_bits=11, max_man_bits=52):
         draw(man_bits),
         bias=draw(st.none() | _SHIFTS),
         specials=draw(st.sampled_from(["ieee", "fn", "none", "fnuz", "p3109"])),
-        subnormals=draw(usually),
+        subnormals=draw(usually | st.sampled_from([True, "flush", "flush_after"])),
         signed=draw(usually),
         zero=draw(usually),
     )
@@ -75,13 +75,42 @@ def tables(draw):
     return _build(Table, values, thresholds=draw(st.sampled_from([None, thresholds])))
 
 
-elements = formats | tables() | st.sampled_from(["e2m1", "e4m3", "int8", "nf4"]).map(get_format)
+@st.composite
+def codebooks(draw, summable=False):
+    """In any order, with repeats, zeros of either sign, infinities and NaN."""
+    numbers = st.integers(-8, 8).map(lambda n: n / 2) | st.floats(
+        -4, 4, width=16 if summable else 32
+    )
+    if not summable:
+        numbers = draw(st.sampled_from([numbers, st.floats(-1e300, 1e300)]))
+    specials = st.sampled_from([0.0, -0.0, math.inf, -math.inf, math.nan])
+    values = [
+        *draw(st.lists(numbers, min_size=2, max_size=20)),
+        *draw(st.lists(specials, max_size=5)),
+    ]
+    values = draw(st.permutations(values))
+    ordered = sorted({v for v in values if v == v})
+    ordered = draw(st.sampled_from([ordered, [v for v in ordered if math.isfinite(v)]]))
+    thresholds = [
+        hi - 1 - abs(hi) if lo == -math.inf
+        else draw(st.sampled_from([lo, lo + 9 if hi == math.inf else lo / 2 + hi / 2]))
+        for lo, hi in pairwise(ordered)
+    ]  # fmt: skip
+    return _build(Codebook, values, thresholds=draw(st.sampled_from([None, None, thresholds])))
+
+
+families = st.builds(Takum, st.integers(2, 10)) | st.just(get_format("hif8"))
+listed = codebooks() | families
+elements = (
+    formats | tables() | listed | st.sampled_from(["e2m1", "e4m3", "int8", "nf4"]).map(get_format)
+)
 
 
 @st.composite
 def scaled_formats(draw):
     block = draw(st.sampled_from([1, 3, 16, 32, (2, 5), (16, 16), "axis", "channel", "tensor"]))
     scale = draw(st.sampled_from(["e8m0", "e4m3", "bfloat16", "float32", "float64", "int8"]))
+    scale = draw(st.sampled_from([scale, scale, scale, draw(listed)]))
     return _build(Scaled, draw(elements), block, scale=scale, rule=draw(st.sampled_from(RULES)))
 
 

@@ -15,7 +15,11 @@ from ...support import strategies
 from ...support.helpers import assert_same_bits, normal
 
 narrow = (
-    strategies.floats(8, 23) | strategies.fixeds(32) | strategies.posits() | strategies.tables()
+    strategies.floats(8, 23)
+    | strategies.fixeds(32)
+    | strategies.posits()
+    | strategies.tables()
+    | strategies.listed
 )
 
 

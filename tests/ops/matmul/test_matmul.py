@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import qfast
 import qref
 from qfast import Accumulator, TensorCore, matmul, quantize, tensor_core
+from qfast._backends import cpu
 from qfast._cli import main
 from qref._formats import overflow_rules
 
@@ -36,6 +37,8 @@ FORMATS = [
         "posit32",
         "posit(12,4)",
     ),
+    *("takum8", "hif8", "codebook([0,-0.0,1,-3,0.125,inf,4,nan])", "codebook([-1,2,5])"),
+    *("float(4,3,subnormals=flush)", "float(3,51,subnormals=flush_after)"),
 ]
 
 
@@ -98,6 +101,17 @@ def test_any_accumulator_equals_qref(data):
     for backend in qfast.backends():
         with qfast.use_backend(backend):
             assert_same_bits(matmul(a, b, how, c=c, **options), expected)
+
+
+def test_a_long_product_returns_to_python_between_slices(monkeypatch, compiled_backend):
+    """That is where Ctrl-C is seen."""
+    a, b, how = normal(3, 37, 9), normal(9, 41), Accumulator("e5m2", "stochastic")
+    expected, kernel, calls = matmul(a, b, how, seed=1), cpu.native.matmul, []
+    monkeypatch.setattr(cpu, "_PRODUCTS_AT_A_TIME", 200)
+    monkeypatch.setattr(cpu.native, "matmul", lambda *all: calls.append(all[-1]) or kernel(*all))
+    assert_same_bits(matmul(a, b, how, seed=1), expected)
+    assert sum(calls) == expected.numel()
+    assert max(calls) * 9 <= 200 * torch.get_num_threads()
 
 
 def test_each_sum_is_rounded_once(backend):
