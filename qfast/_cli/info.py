@@ -16,6 +16,7 @@ _OPTIONAL = (
     "softposit",
     "gfloat",
     "ml_dtypes",
+    "en-dtypes",
     "gmpy2",
     "torchao",
     "pytest-benchmark",

@@ -130,8 +130,8 @@ class Scaled(Format, name="scaled"):
             ):
                 raise ValueError(
                     f"rule={self.rule!r} chooses powers of two, so the scale format needs an "
-                    f"unbroken run of them that reaches into float32's range, and {name} has "
-                    "none. Use rule='absmax'"
+                    f"unbroken run of them that reaches into float32's range. {name} skips some "
+                    "or has none there. Use rule='absmax'"
                 )
         elif getattr(scale, "thresholds", None) and array("f", values).tolist() != values:
             # A scale is held in float32, and could then be on the other side of a threshold.

@@ -23,6 +23,7 @@ from qfast.conformance.runner.schedule import Schedule
 from qfast.conformance.subjects.subject import backend_subject
 from qref._core import names
 from qref._formats import overflow_rules
+from qref._rounding import listed
 from qref._scale_rules import floor
 
 from ..support.helpers import assert_same_bits
@@ -142,7 +143,11 @@ def reference_ties_away(monkeypatch):
     reference._decisions.cache_clear()
 
 
-@pytest.mark.parametrize("oracle", ORACLES[:-1], ids=lambda oracle: oracle.name)
+@pytest.mark.parametrize(
+    "oracle",
+    [oracle for oracle in ORACLES if oracle.name not in ("torchao", "en_dtypes")],
+    ids=lambda oracle: oracle.name,
+)
 def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):
     pytest.importorskip(oracle.package)
     fmt = "posit(9,2)" if oracle.name == "softposit" else "e5m2"
@@ -150,6 +155,17 @@ def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):
         main(["conformance", "--format", fmt, "--rounding", "nearest", "--oracle", oracle.name])
         == 1
     )
+
+
+def test_en_dtypes_catches_a_wrong_reference(monkeypatch):
+    pytest.importorskip("en_dtypes")
+    command = ["conformance", "--format", "hif8", "--oracle", "en_dtypes"]
+    assert main(command) == 0
+    goes_up = listed._goes_up
+    monkeypatch.setattr(
+        listed, "_goes_up", lambda x, fmt, i, _, draw: goes_up(x, fmt, i, "nearest_even", draw)
+    )
+    assert main(command) == 1
 
 
 def test_the_audit_catches_a_wrong_lookup(reference_ties_away):

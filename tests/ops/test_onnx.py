@@ -99,6 +99,7 @@ def test_onnxruntime_gives_the_same_bits(dynamo):
         "takum8",
         "codebook([0,-0.0,inf,-2,1])",
         "float(4,3,subnormals=flush_after)",
+        Cast("int32", overflow="nan"),  # float32 does not hold its limit
         Cast("uint8", scale=0.1, zero_point=3),
         "mxfp4",
         "nvfp4",

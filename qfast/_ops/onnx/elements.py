@@ -29,6 +29,11 @@ def constant(values: Any, like: Tensor) -> Tensor:
     return torch.tensor(np.asarray(values).tolist(), dtype=like.dtype, device=like.device)
 
 
+def either(condition: Tensor, if_true: float, if_false: float, like: Tensor) -> Tensor:
+    """The TorchScript exporter would narrow a `Where` of two constants to float32."""
+    return constant([if_false, if_true], like)[condition.long()]
+
+
 def powers(like: Tensor) -> Tensor:
     return constant(np.ldexp(1.0, np.arange(LOWEST, HIGHEST + 2)), like)
 
@@ -115,9 +120,9 @@ def _flushed(a: Tensor, negative: Tensor, rounded: Tensor, options: Options) -> 
     """In the binade below the smallest normal, only the last interval can round up."""
     tiny = rounding_for(options, FLOAT64, FLOAT64).tiny
     patterns = np.clip([tiny.smallest, *tiny.last_to_underflow], 0, FLOAT64.infinity)
-    smallest, positive, of_negative = (constant(v, a) for v in patterns.view(np.float64))
-    goes_up = a > torch.where(negative, of_negative, positive)
-    return torch.where(a < smallest, torch.where(goes_up, smallest, constant(0, a)), rounded)
+    smallest, positive, of_negative = patterns.view(np.float64)
+    goes_up = a > either(negative, of_negative, positive, a)
+    return torch.where(a < constant(smallest, a), either(goes_up, smallest, 0, a), rounded)
 
 
 def finish(x: Tensor, rounded: Tensor, negative: Tensor, options: Options, held: DType) -> Tensor:
@@ -125,9 +130,7 @@ def finish(x: Tensor, rounded: Tensor, negative: Tensor, options: Options, held:
     fmt = options.fmt
 
     def by_sign(magnitudes: Any) -> Tensor:
-        return torch.where(
-            negative, constant(abs(magnitudes[1]), x), constant(abs(magnitudes[0]), x)
-        )
+        return either(negative, abs(magnitudes[1]), abs(magnitudes[0]), x)
 
     def at(magnitude: float, **changes: Any) -> Tensor:
         return by_sign(probe(options, [magnitude, -magnitude], held, **changes))
@@ -149,7 +152,7 @@ def finish(x: Tensor, rounded: Tensor, negative: Tensor, options: Options, held:
     if not fmt.has_negative_zero:
         negative = negative & (result != constant(0, x))
     # Runtimes lose the sign of a zero in `Where`, so it comes last.
-    return result * torch.where(negative, constant(-1, x), constant(1, x))
+    return result * either(negative, -1, 1, x)
 
 
 def _round_to_table(x: Tensor, options: Options, held: DType) -> Tensor:
@@ -163,7 +166,7 @@ def _round_to_table(x: Tensor, options: Options, held: DType) -> Tensor:
     thresholds = np.where(
         keys == -2, -2 * least, np.nan_to_num(thresholds, nan=np.inf, posinf=np.inf)
     )
-    zero = torch.where(is_negative(x), constant(-least, x), constant(least, x))
+    zero = either(is_negative(x), -least, least, x)
     key, index = torch.where(x == constant(0, x), zero, x), (x != x).long() * 0
     for level in reversed(range(search.levels)):
         index = index + (key > constant(thresholds, x)[index + ((1 << level) - 1)]).long() * (

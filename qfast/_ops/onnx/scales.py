@@ -17,6 +17,7 @@ from .elements import (
     LOWEST,
     binade,
     constant,
+    either,
     finish,
     is_negative,
     powers,
@@ -72,7 +73,7 @@ def round_blocks(x: Tensor, options: Options, axis: int) -> Tensor:
 def _limited(x: Tensor, largest: float = _LARGEST) -> Tensor:
     """It keeps NaN and the sign of a zero."""
     magnitude = torch.where(x.abs() > constant(largest, x), constant(largest, x), x.abs())
-    return magnitude * torch.where(is_negative(x), constant(-1, x), constant(1, x))
+    return magnitude * either(is_negative(x), -1, 1, x)
 
 
 def _over_blocks(a: Tensor, fmt: Scaled, axis: int) -> Tensor:
