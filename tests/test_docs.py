@@ -18,7 +18,20 @@ def test_the_examples_run_and_their_assertions_hold(example):
     exec(EXAMPLES[example], {})
 
 
+@pytest.mark.parametrize("name", ["lns.py", "second_largest.py"])
+def test_the_worked_examples_are_the_files(name):
+    _docstring, code = (ROOT / "examples/formats" / name).read_text("utf-8").split("\n\n", 1)
+    assert code in (ROOT / "docs/extending.md").read_text("utf-8")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {"", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
