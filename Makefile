@@ -5,15 +5,20 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt csrc/CMakeLists.txt \
 	$(filter csrc/%,$(NATIVE))
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# Idle OpenMP threads spin by default, and would starve the other process.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+SLOW := toolchain or slow or slowest
 
-.PHONY: conformance test test-torch bench lint
+.PHONY: conformance test test-slow test-torch bench lint
 
 conformance: .venv/installed
 	$(BIN)/qfast conformance $(ARGS)
 
-# Idle OpenMP threads spin by default, and would starve the other process.
 test: .venv/installed
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not ($(SLOW))' $(ARGS)
+
+test-slow: .venv/installed
+	$(PYTEST) -m '$(SLOW)' $(ARGS)
 
 test-torch: .venv/installed
 	scripts/test-torch $(ARGS)

@@ -133,7 +133,7 @@ def test_reports(name, facts, tmp_path, capsys):
         assert [fact for fact in facts if fact not in text] == []
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_stored_speed_report_is_a_baseline(capsys):
     pytest.importorskip("pytest_benchmark")
     flags = ["--compare", str(STORED / "bench-1.json"), "--tolerance", "1e9"]

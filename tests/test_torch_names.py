@@ -85,7 +85,7 @@ def test_tensors():
     assert mask.tolist() == [[True, True, False], [True, True, True]]
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_cuda_names_that_can_be_read_without_a_gpu(tmp_path):
     stubs = (ROOT / _torch.library_path()).parent / "_C/__init__.pyi"
     assert "def _cuda_getCurrentRawStream(device: _int)" in stubs.read_text("utf-8")
@@ -119,7 +119,7 @@ class Doubles(_torch.TracedMode):
         return 2 * result if func is torch.sin else result
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_traced_mode_acts_once():
     torch.compiler.reset()
     x, mode = torch.ones(()), Doubles()
@@ -131,7 +131,7 @@ def test_a_traced_mode_acts_once():
     assert _torch.function_modes() == []
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_what_the_compiler_is_asked_while_it_traces():
     torch.compiler.reset()
     notes, calls = type("Notes", (), {})(), []
@@ -164,7 +164,7 @@ def test_what_the_compiler_is_asked_while_it_traces():
 
 
 @pytest.mark.parametrize("calls", [False, True])
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_function_can_be_kept_from_being_compiled_alone(calls):
     def callee(x):
         return x + torch.compiler.is_compiling()
@@ -178,7 +178,7 @@ def test_a_function_can_be_kept_from_being_compiled_alone(calls):
     assert torch.compile(lambda x: marked(x), backend="eager")(torch.zeros(())) == 3
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_compiled_code_can_be_made_to_run_eagerly():
     compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     (before, undo), (during, _) = _torch.force_eager(), _torch.force_eager()

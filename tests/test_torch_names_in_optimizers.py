@@ -93,7 +93,7 @@ def test_a_write_changes_a_version(foreach):
         assert names.version_of(torch.ones(1)) == 0
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_the_compiler_can_be_kept_out():
     is_compiling = names.not_compiled(lambda: torch.compiler.is_compiling())
     assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(())) == 0

@@ -202,7 +202,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_an_unchanged_script_runs_even_beside_a_broken_install(tmp_path):
     (tmp_path / "work").mkdir()
     for name, text in (
@@ -227,7 +227,7 @@ def test_an_unchanged_script_runs_even_beside_a_broken_install(tmp_path):
     assert (result.stdout, result.returncode) == ("['--', '-h'] 1.0 1.0\n", 7), result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_install_is_repeatable_but_must_come_first(tmp_path):
     code = """
         import sys, types, qfast.compat

@@ -11,7 +11,7 @@ from ..support.helpers import ROOT
 @pytest.mark.skipif(
     sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo"
 )
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_ddp_fsdp2_and_dtensor_in_two_processes(tmp_path):
     ranks = [
         subprocess.Popen(

@@ -112,7 +112,7 @@ def dynamic(parameters, initial=1, **options):
     [
         "optimizer",
         "quantizer",
-        pytest.param("compiled quantizer", marks=pytest.mark.compiles),
+        pytest.param("compiled quantizer", marks=pytest.mark.slow),
         "sparse",
     ],
 )
@@ -197,8 +197,8 @@ def saturating(kind):
         "plain",
         "nested",
         "deep",
-        pytest.param("compiled", marks=pytest.mark.compiles),
-        pytest.param("compiled function", marks=pytest.mark.compiles),
+        pytest.param("compiled", marks=pytest.mark.slow),
+        pytest.param("compiled function", marks=pytest.mark.slow),
     ],
 )
 def test_only_the_scaled_pass_is_watched(kind):
@@ -228,7 +228,7 @@ def test_a_pass_that_fails_is_watched_no_longer():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_loss_may_be_scaled_inside_compiled_code():
     torch.compiler.reset()
     p, quantizer = nn.Parameter(torch.ones(1)), Quantizer(backward="e4m3")

@@ -220,7 +220,7 @@ def test_scales_keep_their_precision_in_a_converted_model(convert, learned):
     ],
     ids=["fixed", "table"],
 )
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_tensor_scales_compile_in_both_directions(cast, clip):
     torch.compiler.reset()
     quantizer, results = Quantizer(cast, cast, clip_gradient=clip), []
@@ -244,7 +244,7 @@ def saved(trace, x):
     [
         pytest.param(
             lambda module, x: torch.compile(module, fullgraph=True, backend="aot_eager"),
-            marks=pytest.mark.compiles,
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             lambda module, x: torch.compile(module, fullgraph=True), marks=pytest.mark.toolchain
@@ -268,7 +268,7 @@ def test_a_captured_module_rounds_both_ways(capture):
         assert_same_bits(*pair)
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_compiled_stochastic_cast_draws_afresh_both_ways():
     cast = Cast("e2m1", "stochastic")
     compiled = torch.compile(Quantizer(cast, cast), fullgraph=True, backend="aot_eager")

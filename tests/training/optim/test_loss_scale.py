@@ -52,7 +52,7 @@ def saturating(place, fmt):
     ("place", "fmt", "scale"),
     [
         *((place, "e4m3", 256) for place in ("optimizer", "grad_output", "grad_weight")),
-        pytest.param("compiled quantizer", "e4m3", 256, marks=pytest.mark.compiles),
+        pytest.param("compiled quantizer", "e4m3", 256, marks=pytest.mark.slow),
         ("quantizer", "e5m2", 32768),
         ("quantizer", "int8", 64),
         ("quantizer", "posit(8,1)", 4096),

@@ -119,7 +119,7 @@ def test_a_scheduler_may_be_made_before_or_after_wrapping(wrap, before):
 
 
 @each_wrapper
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_step_may_be_called_from_compiled_code(wrap):
     runs = [Run(lambda p: wrap(optim.Adam(p, 0.3))) for _ in range(2)]
     for run, step in zip(

@@ -223,7 +223,7 @@ class AmongTools(RuleBasedStateMachine):
         assert not any("_call_impl" in vars(module) for module in self.model.modules())
 
 
-TestAmongTools = pytest.mark.slow(AmongTools.TestCase)
+TestAmongTools = pytest.mark.slowest(AmongTools.TestCase)
 TestAmongTools.settings = settings(
     max_examples=150,
     stateful_step_count=20,

@@ -180,6 +180,7 @@ def test_a_mixture_of_experts_trains_under_trainer_and_resumes(tmp_path):
         assert_same_bits(*pair)
 
 
+@pytest.mark.slowest
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_compiled_mixture_of_experts_has_the_same_logits_and_coverage():
     torch.compiler.reset()

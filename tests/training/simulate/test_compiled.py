@@ -45,7 +45,7 @@ class Block(nn.Module):
 @pytest.mark.parametrize(
     ("order", "checkpointed"),
     [
-        pytest.param("simulate first", True, marks=pytest.mark.compiles),
+        pytest.param("simulate first", True, marks=pytest.mark.slow),
         pytest.param("compile first", False, marks=pytest.mark.slow),
         pytest.param("each alone", False, marks=pytest.mark.slow),
     ],
@@ -68,7 +68,7 @@ def test_like_blocks_share_a_graph_and_each_has_its_own_coverage(order, checkpoi
     assert order == "each alone" or simulations[0].coverage() == eager.coverage()
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_compiled_hook_has_its_modules_policy(graphs):
     model, x = nn.Sequential(Block()), normal(4, 8)
     model[0].register_forward_hook(lambda block, _, y: y @ block.w)
@@ -76,7 +76,7 @@ def test_a_compiled_hook_has_its_modules_policy(graphs):
         assert_same_bits(torch.compile(model, fullgraph=True, backend=graphs.backend)(x), model(x))
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_block_that_did_not_run_is_not_covered(graphs):
     model = Does(lambda m, x: m.blocks[0](x), blocks=nn.ModuleList([Block(), Block()]))
     with simulate(model, POLICY) as simulation:
@@ -89,7 +89,7 @@ def test_a_block_that_did_not_run_is_not_covered(graphs):
     }
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_whole_model_is_compiled_once(graphs):
     layer, x = nn.Linear(8, 8), normal(4, 8)
     compiled = torch.compile(layer, fullgraph=True, backend=graphs.backend)
@@ -107,7 +107,7 @@ class Broken(LanguageModel):
         return self.mlp(self.block(x @ second.T))
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_graph_break_changes_nothing(graphs):
     model = Broken()
     with simulate(model, POLICY) as eager:
@@ -121,7 +121,7 @@ def test_a_graph_break_changes_nothing(graphs):
     assert simulation.coverage() == eager.coverage()
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_observations_may_end_in_any_order(graphs):
     first, second = observe(nn.Linear(2, 2)), observe(nn.Linear(2, 2))
     compiled = torch.compile(lambda x: x + 1, backend=graphs.backend)

@@ -64,7 +64,7 @@ def test_a_product_that_cannot_be_rounded_is_refused_or_listed(function):
     assert simulation.coverage().unrounded == ()
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_the_compiler_passes_over_none_of_them():
     torch.compiler.reset()
     functions = {name: f for name, f in UNROUNDABLE.items() if "::" not in name}
@@ -146,7 +146,7 @@ class Multiplies(torch.autograd.Function):
         return gradient @ w.T, x.T @ gradient
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_backward_pass_of_a_custom_function_is_not_claimed(compiled):
     torch.compiler.reset()
     model = with_a_layer(lambda x, w: Multiplies.apply(x, w))
@@ -178,7 +178,7 @@ IDLE = [
 
 @pytest.mark.parametrize(
     ("policies", "compiled"),
-    [*((each, False) for each in IDLE), pytest.param(IDLE[0], True, marks=pytest.mark.slow)],
+    [*((each, False) for each in IDLE), pytest.param(IDLE[0], True, marks=pytest.mark.slowest)],
 )
 def test_a_pattern_that_rounds_nothing(policies, compiled):
     torch.compiler.reset()

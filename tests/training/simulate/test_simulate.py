@@ -123,7 +123,7 @@ def test_autocast_takes_the_rounded_operands():
 
 
 @pytest.mark.parametrize("reentrant", [None, False])
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_compiler_keeps_every_rounding(reentrant):
     torch.compiler.reset()
     model = LanguageModel(reentrant)
@@ -135,7 +135,7 @@ def test_the_compiler_keeps_every_rounding(reentrant):
         assert traced == simulation.coverage()
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_the_compiler_notices_a_simulation_come_and_go():
     torch.compiler.reset()
     model, x = nn.Sequential(nn.Conv1d(4, 4, 1), nn.ReLU(inplace=True)), normal(2, 4, 3)

@@ -89,7 +89,7 @@ def test_a_tensor_made_from_parameters_is_a_weight(how, mode):
         assert_same_bits(model(X, ONE, ORDER), EXPECTED)
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_the_compiler_finds_the_same_weights():
     torch.compiler.reset()
     # The first two have sizes that depend on the data.
@@ -265,7 +265,7 @@ def test_every_spelling_is_rounded(spelling):
         assert_same_bits(model(X), EXPECTED)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_every_spelling_is_rounded_by_the_compiler():
     torch.compiler.reset()
     # The compiler refuses these without qfast too.

@@ -83,7 +83,7 @@ def test_rows_past_the_last_group_are_zero_and_a_sum_may_be_grouped():
     assert_equal(y, [quantize(x[k].T, "e2m1") @ quantize(w[k], "e2m1") for k in GROUPS])
 
 
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_grouped_experts_compile():
     torch.compiler.reset()
     model = Apply(

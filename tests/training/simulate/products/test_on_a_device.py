@@ -138,7 +138,7 @@ def test_cudnn_would_use_tf32_by_default():
 
 @pytest.mark.usefixtures("reduced")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.compiles
+@pytest.mark.slow
 def test_a_compiled_product_is_then_made_in_float64():
     torch.compiler.reset()
     layer, x = nn.Linear(64, 64, bias=False), normal(64, 64)

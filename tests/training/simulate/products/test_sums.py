@@ -106,7 +106,7 @@ def test_scales_apply_after_the_sum():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_block_scales_apply_at_each_promotion(compiled):
     x, model = normal(5, 70), Apply(functional.linear, normal(40, 70, seed=1))
     policy = Policy(
