@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 8
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _function: Callable[[Any], Any]
 
@@ -44,7 +45,7 @@ def map_in_workers(
     context = multiprocessing.get_context("fork" if forks and sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function,))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _signals_held():
             # Python warns of the parent's threads. They are torch's, which a worker never uses.
             warnings.simplefilter("ignore", DeprecationWarning)
             futures = deque(pool.submit(_call, item) for item in items)
@@ -53,6 +54,19 @@ def map_in_workers(
         yield (futures.popleft().result() for _ in items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Until `_start` has run, a signal would raise in a fork, which would go on as the parent."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start(function: Callable[[Any], Any]) -> None:
@@ -66,6 +80,8 @@ def _start(function: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interruption
     # A fork inherits the parent's handler, but the pool relies on SIGTERM to end a worker.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
 
 def _call(item: Any) -> Any:

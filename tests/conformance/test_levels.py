@@ -1,6 +1,7 @@
 """Levels 2 and 3, shards, and going on after an interruption."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -14,7 +15,7 @@ from qfast._cli import main
 from qfast._cli.terminal import UsageError
 from qfast.conformance.cases.selection import Selection
 from qfast.conformance.expected.steps import as_floats, steps_for
-from qfast.conformance.runner import exhaustive, run, schedule
+from qfast.conformance.runner import exhaustive, run, schedule, workers
 from qfast.conformance.runner.journal import Journal
 
 from ..support.helpers import assert_same_bits
@@ -224,6 +225,21 @@ def test_a_cut_line_is_redone_and_a_repeated_one_counts_once(interrupt, tmp_path
     status, report = conform(tmp_path, *SEVEN_TASKS)
     assert (status, report["tasks"]["resumed"]) == (0, 3)
     assert report["checks"][0]["cases"] == 7 * 2**16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker inherits the patch")
+def test_a_worker_that_is_stopped_as_it_starts_just_ends(tmp_path, monkeypatch, capfd):
+    start = workers._start
+
+    def stopped(function):
+        os.kill(os.getpid(), signal.SIGTERM)
+        start(function)
+
+    monkeypatch.setattr(run, "default_workers", lambda: 2)
+    monkeypatch.setattr(workers, "_start", stopped)
+    monkeypatch.setattr(logging.getLogger("concurrent.futures"), "propagate", False)
+    assert conform(tmp_path, *SEVEN_TASKS)[0] == 2
+    assert "KeyboardInterrupt" not in capfd.readouterr().err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker inherits the patch")
