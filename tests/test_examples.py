@@ -29,6 +29,7 @@ def _keep_the_thread_count():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_fp8_learns_the_digits(tmp_path, capsys):
     pytest.importorskip("sklearn")
     pytest.importorskip("matplotlib")
@@ -39,12 +40,14 @@ def test_fp8_learns_the_digits(tmp_path, capsys):
     assert (tmp_path / "plot.png").exists()
 
 
+@pytest.mark.slow
 def test_fp8_learns_fashion_mnist():
     if not images.DEBIAN_FOLDER.exists() and not os.environ.get("CI"):
         pytest.skip("needs the package dataset-fashion-mnist")
     assert train_fp8.main(["--data", "fashion-mnist", "--steps", "60"])["fp8"].accuracy > 65
 
 
+@pytest.mark.slow
 def test_each_recipe_learns_but_nearest_fixed_point(tmp_path):
     pytest.importorskip("sklearn")
     pytest.importorskip("matplotlib")
@@ -119,6 +122,7 @@ def language_model():
         pytest.skip(f"{MODEL} could not be downloaded: {error}")
 
 
+@pytest.mark.slow
 def test_perplexity_rises_as_bits_fall(language_model):
     results = perplexity.main([str(ROOT / "LICENSE"), "--tokens", "96"])
     plain = results.pop(("float32", ""))
@@ -126,6 +130,7 @@ def test_perplexity_rises_as_bits_fall(language_model):
     assert results["mxfp8", "weights"] < 1.2 * plain < results["mxfp4", "+ attention"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fmt", "element"), [("mxfp8", "float8_e4m3fn"), ("mxfp4", "float4_e2m1fn_x2")]
 )

@@ -36,6 +36,7 @@ def test_the_thread_count_changes_nothing(backend, view, fmt):
         assert_same_bits(result, results[0])
 
 
+@pytest.mark.slow
 @linux
 def test_work_runs_on_torchs_threads(tmp_path):
     code = """
@@ -118,6 +119,7 @@ def test_the_processors_rounding_direction_changes_nothing(compiled_backend, spe
         assert_same_bits(*pair)
 
 
+@pytest.mark.slow
 @linux
 def test_a_forked_child_neither_hangs_nor_differs(tmp_path):
     code = """
@@ -134,6 +136,7 @@ def test_a_forked_child_neither_hangs_nor_differs(tmp_path):
     assert run_python(code, tmp_path).split() == ["0", "True"]
 
 
+@pytest.mark.slow
 @linux
 def test_no_memory_beyond_the_output(tmp_path):
     code = """
@@ -169,6 +172,7 @@ IMPORT_QUIETLY = """
 """
 
 
+@pytest.mark.slow
 def test_many_imports_at_once_run_write_and_load_nothing_extra(tmp_path):
     def start(_):
         return run_python(IMPORT_QUIETLY, tmp_path, PATH="", LC_ALL="C", PYTHONUTF8="0")
@@ -182,12 +186,14 @@ def test_qref_needs_no_torch(tmp_path):
     assert run_python(code, tmp_path) == "3.0 False\n"
 
 
+@pytest.mark.slow
 def test_the_environment_chooses_the_backend(tmp_path):
     code = "from qfast._cli import main; print(main(['info']))"
     assert "in use            scalar" in run_python(code, tmp_path, QFAST_BACKEND="scalar")
     assert run_python(code, tmp_path, QFAST_BACKEND="sse2") == "2\n"
 
 
+@pytest.mark.slow
 def test_a_source_folder_with_no_compiled_module_says_so(tmp_path):
     for package in ("qfast", "qref", "csrc"):
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("*.so"))

@@ -105,6 +105,7 @@ def test_a_zero_point_is_judged_alike_without_reading_it(spec, dtype):
     assert affine._is_value(candidates, fmt).tolist() == np.isin(candidates, fmt.values()).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_extra_memory_is_bounded(tmp_path):
     code = """

@@ -33,6 +33,7 @@ def test_show_is_short_for_any_format(spec, capsys):
     assert len(report.splitlines()) < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", ["float64", "int1", "posit8", "table([0])", "nf4", "mxfp4"])
 def test_show_plots_any_format(spec, tmp_path):
     pytest.importorskip("matplotlib")

@@ -82,6 +82,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_and_replays(fault, monkeypatch, capsys):
     monkeypatch.setattr(qfast, "quantize", FAULTS[fault])
@@ -107,6 +108,7 @@ def test_a_fault_in_one_format_fails_a_run_of_many(monkeypatch):
     assert main(["conformance", *formats, "--rounding", "to_odd", "--backend", "scalar"]) == 1
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_constant_fails(monkeypatch):
     kept = _constants._kept
     monkeypatch.setattr(_constants, "_kept", lambda *a: kept(*a)._replace(parity=0))
@@ -209,6 +211,7 @@ def test_cases_hold_every_value_boundary_and_16_bit_input():
     assert [len(inputs.x.view(torch.int16).unique()) for inputs in sixteen] == [1 << 16] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec", ["fixed(1,-1023)", "table([5])", "scaled(e8m0,1)", "scaled(e2m1,1000000000000)"]
 )
@@ -274,6 +277,7 @@ def test_the_block_oracles_catch_a_wrong_rule(oracle, monkeypatch):
     assert main(["conformance", "--format", "mxfp4", "--oracle", oracle]) == 1
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_tally():
     """A GPU's subjects cannot be forked."""
     selection = Selection(tuple(map(qref.get_format, ("e2m1", "int2"))), ("to_odd",))

@@ -32,6 +32,7 @@ def formula(x, fmt, rounding, overflow="standard", axis=-1, scale=None, zero_poi
     return round_for_onnx(Arguments(x, str(fmt), rounding, *options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", FORMATS, ids=lambda fmt: str(fmt)[:60])
 def test_the_formula_equals_the_kernels(fmt):
     if isinstance(fmt, qfast.Scaled):
@@ -88,6 +89,7 @@ def run_exported(model, example, x, dynamo):
     return session.run(None, {argument.name: x.numpy()})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No names were found", "ignore:Constant folding")
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnxruntime_gives_the_same_bits(dynamo):
@@ -110,6 +112,7 @@ def test_onnxruntime_gives_the_same_bits(dynamo):
         assert_same_bits(got, expected)
 
 
+@pytest.mark.slow
 def test_a_simulated_model_is_exported_with_its_rounding():
     model, x = torch.nn.Linear(4, 4, bias=False), normal(9, 4)
     with qfast.simulate(model, qfast.Policy(input="e2m1", weight="fixed(4,3)")):
@@ -117,6 +120,7 @@ def test_a_simulated_model_is_exported_with_its_rounding():
         assert_same_bits(got + 0, model(x) + 0)  # these sums are exact in any order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize(
     ("cast", "cause"),

@@ -116,6 +116,7 @@ def test_a_format_can_be_an_object_text_or_a_dtype():
         assert_same_bits(qfast.quantize(x.clone().requires_grad_(), spec), expected)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     count = 2**31 + 100
     try:

@@ -193,6 +193,7 @@ def test_a_sparse_tensor_is_refused():
         qfast.quantize(normal(4, 4).to_sparse(), "mxfp4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["floor", "ceil"])
 @pytest.mark.parametrize("element", ["e2m1", "e4m3", "e5m2", "int8", "posit(8,2)", "float(5,7)"])
 def test_bfloat16_blocks_at_both_ends_of_its_range(backend, element, rule):

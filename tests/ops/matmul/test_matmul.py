@@ -262,6 +262,7 @@ def test_tiles_threads_and_flush_to_zero_change_nothing(compiled_backend, how):
         assert_same_bits(result, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
 def test_memory_grows_only_with_the_operands(tmp_path):
     code = """
@@ -286,6 +287,7 @@ def test_stochastic_sums_follow_the_generator_and_do_not_stall():
     assert results[0].mean().item() == pytest.approx(2000, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_operator_compiles_and_transforms():
     a, b, how = normal(3, 4, 5), normal(5, 2), Accumulator(torch.float8_e5m2, chunk=2)
@@ -363,6 +365,7 @@ def test_bad_input(call, cause):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "fault"),
     [

@@ -108,6 +108,7 @@ def test_it_compares_prints_and_pickles():
     assert_same_bits(again.unpack(), torch.tensor([-inf, 0.1, nan]))
 
 
+@pytest.mark.slow
 def test_the_largest_prints_as_text_that_parses():
     book = Codebook(np.random.default_rng(0).standard_normal(65536))
     assert qref.get_format(str(book)) == book
