@@ -20,7 +20,7 @@ from qref._formats import check_choice, check_random_bits
 from .cases.selection import Selection, checked_selection
 from .oracles import ORACLES, Oracle
 from .reports.page import page
-from .reports.report import print_report
+from .reports.report import errors, print_report
 from .runner.journal import Journal
 from .runner.run import Run, SubjectRun, check_subject_selection
 from .subjects.judge import hosting
@@ -53,7 +53,7 @@ def main(arguments: Namespace) -> int:
                 f"a worker process crashed or was killed, perhaps for lack of memory{resumes}"
             )
     document = run.document()
-    if run.complete and document["passed"] and not document["cases"]:
+    if run.complete and not (document["cases"] or errors(document)):
         reasons = [tally.unavailable for tally in run.tallies() if tally.unavailable]
         raise UsageError(
             f"nothing was checked: {'; '.join(reasons) or 'no check fits these options'}"

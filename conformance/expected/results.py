@@ -1,6 +1,7 @@
 """What a run found."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,6 +15,14 @@ from .intervals import Floats
 from .reference import Integers, same_bits
 
 KEPT_MISMATCHES = 3
+
+# What a stored tally holds for its readers, and a `Tally` works out from its cells.
+_TOTALS = ("cases", "mismatches", "unchecked", "largest_ulp")
+
+
+def largest(errors: Iterable[int | None]) -> int | None:
+    """None stands for an error that was not measured."""
+    return max((error for error in errors if error is not None), default=None)
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ class Mismatch:
     expected: str
     got: str
     kind: str | None = None  # of a subject's
+    block: list[str] | None = None  # all the inputs that shared its scale
+    replay: str | None = None  # a command that finds it again
 
     @staticmethod
     def at(c: Comparison, i: int, kind: str | None = None) -> "Mismatch":
@@ -62,7 +73,7 @@ class Mismatch:
 
 @dataclass
 class Cell:
-    """One format in one mode."""
+    """One format in one mode. `cases` counts the inputs that were checked, and no others."""
 
     format: str
     name: str
@@ -71,11 +82,15 @@ class Cell:
     mismatches: int = 0
     known: int = 0
     first: list[Mismatch] = field(default_factory=list)
+    unchecked: int = 0
+    largest_ulp: int | None = None  # measured only where an error is allowed
 
     def add(self, other: "Cell") -> None:
         self.cases += other.cases
         self.mismatches += other.mismatches
         self.known += other.known
+        self.unchecked += other.unchecked
+        self.largest_ulp = largest((self.largest_ulp, other.largest_ulp))
         self.first = (self.first + other.first)[: max(KEPT_MISMATCHES, len(other.first))]
 
 
@@ -91,6 +106,7 @@ class Tally:
     cells: dict[tuple[str, str], Cell] = field(default_factory=dict)
     known: Counter[str] = field(default_factory=Counter)  # known differences, by reason
     errors: list[str] = field(default_factory=list)  # why a subject gave no answer
+    unchecked_reasons: Counter[str] = field(default_factory=Counter)
 
     @property
     def cases(self) -> int:
@@ -99,6 +115,14 @@ class Tally:
     @property
     def failed(self) -> int:
         return sum(cell.mismatches for cell in self.cells.values())
+
+    @property
+    def unchecked(self) -> int:
+        return sum(cell.unchecked for cell in self.cells.values())
+
+    @property
+    def largest_ulp(self) -> int | None:
+        return largest(cell.largest_ulp for cell in self.cells.values())
 
     @property
     def mismatches(self) -> list[Mismatch]:
@@ -114,6 +138,7 @@ class Tally:
         for key, cell in other.cells.items():
             self.cells.setdefault(key, Cell(cell.format, cell.name, cell.rounding)).add(cell)
         self.known += other.known
+        self.unchecked_reasons += other.unchecked_reasons
         for error in other.errors:
             self.record_error(error)
 
@@ -128,15 +153,24 @@ class Tally:
         self.errors = list(dict.fromkeys([*self.errors, error]))[:KEPT_MISMATCHES]
 
     def as_dict(self) -> dict[str, Any]:
-        cells = [asdict(cell) for cell in self.cells.values()]
-        return vars(self) | {"known": dict(self.known), "cells": cells}
+        """An entry of a report's `checks`, or of a journal."""
+        totals = (self.cases, self.failed, self.unchecked, self.largest_ulp)
+        return vars(self) | {
+            "known": dict(self.known),
+            "unchecked_reasons": dict(self.unchecked_reasons),
+            "cells": [asdict(cell) for cell in self.cells.values()],
+            **dict(zip(_TOTALS, totals, strict=True)),
+        }
 
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Tally":
+        """The inverse of `as_dict`. A key that an older report lacks takes its default."""
         cells = {
             (cell["format"], cell["rounding"]): Cell(
                 **cell | {"first": [Mismatch(**mismatch) for mismatch in cell["first"]]}
             )
             for cell in stored["cells"]
         }
-        return replace(Tally(**stored), known=Counter(stored["known"]), cells=cells)
+        tally = Tally(**{name: part for name, part in stored.items() if name not in _TOTALS})
+        reasons = Counter(tally.unchecked_reasons)
+        return replace(tally, known=Counter(tally.known), unchecked_reasons=reasons, cells=cells)

@@ -10,7 +10,7 @@ from rich.table import Table
 from qfast._cli.reports.documents import Document
 from qfast._cli.terminal import new_table
 
-from ..expected.results import KEPT_MISMATCHES
+from ..expected.results import KEPT_MISMATCHES, largest
 
 Entry = dict[str, Any]
 
@@ -19,11 +19,15 @@ def check_stored(document: Document) -> None:
     """Raises ValueError if a stored report contradicts itself, and so has no verdict to trust."""
     checks = document["checks"]
     for whole, parts in [(document, checks), *((check, check["cells"]) for check in checks)]:
-        for name in ("cases", "mismatches"):
-            numbers = [part[name] for part in parts]
-            if whole[name] != sum(numbers) or any(type(n) is not int or n < 0 for n in numbers):
+        for name in ("cases", "mismatches", "unchecked"):
+            total, *numbers = (
+                part.get(name, 0) if name == "unchecked" else part[name] for part in (whole, *parts)
+            )
+            if total != sum(numbers) or any(type(n) is not int or n < 0 for n in numbers):
                 raise ValueError(f"its counts of {name} do not add up")
-    clean = not (document["mismatches"] or errors(document))
+        if whole.get("largest_ulp") != largest(part.get("largest_ulp") for part in parts):
+            raise ValueError("its largest error is not the largest of its parts'")
+    clean = document["cases"] > 0 and not (document["mismatches"] or errors(document))
     if type(document["complete"]) is not bool or document["passed"] is not (
         document["complete"] and clean
     ):

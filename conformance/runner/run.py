@@ -11,11 +11,12 @@ from qfast._cli.reports.documents import Document, new_document
 from qref._formats import STOCHASTIC_MODES
 
 from ..cases.selection import Selection
-from ..expected.results import Tally
+from ..expected.results import Tally, largest
 from ..oracles import Oracle
 from ..subjects.judge import Diagnosis, Host, as_subject, judge
 from ..subjects.setting import Setting
 from ..subjects.subject import Subject
+from ..subjects.terms import Terms
 from .journal import Journal
 from .schedule import Progress, Schedule
 from .workers import default_workers
@@ -32,7 +33,22 @@ class Run:
 
     def identity(self) -> object:
         """What a run must share with this one, to go on from its journal."""
-        return self.selection, [tally.as_dict() for tally in self.schedule.tallies]
+        return self.selection, self.options(), [tally.as_dict() for tally in self.schedule.tallies]
+
+    def options(self) -> dict[str, Any]:
+        """With the level and the seed, all that the shards of one run must share.
+
+        Devices and timeouts are left out, since shards may run on different GPUs.
+        """
+        selection, subjects = self.selection, self.schedule.subjects
+        return {
+            "formats": list(map(str, selection.formats)),
+            "roundings": list(selection.roundings),
+            "overflow": selection.overflow,
+            "backends": [subject.name for subject in subjects if subject.role == "backend"],
+            "oracles": [oracle.name for oracle in self.schedule.oracles],
+            "subject": None,
+        }
 
     def finish(self, progress: Progress, journal: Journal | None) -> None:
         self.schedule.finish(progress, default_workers(), journal)
@@ -45,9 +61,11 @@ class Run:
         selection, tallies = self.selection, self.tallies()
         packages = [oracle.package for oracle in self.schedule.oracles]
         clean = not any(tally.failed or tally.errors for tally in tallies)
+        cases = sum(tally.cases for tally in tallies)
         return new_document("conformance", selection.seed, packages) | {
             "level": selection.level,
             "shard": list(selection.shard),
+            "options": self.options(),
             "seconds": round(time.perf_counter() - self._start, 2),
             "complete": self.complete,
             "tasks": {
@@ -55,15 +73,17 @@ class Run:
                 "done": self.schedule.done,
                 "resumed": self.schedule.resumed,
             },
-            "passed": self.complete and clean,
-            "cases": sum(tally.cases for tally in tallies),
+            "passed": self.complete and clean and cases > 0,
+            "cases": cases,
             "mismatches": sum(tally.failed for tally in tallies),
+            "unchecked": sum(tally.unchecked for tally in tallies),
+            "largest_ulp": largest(tally.largest_ulp for tally in tallies),
             "checks": list(map(self._check, tallies)),
             "diagnosis": None,
         }
 
     def _check(self, tally: Tally) -> dict[str, Any]:
-        check: dict[str, Any] = tally.as_dict() | {"cases": tally.cases, "mismatches": tally.failed}
+        check = tally.as_dict()
         for cell in check["cells"]:
             for mismatch in cell["first"]:
                 mismatch["replay"] = self._replay(tally, cell, mismatch)
@@ -91,11 +111,15 @@ class SubjectRun(Run):
     def __init__(self, selection: Selection, host: Host, device: str, bits: int) -> None:
         note = "(every float32 input)" if selection.shard[1] == 1 else "(a shard of the inputs)"
         super().__init__(selection, [as_subject(host, device, note)])
-        self._host, self._bits = host, bits
+        self._host, self._bits, self._terms = host, bits, Terms()
         self._judged: list[Tally] = []
         self._diagnosis = Diagnosis()
         if selection.level == 1:
             self.schedule.tasks, self.schedule.tallies = [], []
+
+    def options(self) -> dict[str, Any]:
+        terms = asdict(self._terms) | {"ignore": list(self._terms.ignore)}
+        return super().options() | {"subject": self._host.name, "random_bits": self._bits} | terms
 
     def identity(self) -> object:
         return super().identity(), getattr(self._host, "stamp", None)
