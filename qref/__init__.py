@@ -26,7 +26,9 @@ from ._operations.arithmetic import add, div, dot, fma, mul, sub
 from ._operations.decode import decode
 from ._operations.encode import encode
 from ._operations.irrational import exp, log, sqrt, tanh
+from ._operations.pack import Packed, pack
 from ._operations.quantize import quantize
+from ._rounding.flags import Flags
 from ._scale_rules.base import ScaleRule
 
 __all__ = [
@@ -35,9 +37,11 @@ __all__ = [
     "Accumulator",
     "Codebook",
     "Fixed",
+    "Flags",
     "Float",
     "Format",
     "ListedFormat",
+    "Packed",
     "Posit",
     "ScaleRule",
     "Scaled",
@@ -56,6 +60,7 @@ __all__ = [
     "log",
     "matmul",
     "mul",
+    "pack",
     "quantize",
     "register_format",
     "sqrt",

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, Unpack
 
-import numpy as np
-
 from .._core.exact import NAN, Exact, exact, finite, infinity, product, reciprocal
 from .._formats import Format, ListedFormat, Posit
+from .._rounding.flags import Flags, holds_signalling, of_operation
 from .._rounding.modes import Draw
 from .._rounding.request import Keywords, Request, unmasked
 
@@ -65,7 +64,7 @@ def fma(
 
 def dot(
     a: Any, b: Any, fmt: Format | str, rounding: str = "nearest_even", **options: Unpack[Keywords]
-) -> float:
+) -> Any:
     """The sum of a[i] * b[i] over two sequences of one length, with one rounding."""
     request = Request(fmt, rounding, **options)
     left, right = unmasked("a", a), unmasked("b", b)
@@ -75,7 +74,14 @@ def dot(
         )
     xs, ys = (as_operands(map(exact, side.tolist()), request.fmt) for side in (left, right))
     total = exact_sum(list(map(product, xs, ys)), request.rounding)
-    return request.round_and_store(total, next(iter(request.draws(()))))
+    draw = next(iter(request.draws(())))
+    value = request.round_and_store(total, draw)
+    if not request.flags:
+        return value
+    raised = of_operation(total, xs + ys, list(zip(xs, ys, strict=True)))
+    if holds_signalling(left).any() or holds_signalling(right).any():
+        raised |= Flags.INVALID
+    return value, raised | request.rounding_flags(total, draw)
 
 
 def as_operands(numbers: Iterable[Exact], fmt: Format) -> list[Exact]:
@@ -84,10 +90,10 @@ def as_operands(numbers: Iterable[Exact], fmt: Format) -> list[Exact]:
 
 
 def _rounded(request: Request, operation: Callable[..., Exact], *operands: Any) -> Any:
-    def element(draw: Draw, *numbers: Exact) -> float:
-        return request.round_and_store(operation(*as_operands(numbers, request.fmt)), draw)
+    def element(draw: Draw, *numbers: Exact) -> Exact:
+        return operation(*as_operands(numbers, request.fmt))
 
-    return request.map(element, operands, np.float64)
+    return request.evaluate(element, operands, request.round_and_store, fused=len(operands) == 3)
 
 
 def exact_sum(terms: Sequence[Exact], rounding: str) -> Exact:

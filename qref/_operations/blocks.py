@@ -18,11 +18,12 @@ _FAR = finite(Fraction(2**1023))
 
 
 class Blocks(NamedTuple):
-    """In row-major order. In a block that is NaN, the scale, elements and values all are."""
+    """In row-major order. In a block that is NaN, the scale and the values are."""
 
     scales: list[Exact]
     elements: list[Exact]
     values: list[Exact]
+    tensor_scale: Exact | None
 
 
 def round_blocks(
@@ -41,12 +42,18 @@ def round_blocks(
             (i, draw)
         )
 
-    result = Blocks([], [NAN] * len(x), [NAN] * len(x))
     tensor_amax, rule = _amax(x), fmt._rule
     assert isinstance(rule, DefinedRule)
+    tensor_scale = rule._tensor_scale(tensor_amax, fmt, precision)
+    result = Blocks([], [NAN] * len(x), [NAN] * len(x), tensor_scale)
     for block in members.values():
         if any(x[i].kind != "finite" for i, _ in block):
             result.scales.append(NAN)
+            for i, draw in block:  # its elements mean nothing, but they must have codes
+                quotient = _FAR if x[i].is_nan else at_most(x[i], _FAR)
+                result.elements[i] = round_element(
+                    quotient, fmt.element, rounding, "saturate", draw
+                )
             continue
         amax = _amax(x[i] for i, _ in block)
         scale = rule._apply(Block([x[i] for i, _ in block], amax, tensor_amax), fmt, precision)

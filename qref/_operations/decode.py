@@ -14,6 +14,7 @@ from .._formats import (
     get_format,
     short_name,
 )
+from .._rounding.flags import SignallingNaN, signals
 from .._rounding.request import as_array, is_array
 
 
@@ -26,7 +27,8 @@ def decode(codes: Any, fmt: Format | str) -> Any:
     """
     family = family_of(check_unscaled(get_format(fmt), "decode"))
     if not is_array(codes):
-        return float(_value(codes, family))
+        value = float(_value(codes, family))
+        return SignallingNaN(value) if value != value and signals(int(codes), family) else value
     array = as_array(codes)
     values = [float(_value(code, family)) for code in array.ravel().tolist()]
     return np.array(values, dtype=np.float64).reshape(array.shape)

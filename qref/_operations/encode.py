@@ -6,6 +6,7 @@ import numpy as np
 
 from .._core.exact import Exact
 from .._formats import Format, Unscaled, family_of, short_name
+from .._rounding.modes import Draw
 from .._rounding.request import Keywords, Request
 
 
@@ -19,13 +20,19 @@ def encode(
     with only the top mantissa bit set.
     """
     request = Request(fmt, rounding, **options)
-    dtype = np.min_scalar_type((1 << request.fmt.bits) - 1)
-    return request.map(
-        lambda draw, value: _code(request.round(value, draw), family_of(request.fmt)), [x], dtype
-    )
+    family = family_of(request.fmt)
+
+    def finish(value: Exact, draw: Draw) -> int:
+        return code_of(request.round(value, draw), family)
+
+    return request.evaluate(lambda _, value: value, [x], finish, code_dtype(family))
 
 
-def _code(x: Exact, fmt: Unscaled) -> int:
+def code_dtype(fmt: Format) -> np.dtype[Any]:
+    return np.min_scalar_type((1 << fmt.bits) - 1)
+
+
+def code_of(x: Exact, fmt: Unscaled) -> int:
     if x.is_nan:
         if not fmt.has_nan:
             raise ValueError(f"{short_name(fmt)} has no code for NaN")

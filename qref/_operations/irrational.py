@@ -9,8 +9,6 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Unpack
 
-import numpy as np
-
 from .._core.exact import NAN, Exact, finite, infinity, power_of_two
 from .._formats import Format, ListedFormat, family_of
 from .._rounding.listed import round_listed
@@ -62,14 +60,12 @@ def tanh(
 
 
 def _rounded(request: Request, function: Callable[[Exact], Exact | Enclosure], x: Any) -> Any:
-    def element(draw: Draw, number: Exact) -> float:
+    def element(draw: Draw, number: Exact) -> Exact:
         (operand,) = as_operands([number], request.fmt)
         result = NAN if operand.is_nan else function(operand)
-        if not isinstance(result, Exact):
-            result = _close_enough(result, request, draw)
-        return request.round_and_store(result, draw)
+        return result if isinstance(result, Exact) else _close_enough(result, request, draw)
 
-    return request.map(element, [x], np.float64)
+    return request.evaluate(element, [x], request.round_and_store)
 
 
 def _close_enough(enclosure: Enclosure, request: Request, draw: Draw) -> Exact:
@@ -84,7 +80,10 @@ def _close_enough(enclosure: Enclosure, request: Request, draw: Draw) -> Exact:
 
     while True:
         low, high = map(finite, enclosure(precision))
-        if rounded(low) == rounded(high):
+        if rounded(low) == rounded(high) and (
+            not request.flags
+            or request.rounding_flags(low, draw) == request.rounding_flags(high, draw)
+        ):
             return low
         if precision >= _MAX_PRECISION + 2 * math.floor(high.magnitude).bit_length():
             raise ValueError(

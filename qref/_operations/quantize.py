@@ -1,5 +1,6 @@
 """Rounding to a format."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ def quantize(
     offset: int = 0,
     noise: Any = None,
     dtype: Any = None,
+    flags: bool = False,
+    tininess: str = "after",
 ) -> Any:
     """Round `x` to `fmt`, once, from its exact value.
 
@@ -41,6 +44,9 @@ def quantize(
 
     `axis` is where a scaled format's blocks run. `scale` and `zero_point` broadcast to `x`. Scaling
     that rounds does so in float32 if `x` is narrower than float64, and otherwise in float64.
+
+    With `flags`, it gives a pair: the result, and the `Flags` of rounding to a Float or a Fixed.
+    `tininess` says whether underflow is detected "before" or "after" rounding.
     """
     request = Request(
         fmt,
@@ -50,13 +56,13 @@ def quantize(
         seed=seed,
         offset=offset,
         noise=noise,
+        flags=flags,
+        tininess=tininess,
         scaled=True,
     )
     check_axis(axis)
     check_scaling(request.fmt, scale is not None, zero_point is not None)
-    own = x.dtype if _dtype_name(getattr(x, "dtype", "")) in STORAGE else "float64"
-    precision = Precision(_dtype_name(own))
-    dtype = own if dtype is None else dtype
+    precision, dtype = precision_of(x), _own_dtype(x) if dtype is None else dtype
     name = _dtype_name(dtype)
     if name not in STORAGE:
         raise TypeError(f"dtype must be one of {', '.join(STORAGE)}, got {name}")
@@ -65,11 +71,20 @@ def quantize(
     if isinstance(request.fmt, Scaled):
         values = _scaled(x, request, request.fmt, axis, precision, name)
         return values.astype(dtype) if is_array(x) else float(values)
-    if scale is not None or zero_point is not None:
-        return _affine(
-            x, request, 1 if scale is None else scale, zero_point, precision, name, dtype
-        )
-    return request.map(lambda draw, value: request.round_and_store(value, draw, name), [x], dtype)
+    if given := given_scales(x, scale, zero_point):
+        if flags:
+            raise ValueError("flags are those of one rounding, and so take no scale or zero_point")
+        return _affine([x, *given], request, precision, name, dtype)
+    finish = partial(request.round_and_store, dtype=name)
+    return request.evaluate(lambda _, value: value, [x], finish, dtype)
+
+
+def precision_of(x: Any) -> Precision:
+    return Precision(_dtype_name(_own_dtype(x)))
+
+
+def _own_dtype(x: Any) -> Any:
+    return x.dtype if _dtype_name(getattr(x, "dtype", "")) in STORAGE else "float64"
 
 
 def _scaled(
@@ -83,29 +98,31 @@ def _scaled(
     return np.array(stored, dtype=np.float64).reshape(array.shape)
 
 
-def _affine(
-    x: Any,
-    request: Request,
-    scale: Any,
-    zero_point: Any,
-    precision: Precision,
-    name: str,
-    dtype: Any,
-) -> Any:
-    given = {"scale": scale} | ({} if zero_point is None else {"zero_point": zero_point})
+def given_scales(x: Any, scale: Any, zero_point: Any) -> list[Any]:
+    """Nothing, a scale, or a scale and a zero point."""
+    if scale is None and zero_point is None:
+        return []
+    given = {"scale": 1 if scale is None else scale}
+    given |= {} if zero_point is None else {"zero_point": zero_point}
     for role, operand in given.items():
         array = unmasked(role, operand)
         try:
             np.broadcast_to(array, as_array(x).shape)
         except ValueError:
             raise ValueError(f"{role} does not broadcast to the input's shape") from None
+    return list(given.values())
+
+
+def _affine(
+    operands: list[Any], request: Request, precision: Precision, name: str, dtype: Any
+) -> Any:
     fmt, rounding, overflow = request.fmt, request.rounding, request.overflow
 
     def element(draw: Draw, value: Exact, scale: Exact, zero: Exact | None = None) -> float:
         _, result = round_affine(value, scale, zero, fmt, rounding, overflow, draw, precision)
         return float(store(result, fmt, "ignore", name))
 
-    return request.map(element, [x, *given.values()], dtype)
+    return request.map(element, operands, dtype)
 
 
 def _dtype_name(dtype: Any) -> str:

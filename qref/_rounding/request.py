@@ -1,12 +1,14 @@
 """A checked set of rounding options, applied to numbers and arrays alike."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from itertools import repeat
 from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._core.checks import check_bool, check_choice
 from .._core.exact import Exact, exact
 from .._formats import (
     STOCHASTIC_MODES,
@@ -19,6 +21,7 @@ from .._formats import (
     get_format,
 )
 from .element import round_element
+from .flags import TININESS, Flags, check_has_flags, holds_signalling, of_operation, of_rounding
 from .modes import Draw
 from .philox import seeded_draws
 from .store import store
@@ -32,6 +35,8 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     offset: int
     noise: Any
+    flags: bool
+    tininess: str
 
 
 def as_array(x: Any) -> NDArray[Any]:
@@ -63,6 +68,8 @@ class Request:
         seed: int | None = None,
         offset: int = 0,
         noise: Any = None,
+        flags: bool = False,
+        tininess: str = "after",
         scaled: bool = False,
     ) -> None:
         self.fmt = get_format(fmt)
@@ -73,6 +80,12 @@ class Request:
         self.random_bits = check_random_bits(random_bits)
         self.seed, self.offset = check_seed(seed, offset)
         self.noise = noise
+        check_bool("flags", flags)
+        self.flags, self.tininess = flags, check_choice("tininess", tininess, TININESS)
+        if flags:
+            check_has_flags(self.fmt)
+        elif tininess != "after":
+            raise ValueError("tininess changes only the flags, so it needs flags=True")
         if seed is not None and noise is not None:
             raise ValueError("give at most one of seed and noise")
         if self.rounding in STOCHASTIC_MODES and seed is None and noise is None:
@@ -84,6 +97,34 @@ class Request:
 
     def round_and_store(self, x: Exact, draw: Draw, dtype: str = "float64") -> float:
         return float(store(self.round(x, draw), self.fmt, self.overflow, dtype))
+
+    def rounding_flags(self, x: Exact, draw: Draw) -> Flags:
+        fmt = check_has_flags(self.fmt)
+        return of_rounding(x, self.round(x, draw), fmt, self.rounding, self.tininess, draw)
+
+    def evaluate(
+        self,
+        operation: Callable[..., Exact],
+        operands: Sequence[Any],
+        finish: Callable[[Exact, Draw], Any],
+        dtype: Any = np.float64,
+        fused: bool = False,
+    ) -> Any:
+        """`finish` rounds the exact result of `operation(draw, *exact_operands)`. With `flags`,
+        this gives a pair. A `fused` operation multiplies its first two operands."""
+        if not self.flags:
+            return self.map(lambda draw, *xs: finish(operation(draw, *xs), draw), operands, dtype)
+
+        def both(draw: Draw, *xs: Exact) -> tuple[Any, Flags]:
+            x = operation(draw, *xs)
+            raised = of_operation(x, xs, [(xs[0], xs[1])] if fused else ())
+            return finish(x, draw), raised | self.rounding_flags(x, draw)
+
+        found = self.map(both, operands, [("value", dtype), ("flags", np.uint8)])
+        invalid = reduce(np.logical_or, (holds_signalling(as_array(x)) for x in operands))
+        if isinstance(found, tuple):
+            return found[0], found[1] | (Flags.INVALID if invalid else 0)
+        return found["value"].copy(), found["flags"] | invalid * np.uint8(Flags.INVALID)
 
     def draws(self, shape: tuple[int, ...]) -> Iterable[Draw]:
         """Each element's draw, in row-major order."""

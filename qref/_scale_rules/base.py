@@ -36,6 +36,9 @@ class DefinedRule(Rule, ABC):
     @abstractmethod
     def _apply(self, block: Block, fmt: Scaled, p: Precision) -> BlockScale: ...
 
+    def _tensor_scale(self, tensor_amax: Exact, fmt: Scaled, p: Precision) -> Exact | None:
+        return None
+
 
 class PowerOfTwoRule(DefinedRule):
     _is_exact = True

@@ -1,6 +1,6 @@
 """NVFP4's block scales under a tensor scale, in the order of NVIDIA's Transformer Engine."""
 
-from .._core.exact import exact
+from .._core.exact import Exact, exact
 from .._formats import Scaled
 from .._rounding.precision import Precision, at_most
 from .base import Block, BlockScale, DefinedRule, times, to_scale_format
@@ -8,13 +8,20 @@ from .base import Block, BlockScale, DefinedRule, times, to_scale_format
 _ONE = exact(1)
 
 
+def _stretch(tensor_amax: Exact, fmt: Scaled, p: Precision) -> Exact:
+    reach = p.number(fmt.element._highest * fmt.scale._highest)
+    return at_most(p.div(reach, tensor_amax), p.largest)
+
+
 class TwoLevel(DefinedRule, name="two_level"):
     _has_tensor_scale = True
 
+    def _tensor_scale(self, tensor_amax: Exact, fmt: Scaled, p: Precision) -> Exact:
+        return p.div(_ONE, _stretch(tensor_amax, fmt, p))
+
     def _apply(self, block: Block, fmt: Scaled, p: Precision) -> BlockScale:
         largest = p.number(fmt.element._highest)
-        reach = p.number(fmt.element._highest * fmt.scale._highest)
-        stretch = at_most(p.div(reach, block.tensor_amax), p.largest)
+        stretch = _stretch(block.tensor_amax, fmt, p)
         t = p.div(_ONE, stretch)
         per_step = at_most(p.mul(stretch, p.div(_ONE, largest)), p.largest)
         s = to_scale_format(p.mul(block.amax, per_step), fmt, p)

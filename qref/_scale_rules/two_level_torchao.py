@@ -1,6 +1,6 @@
 """NVFP4's block scales under a tensor scale, in torchao's order."""
 
-from .._core.exact import exact
+from .._core.exact import Exact, exact
 from .._formats import Scaled
 from .._rounding.precision import Precision, at_least, at_most
 from .base import Block, BlockScale, DefinedRule, least_scale, times, to_scale_format
@@ -9,9 +9,12 @@ from .base import Block, BlockScale, DefinedRule, least_scale, times, to_scale_f
 class TwoLevelTorchao(DefinedRule, name="two_level_torchao"):
     _has_tensor_scale = True
 
+    def _tensor_scale(self, tensor_amax: Exact, fmt: Scaled, p: Precision) -> Exact:
+        return p.div(tensor_amax, p.number(fmt.element._highest * fmt.scale._highest))
+
     def _apply(self, block: Block, fmt: Scaled, p: Precision) -> BlockScale:
         largest = p.number(fmt.element._highest)
-        t = p.div(block.tensor_amax, p.number(fmt.element._highest * fmt.scale._highest))
+        t = self._tensor_scale(block.tensor_amax, fmt, p)
         least = p.number(least_scale(min(fmt.scale.smallest_normal, fmt.scale.max), fmt, p))
         s = to_scale_format(at_least(p.div(p.div(block.amax, largest), t), least), fmt, p)
         inverse, both = p.div(p.div(exact(1), t), s), at_most(p.mul(t, s), p.largest)
