@@ -1,6 +1,7 @@
 """Every place where an oracle is known to differ from qref, and why. Any other difference fails.
 
-Each entry says which cases it covers and, where that is simple, what the oracle gives there.
+Each entry picks its cases by their operands and by qref's answer, and names the one value that the
+oracle gives in each.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,12 +14,16 @@ import qref
 from qref import Float, Posit, Scaled
 
 from ..expected.intervals import Floats
+from ..expected.reference import same_bits
 from ..expected.results import Comparison
+from . import known_values as known
+from .known_values import LOWEST_SCALE, amax, scale_exponent, under_scale
 
 Mask = NDArray[np.bool_]
 
 _E8M0 = qref.get_format("e8m0")
 _E4M3 = qref.get_format("e4m3")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class KnownDifference(NamedTuple):
@@ -26,6 +31,11 @@ class KnownDifference(NamedTuple):
     reason: str
     applies: Callable[[Comparison], bool]
     cases: Callable[[Comparison], Mask]
+    value: Callable[[Comparison], Floats]
+
+
+def _nan(c: Comparison) -> Floats:
+    return np.full_like(c.x, np.nan)
 
 
 def _rounds_to(fmt: qref.Format) -> Callable[[Comparison], bool]:
@@ -36,48 +46,77 @@ def _rounds_unsigned(c: Comparison) -> bool:
     return c.operation == "quantize" and isinstance(c.fmt, Float) and not c.fmt.signed
 
 
-def _tie_goes_up(c: Comparison) -> Mask:
-    # The value above the largest is NaN.
-    above = np.where(2 * c.expected > c.fmt.max, np.isnan(c.got), c.got == 2 * c.expected)
-    return np.logical_and(c.x == 1.5 * c.expected, above)
+def _is_negative(c: Comparison) -> Mask:
+    """Below the range of an unsigned format, qref gives its least value or NaN."""
+    return (c.x < 0) & ((c.expected == c.fmt.min) | np.isnan(c.expected))
 
 
 def _sum_rounds_up(c: Comparison) -> Mask:
     # v + u is short of 1 by less than a float64 can show.
-    smallest = c.fmt.smallest_subnormal
     u = (np.asarray(c.noise) + (c.rounding != "stochastic") / 2) / 2**c.random_bits
-    near = np.abs(c.x) / smallest + u == 1
-    return np.logical_and(near, (c.expected == 0) & (np.abs(c.got) == smallest))
+    return np.logical_and(np.abs(c.x) / c.fmt.smallest_subnormal + u == 1, c.expected == 0)
 
 
-def _one_code_apart(c: Comparison) -> Mask:
-    ours, theirs = (qref.encode(side, c.fmt).astype(np.int64) for side in (c.expected, c.got))
-    return np.equal(np.abs(ours - theirs), 1)
+def _divides(c: Comparison) -> Mask:
+    return same_bits(c.expected, known.fake_quantized(c, known.code_by_division(c)))
+
+
+def _fake_quantized(c: Comparison) -> Floats:
+    return known.fake_quantized(c, known.code_by_reciprocal(c))
 
 
 def _has_rule(*rules: str) -> Callable[[Comparison], bool]:
     return lambda c: isinstance(c.fmt, Scaled) and c.fmt.rule in rules
 
 
-def _scales_exactly(c: Comparison) -> bool:
-    return isinstance(c.fmt, Scaled) and c.fmt._rule._is_exact
+def _under_the_right_scale(c: Comparison) -> Mask:
+    return same_bits(c.expected, under_scale(c, scale_exponent(c)))
 
 
-def _amax(c: Comparison) -> Floats:
-    return c.operands[1]
+def _at_the_lowest_scale(c: Comparison) -> Mask:
+    return (scale_exponent(c) == LOWEST_SCALE) & _under_the_right_scale(c)
 
 
-def _reciprocal_rounds_otherwise(c: Comparison) -> Mask:
-    x, scale = (operand.astype(np.float32) for operand in c.operands)
-    one_step = np.abs(np.abs(c.got - c.expected) / scale - 1) < 0.01
-    return (np.rint(x * (1 / scale)) != np.rint(x / scale)) & one_step
+def _log2_rounds_up(c: Comparison) -> Mask:
+    return (np.floor(np.log2(amax(c))) == np.frexp(amax(c))[1]) & _under_the_right_scale(c)
 
 
-def _tensor_scale_has_no_reciprocal(c: Comparison) -> bool:
-    tensor_scale = np.float32(_amax(c).max() / 2688)
-    return _has_rule("two_level_torchao")(c) and bool(
-        np.isinf(1 / tensor_scale / np.float32(2**-6))
-    )
+def _under_rounded_log2(c: Comparison) -> Floats:
+    exponent = np.frexp(amax(c))[1] + 1 - np.frexp(c.fmt.max)[1]
+    return under_scale(c, np.clip(exponent, LOWEST_SCALE, -LOWEST_SCALE))
+
+
+def _just_above_a_boundary(c: Comparison) -> Mask:
+    # Near 127, a float32 logarithm cannot show an excess of less than 2^-17.
+    excess = 2 * np.frexp(amax(c) / c.fmt.max)[0] - 1
+    return (excess > 0) & (excess < 2**-17) & _under_the_right_scale(c)
+
+
+def _beyond_float32(c: Comparison) -> Mask:
+    beyond = np.abs(under_scale(c, scale_exponent(c))) > _FLOAT32_MAX
+    return beyond & same_bits(c.expected, np.copysign(_FLOAT32_MAX, c.x))
+
+
+def _zero_times_infinity(c: Comparison) -> Mask:
+    tensor, block = known.nvfp4_scales(c)
+    return (c.x == 0) & same_bits(c.expected, c.x) & ~np.isfinite(1 / tensor / block)
+
+
+def _is_fma(c: Comparison) -> bool:
+    return c.operation == "fma" and isinstance(c.fmt, Posit) and c.fmt.es == 2
+
+
+def _just_above_a_tie(c: Comparison) -> Mask:
+    tie = known.truncated_fma(c)
+    at, above = qref.quantize(np.array([tie, np.nextafter(tie, 2 * tie)]), c.fmt)
+    return (at == known.posit_below(c)) & (above == c.expected)
+
+
+def _a_quarter_below_an_odd_code(c: Comparison) -> Mask:
+    below, odd = known.posit_below(c), qref.encode(c.expected, c.fmt) % 2 == 1
+    # Where the bit that decides is the exponent's last, the tie is at twice the lower value.
+    point = np.where(c.expected == 4 * below, 3 * below, c.expected - (c.expected - below) / 4)
+    return odd & (known.truncated_fma(c) == point)
 
 
 KNOWN_DIFFERENCES = (
@@ -85,110 +124,149 @@ KNOWN_DIFFERENCES = (
         ("torch",),
         "fake-quantizes with the scale's reciprocal, which differs near a tie",
         lambda c: c.operation == "fake_quantize",
-        _reciprocal_rounds_otherwise,
+        lambda c: np.isfinite(c.x) & _divides(c),
+        _fake_quantized,
     ),
     KnownDifference(
         ("torch",),
         "fake-quantizes through an integer, which has no NaN or infinity",
         lambda c: c.operation == "fake_quantize",
-        lambda c: ~np.isfinite(c.x),
+        lambda c: ~np.isfinite(c.x) & _divides(c),
+        _fake_quantized,
     ),
     KnownDifference(
         ("gfloat",),
         "takes log2 of amax in float64, which rounds up just below a power of two",
         _has_rule("floor"),
-        lambda c: np.floor(np.log2(_amax(c))) == np.frexp(_amax(c))[1],
+        _log2_rounds_up,
+        _under_rounded_log2,
     ),
     KnownDifference(
         ("torchao",),
         "divides blocks at the lowest scale by twice that scale",
-        _scales_exactly,
-        lambda c: _amax(c) < np.ldexp(1.0, np.frexp(c.fmt.max)[1] - 127),
+        _has_rule("floor", "ceil", "even"),
+        _at_the_lowest_scale,
+        lambda c: under_scale(c, LOWEST_SCALE + 1) / 2,
+    ),
+    KnownDifference(
+        ("torchao",),
+        "turns blocks at the lowest scale into zeros under rceil",
+        _has_rule("rceil"),
+        _at_the_lowest_scale,
+        lambda c: np.copysign(0, c.x),
     ),
     KnownDifference(
         ("torchao",),
         "takes rceil one too low just above a boundary",
         _has_rule("rceil"),
-        lambda c: np.abs(np.frexp(_amax(c) / c.fmt.max)[0] - (0.5 + 2**-19)) < 2**-19,
+        _just_above_a_boundary,
+        lambda c: known.under_rceil(c, scale_exponent(c) - 1),
     ),
     KnownDifference(
         ("torchao",),
         "overflows float32 where the largest finite input rounds up",
-        _scales_exactly,
-        lambda c: np.isinf(c.got) & (np.abs(c.expected) == np.finfo(np.float32).max),
+        _has_rule("ceil", "even", "rceil"),
+        _beyond_float32,
+        lambda c: np.copysign(np.inf, c.x),
     ),
     KnownDifference(
         ("torchao",),
         "multiplies zeros by infinity in an NVFP4 tensor that is tiny or all zero",
-        _tensor_scale_has_no_reciprocal,
-        lambda c: (c.x == 0) & (c.expected == 0),
+        _has_rule("two_level_torchao"),
+        _zero_times_infinity,
+        known.nvfp4_of_nan,
     ),
     KnownDifference(
         ("gfloat",),
         "adds v and R in float64, which can round up to 1 below the smallest value",
         lambda c: c.rounding in ("stochastic", "stochastic_b"),
         _sum_rounds_up,
+        lambda c: np.copysign(c.fmt.smallest_subnormal, c.x),
     ),
     KnownDifference(
         ("gfloat",),
         "has no rule for a negative input to an unsigned format",
         _rounds_unsigned,
-        lambda c: (c.x < 0) & (c.got <= 0),
+        _is_negative,
+        known.unlimited_below,
     ),
     KnownDifference(
         ("gfloat",),
         "underflows below the smallest e8m0, which has no zero",
         _rounds_to(_E8M0),
-        lambda c: (np.abs(c.x) < c.fmt.min) & (c.got < c.fmt.min),
+        lambda c: (c.x >= 0) & (c.x < c.fmt.min) & (c.expected == c.fmt.min),
+        known.unlimited_below,
     ),
     KnownDifference(
         ("ml_dtypes",),
-        "turns NaN into a zero in a format that has no code for NaN",
+        "turns NaN into a zero of the other sign in a format that has no code for NaN",
         lambda c: c.operation == "quantize" and not c.fmt.has_nan,
-        lambda c: np.isnan(c.x) & (c.got == 0),
+        lambda c: np.isnan(c.x) & np.isnan(c.expected),
+        lambda c: -np.copysign(0, c.x),
     ),
     KnownDifference(
         ("ml_dtypes",),
         "gives NaN for a negative input that rounds to an unsigned format's zero",
         _rounds_unsigned,
-        lambda c: (c.x < 0) & (c.expected == 0) & np.isnan(c.got),
+        lambda c: (c.x < 0) & (-c.x <= c.fmt.smallest_subnormal / 2) & (c.expected == 0),
+        _nan,
     ),
     KnownDifference(
         ("ml_dtypes",),
         "gives NaN for zero in e8m0",
         _rounds_to(_E8M0),
-        lambda c: (c.x == 0) & np.isnan(c.got),
+        lambda c: (c.x == 0) & (c.expected == c.fmt.min),
+        _nan,
     ),
-    KnownDifference(("ml_dtypes", "torch"), "rounds e8m0 ties up", _rounds_to(_E8M0), _tie_goes_up),
     KnownDifference(
         ("ml_dtypes", "torch"),
+        "rounds e8m0 ties up",
+        _rounds_to(_E8M0),
+        lambda c: np.equal(c.x, 1.5 * c.expected),
+        lambda c: known.e8m0_with_ties_up(c.x),
+    ),
+    KnownDifference(
+        ("torch",),
         "rounds up everything between the two smallest e8m0 values",
         _rounds_to(_E8M0),
-        lambda c: (c.x > c.fmt.min) & (c.expected == c.fmt.min) & (c.got == 2 * c.fmt.min),
+        lambda c: (c.x > c.fmt.min) & (c.x < 1.5 * c.fmt.min) & (c.expected == c.fmt.min),
+        lambda c: known.e8m0_with_ties_up(c.x),
     ),
     KnownDifference(
         ("torch",),
         "drops the sign of a negative input to e8m0",
         _rounds_to(_E8M0),
-        lambda c: (c.x < 0) & (c.got > 0),
+        _is_negative,
+        lambda c: known.e8m0_with_ties_up(-c.x),
     ),
     KnownDifference(
         ("torch",),
         "saturates e4m3fn from release 2.13, where older ones give NaN",
         _rounds_to(_E4M3),
-        lambda c: np.isnan(c.expected) & (c.got == np.sign(c.x) * c.fmt.max),
+        lambda c: (np.abs(c.x) > 464) & np.isnan(c.expected),  # 464 is the tie above 448
+        lambda c: np.copysign(c.fmt.max, c.x),
     ),
     KnownDifference(
         ("softposit",),
-        "sometimes misrounds fma in posits of 17 bits or more",
-        lambda c: c.operation == "fma" and isinstance(c.fmt, Posit) and c.fmt.width >= 17,
-        _one_code_apart,
+        "forgets the bits that fma shifts out, and so sees a tie just above one",
+        _is_fma,
+        _just_above_a_tie,
+        known.posit_below,
+    ),
+    KnownDifference(
+        ("softposit",),
+        "ignores the bit after the rounding bit in posit32's fma, and so sees a tie at 3/4",
+        lambda c: _is_fma(c) and c.fmt.bits == 32,
+        _a_quarter_below_an_odd_code,
+        known.posit_below,
     ),
 )
 
 
 def explain(oracle: str, comparison: Comparison) -> Iterator[tuple[str, Mask]]:
-    """The reasons that apply, each with the cases that it covers."""
-    for known in KNOWN_DIFFERENCES:
-        if oracle in known.oracles and known.applies(comparison):
-            yield known.reason, known.cases(comparison)
+    """The reasons that apply, each with the cases in which the oracle gave the known value."""
+    for entry in KNOWN_DIFFERENCES:
+        if oracle in entry.oracles and entry.applies(comparison):
+            with np.errstate(all="ignore"):  # a value is worked out for the other cases too
+                cases, value = entry.cases(comparison), entry.value(comparison)
+            yield entry.reason, cases & same_bits(comparison.got, value)

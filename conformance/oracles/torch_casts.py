@@ -23,7 +23,7 @@ def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
 
 
 def _compare_fake_quantize(fmt: Fixed, selection: Selection) -> Iterator[Comparison]:
-    """The operands are each input and its scale."""
+    """The operands are each input, its scale and its zero point."""
     for case, expected in affine_cases(fmt, selection):
         x, scale, zero_point = case.x, case.scale, case.zero_point
         call = (case.rounding, case.overflow, x.dtype)
@@ -37,8 +37,10 @@ def _compare_fake_quantize(fmt: Fixed, selection: Selection) -> Iterator[Compari
         got = torch.fake_quantize_per_channel_affine(
             x, scale.ravel(), zero_point.ravel().int(), 0, int(fmt.min), int(fmt.max)
         )
-        x64, scales, got64 = (t.double().expand_as(x).numpy().ravel() for t in (x, scale, got))
-        yield Comparison(fmt, (x64, scales), expected.ravel(), got64, "fake_quantize")
+        *operands, got64 = (
+            t.double().expand_as(x).numpy().ravel() for t in (x, scale, zero_point, got)
+        )
+        yield Comparison(fmt, tuple(operands), expected.ravel(), got64, "fake_quantize")
 
 
 def _compare_type(suite: Suite, selection: Selection, dtype: torch.dtype) -> Iterator[Comparison]:
