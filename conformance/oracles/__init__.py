@@ -50,6 +50,7 @@ ORACLES = (
     Oracle("ml_dtypes", "ml_dtypes", ".numpy_casts"),
     Oracle("en_dtypes", "en_dtypes", ".hifloat"),
     Oracle("mpfr", "gmpy2", ".mpfr"),
+    Oracle("softfloat", "softfloatpy", ".softfloat"),
     Oracle("torch", "torch", ".torch_casts"),
     Oracle("torchao", "torchao", ".torchao_blocks"),
 )

@@ -18,6 +18,7 @@ _OPTIONAL = (
     "ml_dtypes",
     "en-dtypes",
     "gmpy2",
+    "softfloatpy",
     "torchao",
     "pytest-benchmark",
     "mmasim",

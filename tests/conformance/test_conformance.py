@@ -147,7 +147,7 @@ def reference_ties_away(monkeypatch):
 
 @pytest.mark.parametrize(
     "oracle",
-    [oracle for oracle in ORACLES if oracle.name not in ("torchao", "en_dtypes")],
+    [oracle for oracle in ORACLES if oracle.name not in ("torchao", "en_dtypes", "softfloat")],
     ids=lambda oracle: oracle.name,
 )
 def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):
