@@ -31,17 +31,17 @@ def main(arguments: Namespace) -> int:
             None if arguments.count is None else check_int("--count", arguments.count, 1, MOST_ROWS)
         )
         check_seed(arguments.seed, 0)
-    columns = operation.columns | {"expected": operation.format.bits}
+    titles = zip(operation.expected_titles, operation.outputs.values(), strict=True)
+    columns = operation.columns | dict(titles)
     is_csv = arguments.csv or (path or "").lower().endswith(".csv")
     # Without the prefix, a spreadsheet would take 1e5 or 0010 for a decimal number.
     comment, separator, prefix = ("#", ",", "0x") if is_csv else ("//", " ", "")
     pattern = separator.join(f"{prefix}{{:0{-(-bits // 4)}x}}" for bits in columns.values()) + "\n"
 
     # The header comes first and counts the rows, so they wait in a temporary file.
-    with np.errstate(all="ignore"):
-        rows, count = _spooled(
-            pattern.format(*row) for row in vectors(operation, wanted, arguments.seed)
-        )
+    with np.errstate(all="ignore"), checking_usage():
+        batches = vectors(operation, wanted, arguments.seed)
+        rows, count = _spooled(pattern.format(*row) for batch in batches for row in batch.tolist())
     with rows:
         if not count:
             raise UsageError(f"every result of this {operation.op} is a NaN, which has no code")

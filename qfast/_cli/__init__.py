@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
+from qref._formats import split_pair
+
 from . import format_files
 from .flags import new_parser as _parser
-from .terminal import UsageError, note
+from .terminal import UsageError, checking_usage, note
 
 # Imported only when run: conformance and bench import this package, and are slow to load.
 _COMMANDS = {
@@ -50,10 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _read_format_files(arguments: Namespace) -> None:
     """Each command then sees format text in place of `file.py:NAME`."""
     for flag, given in vars(arguments).items():
-        if flag in ("format", "input") and isinstance(given, list):
+        if flag == "format" and isinstance(given, list):
             vars(arguments)[flag] = list(map(format_files.as_text, given))
-        elif flag in ("format", "input") and given is not None:
+        elif flag in ("format", "addend", "accumulator") and given is not None:
             vars(arguments)[flag] = format_files.as_text(given)
+        elif flag == "input" and given is not None:
+            with checking_usage():
+                vars(arguments)[flag] = ",".join(map(format_files.as_text, split_pair(given)))
 
 
 def _stop(status: int, message: str = "") -> int:

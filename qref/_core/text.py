@@ -9,7 +9,9 @@ import inspect
 import math
 import re
 from collections import deque
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any
 
 from .checks import quote
 from .format import FAMILIES, Format, unknown_family
@@ -21,6 +23,8 @@ MAX_BRACKETS = 64
 # A table or a codebook has room for 65,536 values and their thresholds.
 MAX_TABLE_LENGTH = 4_000_000
 MAX_ITEMS = (1 << 18) + 64  # for two of them, as an element and a scale
+
+OWN_HINT = "For one of your own, first import its module, or give a command --format file.py:NAME"
 
 _LONG = re.compile("table|codebook", re.IGNORECASE)
 _SPACED_NUMBERS = re.compile(r"[0-9.]\s+[0-9.]")
@@ -52,9 +56,7 @@ def get_format(spec: Format | str) -> Format:
 def _parse(spec: str) -> Format:
     text = "".join(spec.split()).lower()
     try:
-        if "(" in text and (spaced := _SPACED_NUMBERS.search(spec)):
-            raise ValueError(f"numbers need a comma between them, at {quote(spaced[0])}")
-        fmt = _parse_call(text) if "(" in text else named_format(text)
+        fmt: Format | None = parse_call(spec, FAMILIES) if "(" in text else named_format(text)
     except (TypeError, ValueError) as error:
         raise ValueError(f"bad format {quote(spec)}: {error}") from None
     if fmt is None:
@@ -74,21 +76,40 @@ def _hint(name: str) -> str:
     return "Give a name, or text such as 'float(4,3)', 'fixed(8,4)' or 'posit(9,1)'; "
 
 
-def _parse_call(text: str) -> Format:
+def split_pair(text: str) -> list[str]:
+    """ "A,B" as its two formats, or one format as itself. Commas inside brackets do not count."""
+    depth, commas = 0, []
+    for mark in re.finditer(r"[(),]", text):
+        depth += (mark[0] == "(") - (mark[0] == ")")
+        commas += [mark.start()] * (mark[0] == "," and depth == 0)
+    if len(commas) > 1:
+        raise ValueError(f"give one format, or two with a comma between them, got {quote(text)}")
+    return [text[: commas[0]], text[commas[0] + 1 :]] if commas else [text]
+
+
+def parse_call(spec: str, callables: Mapping[str, Callable[..., Any]]) -> Any:
+    """Text that calls one of `callables`. Any call inside it is a format."""
+    if spaced := _SPACED_NUMBERS.search(spec):
+        raise ValueError(f"numbers need a comma between them, at {quote(spaced[0])}")
+    text = "".join(spec.split()).lower()
     if text.count("(") + text.count("[") > MAX_BRACKETS:
         raise ValueError(f"it is nested too deeply or too often, over {MAX_BRACKETS} brackets")
     if text.count(",") + text.count("=") > MAX_ITEMS:
         raise ValueError(f"it has too many items, over {MAX_ITEMS:,}")
     tokens = deque(_TOKEN.findall(text))
-    fmt = _call(_word(tokens), tokens, depth=1)
+    made = _call(_word(tokens), tokens, 1, callables)
     if tokens:
         raise ValueError(f"unexpected {quote(tokens[0])} after the closing bracket")
-    return fmt
+    return made
 
 
-def _call(family: str, tokens: deque[str], depth: int) -> Format:
-    if family not in FAMILIES:
-        raise ValueError(f"unknown family {quote(family)}. Choose from: {', '.join(FAMILIES)}")
+def _call(
+    family: str, tokens: deque[str], depth: int, callables: Mapping[str, Callable[..., Any]]
+) -> Any:
+    if family not in callables:
+        raise ValueError(
+            f"unknown family {quote(family)}. Choose from: {', '.join(callables)}. {OWN_HINT}"
+        )
     _expect(tokens, "(")
     positional: list[object] = []
     keywords: dict[str, object] = {}
@@ -107,8 +128,10 @@ def _call(family: str, tokens: deque[str], depth: int) -> Format:
             break
     _expect(tokens, ")")
     # Binding first gives errors about the arguments, rather than about `__init__`.
-    inspect.signature(FAMILIES[family].__init__).bind(None, *positional, **keywords)
-    return FAMILIES[family](*positional, **keywords)
+    make = callables[family]
+    initializer = partial(getattr(make, "__init__"), None) if isinstance(make, type) else make  # noqa: B009
+    inspect.signature(initializer).bind(*positional, **keywords)
+    return make(*positional, **keywords)
 
 
 def _value(tokens: deque[str], depth: int) -> object:
@@ -123,7 +146,7 @@ def _value(tokens: deque[str], depth: int) -> object:
         return tuple(items)
     word = _word(tokens)
     if tokens and tokens[0] == "(":
-        return _call(word, tokens, depth + 1)
+        return _call(word, tokens, depth + 1, FAMILIES)
     if _INTEGER.fullmatch(word):
         return int(word)
     if _REAL.fullmatch(word):

@@ -5,7 +5,7 @@ from .._core.format import MAX_LISTED_BITS, Format, short_name
 from .._core.listed import ListedFormat, Listing
 from .._core.names import format_names, is_added_by_a_user, name_of
 from .._core.rule import RULES, Rule
-from .._core.text import get_format
+from .._core.text import get_format, split_pair
 from .._families.codebook import Codebook
 from .._families.fixed import Fixed
 from .._families.floating import Float
@@ -76,6 +76,7 @@ __all__ = [
     "overflow_rules",
     "register_format",
     "short_name",
+    "split_pair",
     "tensor_core",
     "with_inputs",
 ]

@@ -43,13 +43,13 @@ def _arithmetic_format(name: str, spec: Any) -> Format:
     fmt = _format(name, spec, Unscaled, wanted)
     if isinstance(fmt, Table):
         raise ValueError(f"{name} must be {wanted}. For a table, write Codebook(table.values())")
-    if isinstance(fmt, ListedFormat) and (fault := _unsummable(fmt)):
+    if isinstance(fmt, ListedFormat) and (fault := unsummable(fmt)):
         raise ValueError(f"{name} cannot be {display_name(fmt)}, because {fault}")
     return fmt
 
 
 @lru_cache(maxsize=64)
-def _unsummable(fmt: ListedFormat) -> str | None:
+def unsummable(fmt: ListedFormat) -> str | None:
     """A sum is held as a float64 whose last bit says that more follow. That rounds as the exact sum
     does if no value or boundary needs that bit."""
     listing = fmt._listing

@@ -12,11 +12,19 @@ def operation_flags(parser: argparse.ArgumentParser) -> None:
     add("--overflow", help="an overflow rule (standard)")
     add(
         "--input",
-        metavar="FORMAT",
-        help="of the operands: float32 for convert, or else the result's",
+        metavar="A[,B]",
+        help="the operands' format, or a's and b's: float32 for convert, or else the result's",
     )
     add("--random-bits", type=int, metavar="N", help="the width of a stochastic mode's noise (32)")
-    add("--length", type=int, metavar="N", help="the products in a dot (4)")
+    add("--length", type=int, metavar="N", help="the products in a dot (4), or a block's elements")
+    add("--addend", metavar="FORMAT", help="of c, in fma or dot. A dot has no c without it")
+    add(
+        "--accumulator",
+        metavar="TEXT",
+        help="how a dot sums: a format, 'accumulator(float32,chunk=4)' or 'tensor_core(h100,e4m3)'",
+    )
+    add("--flags", action="store_true", default=None, help="IEEE exception flags follow the result")
+    add("--tininess", help="underflow is detected before or after rounding (after)")
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,84 @@
+"""qref's answer to one row."""
+
+from typing import Any
+
+import numpy as np
+
+import qref
+from qref import Accumulator, Float, Format, Scaled
+from qref._core.exact import exact
+from qref._matrix.accumulate import accumulate, accumulate_in_blocks
+from qref._rounding.modes import Draw
+
+from ..operation import Operation
+
+_FLOAT32 = Float(8, 23)
+
+
+def by_reference(operation: Operation, row: list[int]) -> list[int | None]:
+    """A code for each output, or None where there is no right one."""
+    formats = operation.operand_formats.values()
+    x: list[Any] = [qref.decode(code, fmt) for code, fmt in zip(row, formats, strict=False)]
+    noise = dict(zip(operation.noises, row[len(x) :], strict=True))
+    fmt, length = operation.format, operation.length
+    if isinstance(fmt, Scaled):
+        return _block(operation, fmt, x, list(noise.values()))
+    function = getattr(qref, "quantize" if operation.op == "convert" else operation.op)
+    if operation.op == "dot":
+        a, b, c = x[:length], x[length : 2 * length], x[2 * length :]
+        x = [a + c, b + [1] * len(c)]
+        if operation.accumulator is not None:
+            function, x = qref.quantize, [_accumulated(operation, a, b, c, noise)]
+    options: dict[str, Any] = {"overflow": operation.overflow}
+    if operation.stochastic:
+        options |= {"noise": noise["noise"], "random_bits": operation.random_bits}
+    if not operation.flags:
+        return [_code(function(*x, fmt, operation.rounding, **options), fmt)]
+    value, flags = function(
+        *x, fmt, operation.rounding, flags=True, tininess=operation.tininess, **options
+    )
+    return [_code(value, fmt), int(flags)]
+
+
+def _code(value: float, fmt: Format) -> int | None:
+    return None if value != value and not fmt.has_nan else qref.encode(value, fmt)
+
+
+def _accumulated(
+    operation: Operation, a: list[float], b: list[float], c: list[float], noise: dict[str, int]
+) -> float:
+    pairs, how = [(exact(x), exact(y)) for x, y in zip(a, b, strict=True)], operation.accumulator
+    start = exact(c[0]) if c else None
+    if not isinstance(how, Accumulator):
+        assert how is not None
+        return float(accumulate_in_blocks(pairs, start, how))
+
+    def draw(number: int) -> Draw:
+        return Draw(noise.get(f"noise{number}", 0), operation.random_bits)
+
+    return float(accumulate(pairs, start, how, draw))
+
+
+def working_dtype(source: Format) -> type[np.float32 | np.float64]:
+    """Blocks are scaled in float32 if that holds every input, as they are in a float32 tensor."""
+    precision = source.man_bits + 1 if isinstance(source, Float) else source.bits
+    inside = source.smallest_subnormal >= _FLOAT32.smallest_subnormal and (
+        max(source.max, -source.min) <= _FLOAT32.max
+    )
+    if isinstance(source, qref.ListedFormat):
+        inside = inside and np.array(source.values(), np.float32).tolist() == source.values()
+    return np.float32 if inside and precision <= 24 else np.float64
+
+
+def _block(operation: Operation, fmt: Scaled, x: list[float], noise: list[int]) -> list[int | None]:
+    length = operation.length
+    if not np.isfinite(x).all():
+        return [_code(np.nan, fmt.scale), *[None] * length]
+    # A second block gives the tensor its amax.
+    rows = np.array([x[:length], x[-1:] * length], working_dtype(operation.operand_formats["x0"]))
+    rows = rows[: 1 + fmt._rule._has_tensor_scale]
+    options: dict[str, Any] = {"random_bits": operation.random_bits}
+    options |= {"noise": [noise] * len(rows)} if noise else {}
+    packed = qref.pack(rows, fmt._by_lines, operation.rounding, **options)
+    assert packed.scales is not None
+    return [int(packed.scales[0, 0]), *packed.codes[0].tolist()]

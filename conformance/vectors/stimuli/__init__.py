@@ -1,0 +1,97 @@
+"""Chooses what a device is given.
+
+Random operands almost never land on a tie, or one bit away from it, and that is where circuits go
+wrong. So most rows are built backwards: from a hard result, to operands that give it.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from qref import Scaled
+
+from ...cases.hard_blocks import hard_blocks
+from ...cases.inputs import generator_for
+from ..answers import expected
+from ..codes import Codes
+from ..operation import Operation
+from .noise import with_noise
+from .operands import boundaries, drawn, encoded, every_input, special_rows
+
+_EVERY_INPUT_BITS = 16
+_BATCH = 2048
+_MOST_REMEMBERED = 1 << 20
+_MOST_BARREN_BATCHES = 16
+
+
+def vectors(operation: Operation, wanted: int | None, seed: int) -> Iterator[Codes]:
+    """Batches of rows: what a device is given, and then its expected outputs.
+
+    A result with no code has no row. No row is repeated until new ones have run out.
+    """
+    random = generator_for(seed, *operation.settings().values())
+    listed, more = _listed(operation, seed, random)
+    if wanted is not None and wanted < len(listed) * (1 + operation.stochastic):
+        listed = random.permutation(listed)
+    step = min(wanted or _BATCH, _BATCH)
+    batches = chain(
+        (listed[start : start + step] for start in range(0, len(listed), step)),
+        _more(operation, step, random) if wanted or more else (),
+    )
+    left = wanted or (len(listed) + more if more else math.inf)
+    for rows in _answered(operation, batches, random):
+        yield rows[: int(min(left, len(rows)))]
+        if (left := left - len(rows)) <= 0:
+            return
+
+
+def _listed(operation: Operation, seed: int, random: np.random.Generator) -> tuple[Codes, int]:
+    """The operands that come first, and how many rows follow them by default."""
+    fmt, formats = operation.format, operation.operand_formats.values()
+    if isinstance(fmt, Scaled):
+        return _blocks(operation, fmt, seed), 0
+    # Finding a row's noise takes a rounding for each random bit.
+    if sum(each.bits for each in formats) <= _EVERY_INPUT_BITS - 4 * operation.stochastic:
+        return every_input(operation), 0
+    if operation.op == "dot":
+        more = min(max(160_000 // operation.length, 2_000), 20_000)
+        return special_rows(operation, random), more // (1 + 3 * bool(operation.noises))
+    if operation.op == "convert":
+        return boundaries(operation, seed, random), 5_000 if operation.stochastic else 20_000
+    listed = special_rows(operation, random)
+    return listed, (10_000 if operation.stochastic else 30_000) - len(listed)
+
+
+def _blocks(operation: Operation, fmt: Scaled, seed: int) -> Codes:
+    found = hard_blocks(fmt, operation.operand_formats["x0"], operation.length, seed)
+    return encoded(operation, np.column_stack(found)[:, : len(operation.operands)])
+
+
+def _more(operation: Operation, step: int, random: np.random.Generator) -> Iterator[Codes]:
+    if not isinstance(operation.format, Scaled):
+        yield from drawn(operation, step, random)
+        return
+    while True:
+        yield _blocks(operation, operation.format, int(random.integers(2**63)))
+
+
+def _answered(
+    operation: Operation, batches: Iterator[Codes], random: np.random.Generator
+) -> Iterator[Codes]:
+    seen: set[int] = set()
+    barren = 0
+    for operands in batches:
+        given = with_noise(operation, operands, random)
+        # Sets of hashes are small, and those of integers are the same in each run.
+        fresh = {hash(tuple(row)): index for index, row in enumerate(given.tolist())}
+        given = given[sorted(index for key, index in fresh.items() if key not in seen)]
+        seen.update(fresh)
+        codes, defined = expected(operation, given)
+        barren = 0 if defined[:, 0].any() else barren + 1
+        if barren > 4 * _MOST_BARREN_BATCHES:
+            return
+        if barren >= _MOST_BARREN_BATCHES or len(seen) > _MOST_REMEMBERED:
+            seen.clear()
+        yield np.hstack([given, codes])[defined[:, 0]]
