@@ -22,11 +22,13 @@ from .oracles import ORACLES, Oracle
 from .reports.page import page
 from .reports.report import errors, print_report
 from .runner.journal import Journal
-from .runner.run import Run, SubjectRun, check_subject_selection
+from .runner.run import Run, SubjectRun, subject_target
 from .subjects.judge import hosting
 from .subjects.subject import Subject, backend_subject, check_device
+from .subjects.terms import checked_terms
 
 _TIMEOUT_SECONDS = 30.0
+_TERMS = ("input", "returns", "array", "ignore", "ulp")
 
 
 def main(arguments: Namespace) -> int:
@@ -87,8 +89,9 @@ def _selection(arguments: Namespace, default_modes: tuple[str, ...] = ()) -> Sel
 
 
 def _run(arguments: Namespace) -> Run:
-    if arguments.timeout is not None or arguments.random_bits is not None:
-        raise ValueError("--timeout and --random-bits are for a --subject")
+    for name in ("timeout", "random_bits", *_TERMS):
+        if getattr(arguments, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} is for a --subject")
     selection = _selection(arguments)
     backends, oracles = _participants(arguments)
     return Run(selection, [_subject(name, arguments.device) for name in backends], oracles)
@@ -98,12 +101,15 @@ def _subject_run(arguments: Namespace, stack: ExitStack) -> Run:
     if arguments.backend or arguments.oracle:
         raise ValueError("a --subject is judged alone, with no --backend or --oracle")
     selection = _selection(arguments, ("nearest_even",))
-    check_subject_selection(selection)
+    target = subject_target(selection)
+    given = {name: value for name in _TERMS if (value := getattr(arguments, name)) is not None}
+    given["ignore"] = [kind.strip() for text in given.get("ignore", ()) for kind in text.split(",")]
+    terms = checked_terms(target.fmt, target.rounding, **given)
     bits = check_random_bits(32 if arguments.random_bits is None else arguments.random_bits)
     timeout = _TIMEOUT_SECONDS if arguments.timeout is None else arguments.timeout
     device = arguments.device or "cpu"
-    host = stack.enter_context(hosting(arguments.subject, device, timeout))
-    return SubjectRun(selection, host, device, bits)
+    host = stack.enter_context(hosting(arguments.subject, target, terms, device, timeout))
+    return SubjectRun(selection, host, terms, device, bits)
 
 
 def _participants(arguments: Namespace) -> tuple[list[str], list[Oracle]]:

@@ -1,6 +1,6 @@
 """Judging a quantizer from Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,9 @@ from qref._formats import check_random_bits
 
 from .cases.selection import checked_selection
 from .reports.report import paragraphs, verdict
-from .runner.run import SubjectRun, check_subject_selection
+from .runner.run import SubjectRun, subject_target
 from .subjects.judge import hosting
+from .subjects.terms import checked_terms
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,15 @@ class Verdict:
     """What `check` found. It is true if the subject passed, and prints as a report."""
 
     passed: bool
-    cases: int
+    cases: int  # the results that were checked
     mismatches: int
     kinds: dict[str, int]  # the mismatches of level 1's cases, by kind
     matches: list[str]  # if it failed, other settings that it matches in every case
     closest: str | None  # if it matches none, the one that it differs from least
     errors: list[str]  # why some calls got no answer
     report: str
+    unchecked: int = 0  # the inputs with no defined result, and the mismatches that were ignored
+    largest_ulp: int | None = None  # the largest error in steps of the format, if `ulp` was given
 
     def __bool__(self) -> bool:
         return self.passed
@@ -44,31 +47,47 @@ def check(
     seed: int = 0,
     device: str = "cpu",
     timeout: float = 30.0,
+    input: str = "float32",
+    returns: str = "values",
+    array: str = "torch",
+    ignore: Iterable[str] = (),
+    ulp: int = 0,
 ) -> Verdict:
     """Compare a quantizer with qref, bit for bit.
 
     Args:
-        subject: takes a float32 tensor and returns a tensor of its shape. For a stochastic mode it
-            also takes an int64 tensor of each element's R, of `random_bits` bits. A function runs
-            in this process. "module:function" runs in another, so that even a crash is reported.
-        level: 1 for the format's own boundary cases, or 3 for every float32 input as well.
+        subject: takes a tensor and returns one of its shape. For a stochastic mode it also takes
+            an int64 tensor of each element's R, of `random_bits` bits. A function runs in this
+            process. "module:function" and "library.so:symbol" run in another, so that even a
+            crash is reported.
+        level: 1 for the format's own boundary cases, or 3 for every input as well. For an MX
+            format, that is every pair of a bfloat16 amax and an element no larger.
         device: where the subject's inputs are put.
         timeout: the seconds that one call may take.
+        input: the dtype that it is given: "float32", "bfloat16" or "float16".
+        returns: "values", "codes", or for a scaled format "codes,scales".
+        array: "torch" or "numpy", for what it is given.
+        ignore: kinds of mismatch, such as "NaN", that count as not checked.
+        ulp: how many steps of the format a result may be from qref's.
 
     Raises:
         ValueError, TypeError: for a bad argument, or a subject that cannot be imported.
     """
     selection = checked_selection([fmt], [rounding], overflow, seed, level)
-    check_subject_selection(selection)
+    target = subject_target(selection)
+    terms = checked_terms(target.fmt, target.rounding, input, returns, array, ignore, ulp)
     bits = check_random_bits(random_bits)
-    with hosting(subject, str(device), timeout) as host:
-        run = SubjectRun(selection, host, str(device), bits)
+    with hosting(subject, target, terms, str(device), timeout) as host:
+        run = SubjectRun(selection, host, terms, str(device), bits)
         run.finish(lambda *_: None, journal=None)
     document = escaped(run.document())
     found = document["diagnosis"]
     errors = dict.fromkeys(error for entry in document["checks"] for error in entry["errors"])
     return Verdict(
-        **{name: document[name] for name in ("passed", "cases", "mismatches")},
+        **{
+            name: document[name]
+            for name in ("passed", "cases", "mismatches", "unchecked", "largest_ulp")
+        },
         **{name: found[name] for name in ("kinds", "matches", "closest")},
         errors=list(errors),
         report="\n\n".join([verdict(document), *paragraphs(document)]),

@@ -12,7 +12,7 @@ import qref
 from qref import Format
 from qref._formats import check_choice, check_int, check_overflow, check_rounding, overflow_rules
 
-from ..expected.steps import check_has_steps
+from ..expected.steps import check_has_steps, has_sweep
 from .sweep import sweep
 
 # These differ from their neighbours in nothing but width.
@@ -90,9 +90,9 @@ class Selection:
         return list(filter(self.overflows, dict.fromkeys(self.formats or sweep(self.seed))))
 
     def exhausted_formats(self) -> list[Format]:
-        """Every named unscaled format of up to 16 bits."""
+        """Every named unscaled format of up to 16 bits, and the MX formats."""
         named = map(qref.get_format, qref.format_names())
-        narrow = [fmt for fmt in named if fmt.bits <= 16 and not isinstance(fmt, qref.Scaled)]
+        narrow = [fmt for fmt in named if fmt.bits <= 16 and has_sweep(fmt)]
         return list(filter(self.overflows, dict.fromkeys(self.formats or narrow)))
 
     def modes(self) -> tuple[str, ...]:

@@ -114,13 +114,7 @@ class Reference:
         distinct, which = np.unique(keys[others], return_inverse=True)
         ends = [self._overflowed(key, rounding, overflow) for key in distinct.tolist()]
         results[others] = np.array(ends)[which]
-
-        # Storing leaves a result alone if the dtype holds it.
-        unheld = ~same_bits(torch.from_numpy(results).to(dtype).double().numpy(), results)
-        distinct, which = np.unique(results[unheld], return_inverse=True)
-        stored = [_stored(self.fmt, result, overflow, dtype) for result in distinct.tolist()]
-        results[unheld] = np.array(stored)[which]
-        return results
+        return stored(results, self.fmt, overflow, dtype)
 
     def _apply_overflow(self, key: int, rounding: str, overflow: str) -> float:
         """A key is twice an endpoint's number plus the sign bit. A negative one indexes
@@ -148,6 +142,23 @@ class Reference:
         which[order] = np.cumsum(first) - 1
         shares = [(a, int(e), b) for a, e, b in columns[:, order[first]].T.tolist()]
         return shares, which[self._which]
+
+
+def stored(results: Floats, fmt: Format, overflow: str, dtype: torch.dtype) -> Floats:
+    """As qref stores them in `dtype`, which leaves a result alone if the dtype holds it."""
+    if dtype == torch.float64:
+        return results
+    with np.errstate(over="ignore"):
+        narrow = results.astype(np.float16 if dtype == torch.float16 else np.float32)
+    if dtype == torch.bfloat16:
+        narrow.view(np.uint32)[...] &= 0xFFFF0000
+    unheld = (narrow != results) & ~np.isnan(results)
+    if not unheld.any():
+        return results
+    distinct, which = np.unique(results[unheld], return_inverse=True)
+    results = results.copy()
+    results[unheld] = np.array([_stored(fmt, r, overflow, dtype) for r in distinct.tolist()])[which]
+    return results
 
 
 def same_bits(a: Floats, b: Floats) -> NDArray[np.bool_]:

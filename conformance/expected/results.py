@@ -149,6 +149,10 @@ class Tally:
         if count and len(cell.first) < KEPT_MISMATCHES:
             cell.first.append(Mismatch.at(comparison, int(wrong.argmax())))
 
+    def leave_unchecked(self, cell: Cell, reason: str, count: int) -> None:
+        cell.unchecked += count
+        self.unchecked_reasons += Counter({reason: count})
+
     def record_error(self, error: str) -> None:
         self.errors = list(dict.fromkeys([*self.errors, error]))[:KEPT_MISMATCHES]
 

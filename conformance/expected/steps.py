@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-import qref
 from qref import Format, ListedFormat, Scaled
 from qref._formats import MAX_LISTED_BITS, STOCHASTIC_MODES, display_name
 
+from .answers import rounded
 from .intervals import (
     Floats,
     as_tuned,
@@ -23,16 +22,20 @@ from .intervals import (
     listed_boundaries,
     two_steps_past,
 )
-from .reference import Integers, Reference, same_bits
+from .reference import Integers, Reference, same_bits, stored
 
 INPUTS = 1 << 32
+LONGEST_BLOCK = 1024
 
 
 class Steps(NamedTuple):
-    """The bit patterns from `starts[i]` up to the next start give the float32 `results[i]`."""
+    """The bit patterns from `starts[i]` up to the next start give `results[i]`."""
 
     starts: Integers
-    results: NDArray[np.float32]
+    results: Floats
+
+    def at(self, patterns: Integers) -> Floats:
+        return self.results[self.starts.searchsorted(patterns, "right") - 1]
 
     def between(self, begin: int, end: int) -> "Steps":
         """Those of a range of patterns, counted from its beginning."""
@@ -42,11 +45,23 @@ class Steps(NamedTuple):
         return Steps(starts, self.results[first : last + 1])
 
 
+def has_sweep(fmt: Format) -> bool:
+    """Whether a result follows from the input, or from it and its block's amax."""
+    return not isinstance(fmt, Scaled) or (
+        fmt._rule._is_exact and isinstance(fmt.block, int) and 2 <= fmt.block <= LONGEST_BLOCK
+    )
+
+
 def check_has_steps(fmt: Format, rounding: str, overflow: str) -> None:
-    if isinstance(fmt, Scaled) or fmt.bits > MAX_LISTED_BITS:
+    if fmt.bits > MAX_LISTED_BITS:
         raise ValueError(
-            f"level 3 takes unscaled formats of up to {MAX_LISTED_BITS} bits, "
-            f"not {display_name(fmt)}"
+            f"level 3 takes formats of up to {MAX_LISTED_BITS} bits, not {display_name(fmt)}. "
+            "Use level 1"
+        )
+    if not has_sweep(fmt):
+        raise ValueError(
+            "level 3 takes a scaled format only with a power-of-two rule and a block length from 2 "
+            f"to {LONGEST_BLOCK}, not {display_name(fmt)}. Use level 1"
         )
     if rounding in STOCHASTIC_MODES:
         raise ValueError(f"level 3 takes deterministic modes, not {rounding}")
@@ -58,19 +73,20 @@ def as_floats(patterns: Integers) -> Floats:
     return torch.from_numpy(patterns.astype(np.uint32).view(np.float32)).double().numpy()
 
 
-@lru_cache(maxsize=1)
-def steps_for(fmt: Format, rounding: str, overflow: str) -> Steps:
+@lru_cache(maxsize=3)
+def steps_for(fmt: Format, rounding: str, overflow: str, dtype: torch.dtype) -> Steps:
+    """The results are as they would be stored in `dtype`."""
     patterns = _critical_patterns(fmt)
     if isinstance(fmt, ListedFormat):
-        x = as_floats(patterns)
-        results = qref.quantize(x, fmt, rounding, overflow=overflow, dtype="float32").astype(float)
+        results = rounded(fmt, as_floats(patterns), rounding, overflow)
+        results = stored(results, fmt, overflow, dtype)
     else:
-        results = _reference(fmt).results(slice(None), rounding, overflow, torch.float32)
+        results = _reference(fmt).results(slice(None), rounding, overflow, dtype)
     changes = ~same_bits(results[1:], results[:-1])
     if (np.diff(patterns)[changes] != 1).any():
         raise AssertionError(f"qref's result in {fmt} changes away from any value or boundary")
     starts = np.append(True, changes)
-    return Steps(patterns[starts], results[starts].astype(np.float32))
+    return Steps(patterns[starts], results[starts])
 
 
 @lru_cache(maxsize=1)

@@ -1,5 +1,6 @@
 """The text of a conformance report, which the terminal and the page share."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -86,17 +87,34 @@ def verdict(document: Document) -> str:
     text = f"{found} in {document['cases']:,} comparisons"
     if errors(document):
         text = f"FAILED: some calls got no answer, and {text}"
+    elif document["complete"] and not document["cases"]:
+        text = "FAILED: nothing was checked"
     elif document["complete"]:
         text = f"{'FAILED' if failed else 'PASSED'}: {text}"
     else:
         text = f"INCOMPLETE: {text}, after {tasks['done']:,} of {tasks['all']:,} tasks"
     text += f", {document['seconds']:.0f} s, seed {document['seed']}."
+    text += _allowances(document)
     if document["shard"][1] > 1:
         text += " This is shard {} of {}.".format(*document["shard"])
     if tasks["resumed"]:
         text += f" Resumed: {tasks['resumed']:,} of {tasks['all']:,} tasks are from an earlier run."
     if missing := sum(bool(check["unavailable"]) for check in checks):
         text += f" Oracles unavailable: {missing}."
+    return text
+
+
+def _allowances(document: Document) -> str:
+    """What was not held to qref's bits. A report from an older qfast has none of these keys."""
+    text = ""
+    if (worst := document.get("largest_ulp")) is not None:
+        allowed = document.get("options", {}).get("ulp", 0)
+        text += f" The largest error is {worst:,} ulp, with {allowed:,} allowed."
+    if unchecked := document.get("unchecked"):
+        reasons: Counter[str] = Counter()
+        for check in document["checks"]:
+            reasons.update(check.get("unchecked_reasons", {}))
+        text += f" {unchecked:,} not checked: {_kinds(reasons)}."
     return text
 
 

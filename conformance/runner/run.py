@@ -8,6 +8,7 @@ from typing import Any
 
 from qfast._cli.format_files import spec_of
 from qfast._cli.reports.documents import Document, new_document
+from qref import Scaled
 from qref._formats import STOCHASTIC_MODES
 
 from ..cases.selection import Selection
@@ -18,6 +19,7 @@ from ..subjects.setting import Setting
 from ..subjects.subject import Subject
 from ..subjects.terms import Terms
 from .journal import Journal
+from .pairs import pair_dtype
 from .schedule import Progress, Schedule
 from .workers import default_workers
 
@@ -108,10 +110,16 @@ class Run:
 class SubjectRun(Run):
     """A run that checks the user's own function."""
 
-    def __init__(self, selection: Selection, host: Host, device: str, bits: int) -> None:
-        note = "(every float32 input)" if selection.shard[1] == 1 else "(a shard of the inputs)"
-        super().__init__(selection, [as_subject(host, device, note)])
-        self._host, self._bits, self._terms = host, bits, Terms()
+    def __init__(
+        self, selection: Selection, host: Host, terms: Terms, device: str, bits: int
+    ) -> None:
+        note = f"(every {terms.input} input)"
+        if isinstance(selection.formats[0], Scaled):
+            note = f"(every pair of {pair_dtype(terms)} values)".replace("torch.", "")
+        if selection.shard[1] > 1:
+            note = "(a shard of the inputs)"
+        super().__init__(selection, [as_subject(host, terms, device, note)])
+        self._host, self._bits, self._terms = host, bits, terms
         self._judged: list[Tally] = []
         self._diagnosis = Diagnosis()
         if selection.level == 1:
@@ -129,12 +137,9 @@ class SubjectRun(Run):
         found = (
             self.schedule.finish(progress, 1, journal)[0].mismatches if self.schedule.tasks else []
         )
-        suspects = [float.fromhex(mismatch.operands[0]) for mismatch in found]
         progress(subject.name, self.schedule.done, self.schedule.done + 1)
-        target = Setting(
-            selection.formats[0], selection.roundings[0], selection.overflow or "standard"
-        )
-        tally, self._diagnosis = judge(subject, target, self._bits, selection.seed, suspects)
+        target = subject_target(selection)
+        tally, self._diagnosis = judge(subject, target, self._bits, selection.seed, found)
         self._judged, self.complete = [tally], True
 
     def tallies(self) -> list[Tally]:
@@ -146,13 +151,13 @@ class SubjectRun(Run):
     def _replay(self, tally: Tally, cell: dict[str, Any], mismatch: dict[str, Any]) -> str | None:
         if not hasattr(self._host, "stamp"):  # a function object has no name to import it by
             return None
-        stochastic = cell["rounding"] in STOCHASTIC_MODES
-        return (
-            f"{super()._replay(tally, cell, mismatch)}{f' --random-bits {self._bits}' * stochastic}"
-        )
+        flags = ["--random-bits", str(self._bits)] * (cell["rounding"] in STOCHASTIC_MODES)
+        flags += self._terms.flags()
+        return f"{super()._replay(tally, cell, mismatch)} {shlex.join(flags)}".rstrip()
 
 
-def check_subject_selection(selection: Selection) -> None:
+def subject_target(selection: Selection) -> Setting:
+    """Raises ValueError for a selection that a subject cannot follow."""
     if len(selection.formats) != 1 or len(selection.roundings) != 1:
         raise ValueError(
             "a subject is told no format or mode, so give one --format and at most one --rounding"
@@ -161,3 +166,4 @@ def check_subject_selection(selection: Selection) -> None:
         raise ValueError("level 2 sweeps formats, which a subject cannot follow. Use level 1 or 3")
     if selection.level == 1 and selection.shard != (1, 1):
         raise ValueError("a subject's run can be split only at level 3")
+    return Setting(selection.formats[0], selection.roundings[0], selection.overflow or "standard")

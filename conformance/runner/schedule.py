@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from qref import Format
 from qref._formats import display_name
@@ -22,8 +23,10 @@ from ..expected.results import Comparison, Tally
 from ..oracles import Oracle
 from ..oracles.known_differences import explain
 from ..subjects.subject import Subject
-from .exhaustive import Piece, exhaust, pieces
+from ..subjects.terms import Terms
+from .exhaustive import exhaust, pieces
 from .journal import Journal
+from .pieces import Piece
 from .workers import map_in_workers
 
 # How many inputs of each case also go through `qref.quantize`, to audit the lookup tables.
@@ -64,7 +67,7 @@ class Schedule:
     def _tasks(self) -> Sequence[Visit | Piece]:
         selection, (index, count) = self.selection, self.selection.shard
         if selection.level == 3:
-            return list(pieces(selection))
+            return list(pieces(selection, self.subjects[0].terms if self.subjects else Terms()))
         formats = selection.oracle_formats() if self.oracles else selection.kernel_formats()
         visits = [Visit(fmt) for fmt in formats]
         if selection.level == 2:
@@ -156,7 +159,7 @@ def _judge(
         )
         expected = expected.ravel()
         for subject, tally in subjects:
-            if (got := subject.answer(case)) is not None:
+            if isinstance(got := subject.answer(case), Tensor):
                 comparison = _compare(case, values, expected, got.double().numpy().ravel())
                 tally.record(comparison, comparison.differs())
         if case.looked_up:

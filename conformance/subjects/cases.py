@@ -1,4 +1,4 @@
-"""The calls that are made of a subject: float32 only, with given noise and the last axis."""
+"""The calls that level 1 makes of a subject, with given noise and the last axis."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,44 +9,67 @@ import torch
 from qref import Format, ListedFormat, Scaled
 from qref._formats import STOCHASTIC_MODES
 
-from ..cases.block_inputs import block_length, block_rows
 from ..cases.codes import around_the_threshold
-from ..cases.direct import answered
 from ..cases.inputs import around, element_points, every_16_bit_input, full_inputs, generator_for
 from ..cases.suite import Case, Inputs, Suite
+from ..expected.answers import rounded, unscaled_answers
 from ..expected.intervals import Floats
 from ..expected.reference import Reference
+from ..expected.results import Mismatch
+from .block_cases import block_questions
+from .grading import Question, has_no_result
 from .setting import Setting
-
-Cases = Iterator[tuple[Case, Floats]]
+from .terms import Terms
 
 _ORDINARY = 2048
 _TABLE_INTERVALS = 512
 
 
-def subject_cases(target: Setting, bits: int, seed: int, suspects: Sequence[float]) -> Cases:
-    """`suspects` are more inputs to try."""
-    fmt, random = target.fmt, generator_for(seed, *target)
-    blank = Case(torch.empty(0), *target[:3], torch.float32, bits)
-    if isinstance(fmt, Scaled):
-        yield from _block_cases(blank, fmt, seed, random)
+def questions(
+    target: Setting, terms: Terms, bits: int, seed: int, suspects: Sequence[Mismatch]
+) -> Iterator[Question]:
+    """The inputs of the `suspects` are tried too."""
+    blank = Case(torch.empty(0), *target[:3], torch.float64, bits)
+    if isinstance(target.fmt, Scaled):
+        blocks = [list(map(float.fromhex, suspect.block or ())) for suspect in suspects]
+        yield from block_questions(blank, terms.dtype, seed, blocks)
         return
+    points = [float.fromhex(suspect.operands[0]) for suspect in suspects]
+    for case, values in _unscaled_cases(blank, terms.dtype, seed, points):
+        x = case.x.double().numpy()
+        undefined = has_no_result(case, terms, x, values)
+        given = case.x.masked_fill(torch.from_numpy(undefined), 0)
+        answers = unscaled_answers(case.fmt, case.overflow, x, values)
+        yield Question(replace(case, x=given), answers, undefined, case.noise)
+
+
+def _unscaled_cases(
+    blank: Case, dtype: torch.dtype, seed: int, suspects: list[float]
+) -> Iterator[tuple[Case, Floats]]:
+    fmt, rounding, overflow, bits = blank.fmt, blank.rounding, blank.overflow, blank.random_bits
+    random = generator_for(seed, fmt, rounding, overflow, None)
     points = np.append(_ordinary(fmt, random), suspects)
+    tensors = [x for x in every_16_bit_input() if x.dtype == dtype]
     if isinstance(fmt, ListedFormat):
         points = np.append(
             points[:256], [*suspects, *element_points(fmt, _TABLE_INTERVALS, random)]
         )
-        x = around(np.abs(points), torch.float32, random)
-        stochastic = target.rounding in STOCHASTIC_MODES
-        for noise in around_the_threshold(fmt, x.double().numpy(), bits) if stochastic else [None]:
-            yield answered(replace(blank, x=x, noise=noise))
+        stochastic = rounding in STOCHASTIC_MODES
+        x = around(np.abs(points), dtype, random) if stochastic or not tensors else tensors[0]
+        exact = x.double().numpy()
+        for noise in around_the_threshold(fmt, exact, bits) if stochastic else [None]:
+            answers = rounded(fmt, exact, rounding, overflow, bits, noise)
+            yield replace(blank, x=x, noise=noise), answers
         return
-    far = target.overflow in ("wrap", "ignore")
-    edges = full_inputs(fmt, seed, 1 << 16)[0]
-    others = [around(np.abs(points), torch.float32, random), Suite(fmt, seed, False).brief[2].x]
-    for x in (edges, torch.cat([*others, *(x.float() for x in every_16_bit_input())])):
-        inputs = Inputs(x, Reference(fmt, x.double().numpy(), far), slice(None), seed)
-        yield from inputs.cases(target.rounding, target.overflow, bits)
+    if not tensors:
+        others = [around(np.abs(points), dtype, random), Suite(fmt, seed, False).brief[2].x]
+        others += [x.float() for x in every_16_bit_input()]
+        tensors = [full_inputs(fmt, seed, 1 << 16)[0], torch.cat(others)]
+    for x in tensors:
+        reference = Reference(fmt, x.double().numpy(), far=overflow in ("wrap", "ignore"))
+        yield from Inputs(x, reference, slice(None), seed).cases(
+            rounding, overflow, bits, torch.float64
+        )
 
 
 def _ordinary(fmt: Format, random: np.random.Generator) -> Floats:
@@ -54,23 +77,3 @@ def _ordinary(fmt: Format, random: np.random.Generator) -> Floats:
     return random.choice(element_points(fmt, 256, random), _ORDINARY) * random.uniform(
         1, 1.5, _ORDINARY
     )
-
-
-def _block_cases(blank: Case, fmt: Scaled, seed: int, random: np.random.Generator) -> Cases:
-    """Whole blocks only, since few kernels take a short one."""
-    length = block_length(fmt)
-    ordinary = random.standard_normal((16, length)) * 2.0 ** random.integers(-6, 7, (16, 1))
-    tensors = [torch.from_numpy(ordinary).float(), *block_rows(fmt, torch.float32, seed)]
-    if isinstance(fmt.block, tuple) or fmt.block == "tensor":
-        height = min(fmt.block[0], 128) if isinstance(fmt.block, tuple) else 1
-        rows = [row for x in tensors[1:] for row in x]
-        rows = [
-            rows[i] for i in random.permutation(len(rows))[: max(2**16 // (height * length), 4)]
-        ]
-        tensors[1:] = [torch.cat([row[None], row.new_zeros(height - 1, length)]) for row in rows]
-        tensors[0] = tensors[0].repeat(8, 1)[:height]
-    for x in tensors:
-        x = x.t().contiguous() if fmt.block == "channel" else x
-        stochastic = blank.rounding in STOCHASTIC_MODES
-        noise = random.integers(0, 1 << blank.random_bits, x.shape) if stochastic else None
-        yield answered(replace(blank, x=x, noise=noise))

@@ -13,7 +13,6 @@ from qref import ROUNDING_MODES, Fixed, Float, Format, Posit, Scaled, get_format
 from qref._families.floating import FLUSHING, SPECIALS
 from qref._formats import STOCHASTIC_MODES, overflow_rules
 
-from ..expected.reference import same_bits
 from .setting import Setting, Trial
 
 _WIDER = ("float16", "bfloat16", *(f"float(8,{bits})" for bits in range(1, 23)))
@@ -25,9 +24,9 @@ def closest_settings(trial: Trial, target: Setting) -> tuple[list[Setting], int]
 
     @cache
     def distance(setting: Setting) -> int:
-        return int(np.count_nonzero(~same_bits(trial.answers(setting), trial.got)))
+        return int(np.count_nonzero(~trial.agrees(trial.answers(setting)) & trial.checked))
 
-    modes = [m for m in ROUNDING_MODES if trial.noise is not None or m not in STOCHASTIC_MODES]
+    modes = [m for m in ROUNDING_MODES if trial.is_stochastic or m not in STOCHASTIC_MODES]
 
     def options(best: Setting) -> Iterator[Setting]:
         for rounding, overflow in product(modes, overflow_rules(best.fmt)):

@@ -1,70 +1,74 @@
 """Sorts a subject's mismatches into kinds."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qref import Float, Format, ListedFormat, Posit, Scaled
+from qref import Format, Scaled
 
-from ..expected.intervals import Floats, listed_boundaries
-from ..expected.reference import same_bits
+from ..expected.distance import boundaries
+from ..expected.intervals import Floats
+from .grading import Mask, is_near
 from .setting import Setting, Trial
-
-Mask = NDArray[np.bool_]
-
-_LEAST_FLOAT32_NORMAL = 2.0**-126
 
 
 def sort_mismatches(
-    trial: Trial, target: Setting, expected: Floats, closest: Setting
+    trial: Trial, target: Setting, closest: Setting, skipped: Collection[str] = ()
 ) -> dict[str, Mask]:
-    """Each mismatch goes to the first kind that fits it. `closest` is the closest setting."""
-    x, got, fmt = trial.x, trial.got, target.fmt
-    wrong = ~same_bits(expected, got)
+    """Each result that differs from the target's goes to the first kind that fits it, and is not
+    `skipped`. `closest` is the closest setting."""
+    x, got, fmt, tiny = trial.x, trial.got, target.fmt, trial.tiny
+    expected, wrong, rescaled = trial.expected, trial.differs, trial.rescaled
+    if target != trial.target:
+        expected = trial.answers(target)
+        wrong, rescaled = ~trial.agrees(expected) & trial.checked, np.zeros_like(wrong)
     down, up = (
         trial.answers(Setting(fmt, rounding, "saturate"))
         for rounding in ("toward_negative", "toward_positive")
     )
-    boundary = _boundaries(fmt, down, up)
+    boundary = boundaries(fmt, down, up)
     neighbour = (down < up) & ((got == down) | (got == up))
-    near = np.abs(x - boundary) <= np.minimum(boundary - down, up - boundary) / 2
+    near = is_near(x, down, up, boundary)
     astray = wrong & ~near & (expected != got) & (down < up)
-    explained = same_bits(trial.answers(closest), got)
-    single = same_bits(trial.answers(closest._replace(through=None)), got)
+    explained = trial.agrees(trial.answers(closest))
+    single = trial.agrees(trial.answers(closest._replace(through=None)))
+    nearest = target.rounding.startswith("nearest")
     if isinstance(fmt, Scaled):
         # A result that is no neighbour at all shows that its whole block has another scale.
-        regions: NDArray[Any] = trial.blocks(fmt)
-        stray = wrong & np.isfinite(got) & (got != down) & (got != up)
-        rescaled = np.isin(regions, regions[stray]) | explained & (closest.fmt != fmt)
+        regions: NDArray[Any] = trial.blocks()
+        stray = wrong & np.isfinite(got) & (got != down) & (got != up) & ~(tiny & (got == 0))
+        inferred = np.isin(regions, regions[stray]) | explained & (closest.fmt != fmt)
+        inferred &= not trial.has_scales
         past = (down == up) & (np.abs(x) > np.abs(up)) & (up != 0) & ~np.isnan(got)
-        tiny = np.abs(x) < _LEAST_FLOAT32_NORMAL
+        # A block has few elements, and by chance all that go the wrong way can be near a boundary.
+        elements = wrong & neighbour & ~(rescaled | inferred)
+        nearest &= bool(10 * (elements & astray).sum() <= elements.sum())
     else:
-        regions, rescaled = down, np.zeros_like(wrong)
+        regions, inferred = down, np.zeros_like(wrong)
         past = _outside(x, fmt) | explained & _outside(x, closest.fmt)
-        least = fmt.smallest_normal if isinstance(fmt, Float | Posit) else 0
-        tiny = np.abs(x) < max(least, _LEAST_FLOAT32_NORMAL)
     # Only a subject that is right in the rest of an interval or block can miss near a boundary.
-    sound = ~np.isin(regions, regions[astray]) & target.rounding.startswith("nearest")
+    sound = ~np.isin(regions, regions[astray]) & nearest
     # A subject that takes the wrong neighbour everywhere has no special fault with subnormals.
-    misdirected = bool((astray & neighbour & ~tiny).any())
+    misdirected = bool((astray & neighbour & ~tiny & ~(rescaled | inferred)).any())
 
-    tests = {
-        "NaN": np.isnan(x) | isinstance(fmt, Scaled) & np.isnan(expected),
-        "sign of zero": expected == got,
-        "scale": rescaled,
-        "overflow": past,
-        "NaN result": np.isnan(got),
-        "ties": sound & neighbour & (x == boundary),
-        "rounded twice": sound & neighbour & near | explained & ~single,
-        "subnormals": tiny & ~(neighbour & misdirected),
-        "direction": neighbour,
-        "other": wrong,
-    }
+    tests = [
+        ("invalid code", trial.invalid),
+        ("NaN", trial.follows_nan),
+        ("scale", rescaled),
+        ("sign of zero", expected == got),
+        ("scale", inferred),
+        ("overflow", past),
+        ("NaN", np.isnan(got)),
+        ("ties", sound & neighbour & (x == boundary)),
+        ("rounded twice", sound & neighbour & near & (x != boundary) | explained & ~single),
+        ("subnormals", tiny & ~(neighbour & misdirected)),
+        ("direction", neighbour),
+    ]
     kinds: dict[str, Mask] = {}
-    for name, fits in tests.items():
+    for name, fits in [*(test for test in tests if test[0] not in skipped), ("other", wrong)]:
         if (found := wrong & fits).any():
-            name = name.removesuffix(" result")
             kinds[name] = kinds.get(name, False) | found
             wrong = wrong & ~found
     return kinds
@@ -72,14 +76,3 @@ def sort_mismatches(
 
 def _outside(x: Floats, fmt: Format) -> Mask:
     return (x > fmt.max) | (x < min(fmt.min, 0))
-
-
-def _boundaries(fmt: Format, down: Floats, up: Floats) -> Floats:
-    middle = down / 2 + up / 2
-    if isinstance(fmt, Posit):  # geometric, where the regime has cut off exponent bits
-        wide = np.abs(np.log2(up / down)) > 1
-        return np.where(wide, np.copysign(np.sqrt(down * up), up), middle)
-    if isinstance(fmt, ListedFormat) and len(boundaries := listed_boundaries(fmt)):
-        below = np.searchsorted(np.array(fmt._listing.points, np.float32), down, "right") - 1
-        return boundaries[np.clip(below, 0, len(boundaries) - 1)]
-    return middle

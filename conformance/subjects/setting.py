@@ -1,19 +1,22 @@
 """A way to round, and a subject's answers to hold against it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 import qfast
-from qref import Format, Scaled
+from qref import Format
 from qref._formats import display_name
 
-from ..cases.suite import Case
 from ..expected.intervals import Floats
-from ..expected.reference import Integers
+from ..expected.reference import Integers, same_bits
+from ..expected.results import Mismatch
+from .grading import Grade, Mask, any_of, follows_nan, least_normal
+from .reading import in_blocks
+from .terms import Terms
 
 
 class Setting(NamedTuple):
@@ -28,32 +31,49 @@ class Setting(NamedTuple):
 
 
 class Trial:
-    """Every call that a subject answered, as flat arrays."""
+    """The grades of every call that a subject answered, as flat arrays."""
 
-    def __init__(self, calls: Sequence[tuple[Case, Floats, Floats]]) -> None:
-        self._cases = [case for case, _, _ in calls]
-        self.x = np.concatenate([q.x.double().numpy().ravel() for q in self._cases])
-        self.expected, self.got = (
-            np.concatenate([array.ravel() for array in column])
-            for column in ([call[1] for call in calls], [call[2] for call in calls])
-        )
-        noises = [q.noise.ravel() for q in self._cases if q.noise is not None]
-        self.noise = np.concatenate(noises) if noises else None
+    def __init__(self, grades: Sequence[Grade], target: Setting, terms: Terms) -> None:
+        self._grades, self.target, flat = grades, target, self._flat
+        self.has_scales = grades[0].results.scales is not None
+        self.is_stochastic = grades[0].question.noise is not None
+        self.x = flat(lambda g: g.question.answers.x)
+        self.expected, self.got = flat(lambda g: g.expected), flat(lambda g: g.got)
+        self.differs, self.wrong = flat(lambda g: g.differs), flat(lambda g: g.wrong)
+        self.rescaled, self.invalid = flat(lambda g: g.rescaled), flat(lambda g: g.invalid)
+        self.checked = ~flat(lambda g: any_of(g.unchecked, g.wrong.shape))
+        self.follows_nan = flat(lambda g: follows_nan(g.question.answers))
+        self.tiny = np.abs(self.x) < flat(lambda g: least_normal(g.question.answers, terms))
+        self.starts = np.cumsum([0, *(grade.wrong.size for grade in grades)])
 
-    def blocks(self, fmt: Scaled) -> Integers:
+    def _flat(self, array_of: Callable[[Grade], NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate([array_of(grade).ravel() for grade in self._grades])
+
+    def agrees(self, answers: Floats) -> Mask:
+        return same_bits(answers, self.got) & ~self.invalid
+
+    def blocks(self) -> Integers:
         """A number for each element, which those of one block share."""
-        numbers = []
-        for call, q in enumerate(self._cases):
-            lengths = fmt._block_shape(q.x.shape, q.axis)
-            places = tuple(i // n for i, n in zip(np.indices(q.x.shape), lengths, strict=True))
-            numbers.append((call << 32) + np.ravel_multi_index(places, q.x.shape).ravel())
-        return np.concatenate(numbers)
+        return np.arange(len(self.x)) // self._grades[0].wrong.shape[1]
+
+    def mismatch(self, index: int, kind: str) -> Mismatch:
+        call = int(self.starts.searchsorted(index, "right")) - 1
+        return self._grades[call].mismatch(index - int(self.starts[call]), kind)
 
     def answers(self, setting: Setting) -> Floats:
-        """From qfast, since hundreds are tried. They explain a verdict, and never give one."""
-        results = []
-        for q in self._cases:
-            x = q.x if setting.through is None else qfast.quantize(q.x, setting.through)
-            options = replace(q, overflow=setting.overflow).options()
-            results.append(qfast.quantize(x, setting.fmt, setting.rounding, **options).flatten())
-        return torch.cat(results).double().numpy()
+        """From qfast, since hundreds are tried. They explain a failure, and never give a pass."""
+
+        def answer(grade: Grade) -> Floats:
+            case = grade.question.case
+            x = (
+                case.x
+                if setting.through is None
+                else qfast.quantize(case.x.float(), setting.through)
+            )
+            options = replace(case, overflow=setting.overflow).options()
+            y = qfast.quantize(
+                x, setting.fmt, setting.rounding, dtype=grade.results.dtype, **options
+            )
+            return in_blocks(y.double().numpy(), case.fmt)
+
+        return self._flat(answer)

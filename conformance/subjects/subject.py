@@ -4,23 +4,53 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import qfast
 
 from ..cases.suite import Case
+from ..expected.intervals import Floats
+from .terms import Terms
+
+MOST_ELEMENTS = 1 << 20  # in one call
 
 
 class SubjectError(Exception):
     """Someone else's function gave no usable answer."""
 
 
+class Results(NamedTuple):
+    """The outcome of a call: flat for an unscaled format, and otherwise a block in each row."""
+
+    numbers: NDArray[np.floating[Any]]  # the values, or if it returns codes, what those stand for
+    dtype: torch.dtype = torch.float32  # where it had to store values
+    codes: NDArray[Any] | None = None
+    invalid: NDArray[np.bool_] | None = None  # which of those are no codes of the format
+    scales: Floats | None = None  # a column, negative for one that is no code
+    tensor_scale: float | None = None
+
+    def rows(self, which: Any) -> "Results":
+        parts: Any = (part[which] if isinstance(part, np.ndarray) else part for part in self)
+        return Results(*parts)
+
+
 class Subject(NamedTuple):
     name: str
-    answer: Callable[[Case], torch.Tensor | None]  # None for a case that it cannot be asked
+    answer: Callable[
+        [Case], torch.Tensor | Results | None
+    ]  # None for a case that it cannot be asked
     note: str = ""  # shown after its name
     device: str = "cpu"
     role: Literal["backend", "subject"] = "backend"
+    terms: Terms = Terms()
+
+    def results(self, case: Case, shape: tuple[int, ...]) -> Results:
+        """For a case that any subject can be asked. `shape` is that of its blocks, in rows."""
+        answer = self.answer(case)
+        assert answer is not None
+        return answer if isinstance(answer, Results) else Results(answer.numpy().reshape(shape))
 
 
 def backend_subject(name: str, device: str | None = None) -> Subject:

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import qfast
 import qref
@@ -82,13 +83,13 @@ def test_shards_share_out_all_of_the_work(level):
     ],
 )
 def test_a_step_table_equals_qref(spec, rounding, overflow):
-    steps = steps_for(qref.get_format(spec), rounding, overflow)
+    steps = steps_for(qref.get_format(spec), rounding, overflow, torch.float32)
     anywhere = np.random.default_rng(0).integers(0, 2**32, 500)
     patterns = np.concatenate([steps.starts, steps.starts[1:] - 1, anywhere])
     expected = qref.quantize(
         as_floats(patterns), spec, rounding, overflow=overflow, dtype="float32"
     )
-    assert_same_bits(steps.results[steps.starts.searchsorted(patterns, "right") - 1], expected)
+    assert_same_bits(steps.at(patterns), expected.astype(np.float64))
 
 
 @pytest.mark.slow

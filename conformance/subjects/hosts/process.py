@@ -11,48 +11,59 @@ import subprocess
 import sys
 import tempfile
 import threading
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qfast._cli.files import naming_temporary_folder
 from qfast._cli.processes import how_it_ended, stop
 
-from .calling import invoke, load, split_spec
-from .stamps import stamps
-from .subject import SubjectError
+from ..stamps import stamps
+from ..subject import MOST_ELEMENTS, SubjectError
+from ..terms import Terms
+from .calling import Reply, invoke, load, split_spec
 
-MOST_ELEMENTS = 1 << 20
 _LOADING_ALLOWANCE = 4  # times the limit on a call, since an import may compile
 
-# The input, the noise and the result each have room for MOST_ELEMENTS elements of 8 bytes.
-_INPUT, _NOISE, _RESULT = range(3)
+# Each part of the file has room for MOST_ELEMENTS elements of 8 bytes.
+_INPUT, _NOISE, _RESULT, _SCALES = _PARTS = range(4)
 _PART_BYTES = 8 * MOST_ELEMENTS
 
 
 class _Memory:
     def __init__(self, path: str) -> None:
-        self._bytes = np.asarray(np.memmap(path, np.uint8, "r+", shape=(3, _PART_BYTES)))
+        self._bytes = np.asarray(np.memmap(path, np.uint8, "r+", shape=(len(_PARTS), _PART_BYTES)))
 
-    def tensor(self, part: int, dtype: str, shape: list[int]) -> Tensor:
-        return torch.from_numpy(self._bytes[part].view(dtype)[: math.prod(shape)].reshape(shape))
+    def read(self, part: int, dtype: str, shape: list[int]) -> NDArray[Any]:
+        return self._bytes[part].view(dtype)[: math.prod(shape)].reshape(shape)
+
+    def write(self, part: int, array: NDArray[Any] | None) -> tuple[str, list[int]] | None:
+        """Gives what `read` needs to find it."""
+        if array is None:
+            return None
+        layout = array.dtype.name, list(array.shape)
+        # NumPy copies, since torch's threads would go on spinning and take the subject's cores.
+        self.read(part, *layout)[...] = array
+        return layout
 
 
 class SubjectProcess:
-    def __init__(self, spec: str, device: str, timeout: float) -> None:
+    def __init__(self, spec: str, terms: Terms, device: str, timeout: float) -> None:
         split_spec(spec)
         self.name, self._timeout, self._ending = spec, timeout, ""
         self._folder = tempfile.TemporaryDirectory(prefix="qfast-", ignore_cleanup_errors=True)
         path = str(Path(self._folder.name, "tensors"))
         with naming_temporary_folder():
             # Real zeros reserve the room. With a sparse file, a full disk would kill with SIGBUS.
-            Path(path).write_bytes(bytes(3 * _PART_BYTES))
+            Path(path).write_bytes(bytes(len(_PARTS) * _PART_BYTES))
         self._memory = _Memory(path)
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, spec, device, path],
+            [sys.executable, "-P", "-m", __name__, spec, json.dumps(asdict(terms)), device, path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -66,15 +77,17 @@ class SubjectProcess:
                 raise ValueError(f"the subject {spec} did not load: {error}") from None
             raise
 
-    def __call__(self, x: Tensor, noise: Tensor | None) -> Tensor:
-        """The result is a view of the shared file, which the next call overwrites."""
-        shape = list(x.shape)
-        # NumPy copies, since torch's threads would go on spinning and take the subject's cores.
-        self._memory.tensor(_INPUT, "float32", shape).numpy()[...] = x.numpy()
-        if noise is not None:
-            self._memory.tensor(_NOISE, "int64", shape).numpy()[...] = noise.numpy()
-        reply = self._exchange({"shape": shape, "noise": noise is not None}, self._timeout)
-        return self._memory.tensor(_RESULT, reply["dtype"], shape)
+    def __call__(self, x: Tensor, noise: Tensor | None) -> Reply:
+        """The arrays are views of the shared file, which the next call overwrites."""
+        memory = self._memory
+        request = {
+            "x": memory.write(_INPUT, x.view(torch.uint8).numpy()),  # NumPy has no bfloat16
+            "noise": memory.write(_NOISE, None if noise is None else noise.numpy()),
+        }
+        reply = self._exchange(request, self._timeout)
+        scales = memory.read(_SCALES, *reply["scales"]) if reply["scales"] else None
+        result = memory.read(_RESULT, *reply["result"])
+        return Reply(result, reply["dtype"], scales, reply["tensor_scale"])
 
     def _exchange(self, request: Any, timeout: float) -> Any:
         if self._ending:
@@ -115,7 +128,7 @@ class SubjectProcess:
         self._folder.cleanup()
 
 
-def _serve(spec: str, device: str, path: str) -> None:
+def _serve(spec: str, terms: Terms, device: str, path: str) -> None:
     # The pipes move off stdin and stdout, so that a subject which reads or prints cannot disturb
     # them. What it prints goes to stderr.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
@@ -123,7 +136,7 @@ def _serve(spec: str, device: str, path: str) -> None:
     os.dup2(2, 1)
     sys.argv, memory = sys.argv[:1], _Memory(path)
 
-    def reply(**fields: str) -> None:
+    def reply(**fields: object) -> None:
         sys.stdout.flush()
         os.write(replies, json.dumps(fields).encode() + b"\n")
 
@@ -142,18 +155,21 @@ def _serve(spec: str, device: str, path: str) -> None:
         )
     )
     for request in map(json.loads, requests):
-        shape = request["shape"]
-        noise = memory.tensor(_NOISE, "int64", shape) if request["noise"] else None
+        x = torch.from_numpy(memory.read(_INPUT, *request["x"])).view(terms.dtype)
+        noise = request["noise"] and torch.from_numpy(memory.read(_NOISE, *request["noise"]))
         try:
-            result = invoke(function, memory.tensor(_INPUT, "float32", shape), noise, device)
+            found = invoke(function, x, noise, terms, device)
         except SubjectError as error:
             reply(error=str(error))
             continue
-        dtype = str(result.dtype).removeprefix("torch.")
-        memory.tensor(_RESULT, dtype, shape).copy_(result)
-        reply(dtype=dtype)
+        reply(
+            result=memory.write(_RESULT, found.result),
+            dtype=found.dtype,
+            scales=memory.write(_SCALES, found.scales),
+            tensor_scale=found.tensor_scale,
+        )
     return None
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _serve(sys.argv[1], Terms(**json.loads(sys.argv[2])), *sys.argv[3:])

@@ -6,16 +6,18 @@ import threading
 
 from torch import Tensor
 
-from .calling import Function, invoke
-from .subject import SubjectError
+from ..subject import SubjectError
+from ..terms import Terms
+from .calling import Function, Reply, invoke
 
 
 class SubjectThread:
-    def __init__(self, function: Function, device: str, timeout: float) -> None:
+    def __init__(self, function: Function, terms: Terms, device: str, timeout: float) -> None:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._function, self._device, self._timeout, self._ending = function, device, timeout, ""
+        self._terms = terms
         self._requests: queue.SimpleQueue[tuple[Tensor, Tensor | None] | None] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Tensor | SubjectError] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Reply | SubjectError] = queue.SimpleQueue()
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=(self._serve,), daemon=True).start()
 
@@ -23,11 +25,11 @@ class SubjectThread:
         for x, noise in iter(self._requests.get, None):
             try:
                 copies = x.clone(), None if noise is None else noise.clone()
-                self._replies.put(invoke(self._function, *copies, self._device))
+                self._replies.put(invoke(self._function, *copies, self._terms, self._device))
             except SubjectError as error:
                 self._replies.put(error)
 
-    def __call__(self, x: Tensor, noise: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, noise: Tensor | None) -> Reply:
         if self._ending:
             raise SubjectError(self._ending)
         self._requests.put((x, noise))

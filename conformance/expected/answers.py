@@ -1,0 +1,187 @@
+"""qref's answers for a subject's inputs, with the elements and scales that lie behind them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import qref
+from qref import Format, ListedFormat, Scaled
+from qref._core.exact import Exact, exact
+from qref._rounding.precision import Precision
+from qref._scale_rules.base import Block, BlockScale, DefinedRule
+
+from .intervals import Floats
+from .reference import Integers, Reference, same_bits, stored
+
+_FLOAT32 = Precision("float32")
+_LARGEST = float(_FLOAT32.largest)
+_AUDITED_EVERY = 256  # blocks. qref is too slow for longer blocks than this, which are not audited
+_FAR = 2.0**1023  # a quotient that overflows counts as this, so that even a posit saturates
+
+
+class Answers(NamedTuple):
+    """The arrays are flat for an unscaled format. A scaled format's have a block in each row."""
+
+    fmt: Format
+    overflow: str
+    x: Floats
+    quotients: Floats  # what the element format rounds
+    elements: Floats  # what it rounds them to
+    values: Floats  # before they are stored in a dtype
+    scales: Floats | None = None  # a column of values of the scale format
+    units: Floats | None = None  # a column: what an element of 1 is worth
+    tensor_scale: float | None = None
+
+    @property
+    def element_format(self) -> Format:
+        return self.fmt.element if isinstance(self.fmt, Scaled) else self.fmt
+
+    def stored(self, values: Floats, dtype: torch.dtype) -> Floats:
+        overflow = "ignore" if isinstance(self.fmt, Scaled) else self.overflow
+        return stored(values, self.fmt, overflow, dtype)
+
+
+def unscaled_answers(fmt: Format, overflow: str, x: Floats, values: Floats) -> Answers:
+    return Answers(fmt, overflow, x, x, values, values)
+
+
+def block_answers(
+    fmt: Scaled, x: Floats, rounding: str, bits: int = 32, noise: Integers | None = None
+) -> Answers:
+    """For one tensor of float32 or narrower inputs. qref chooses each block's scale.
+
+    Where scaling rounds, NumPy does the rule's float32 operations, with qref's factors. A few
+    blocks are audited against `qref.quantize`.
+    """
+    rule, finite = fmt._rule, np.isfinite(x)
+    assert isinstance(rule, DefinedRule)
+    tensor_amax = exact(float(np.abs(x[finite]).max(initial=0)))
+    whole = np.flatnonzero(finite.all(1))
+    chosen = [block_scale(fmt, block, tensor_amax) for block in x[whole]]
+
+    def column(of: Callable[[BlockScale], Exact]) -> Floats:
+        numbers = np.full((len(x), 1), np.nan)
+        numbers[whole, 0] = [float(of(scale)) for scale in chosen]
+        return numbers
+
+    scales = column(lambda scale: scale.scale)
+    if rule._is_exact:
+        return _audited(under_scales(fmt, x, scales, rounding, bits, noise), rounding, bits, noise)
+
+    one = min(2.0 ** (math.frexp(fmt.max)[1] - 1), 1.0)  # the element may not reach 1
+    if rule._has_tensor_scale:
+        narrow = x.astype(np.float32) * column(lambda s: s.divide(exact(1))).astype(np.float32)
+        units = column(lambda scale: scale.multiply(exact(one))) / one
+    else:
+        narrow, units = x.astype(np.float32) / scales.astype(np.float32), scales
+    quotients = narrow.astype(np.float64).clip(-_FAR, _FAR)
+    np.copyto(quotients, x, where=(x == 0) & ~np.isnan(scales))  # even if the factor is infinite
+    elements = rounded(fmt.element, quotients, rounding, "saturate", bits, noise)
+    products = stored(elements, fmt.element, "saturate", torch.float32) * units
+    values = products.clip(-_LARGEST, _LARGEST).astype(np.float32).astype(np.float64)
+    values *= x.any(1, keepdims=True)
+    outer = rule._tensor_scale(tensor_amax, fmt, _FLOAT32)
+    # A scale was held in float32, which may have cut a value of a wider scale format.
+    scales = rounded(fmt.scale, scales, "nearest_even", "standard")
+    tensor_scale = None if outer is None else float(outer)
+    answers = Answers(fmt, "standard", x, quotients, elements, values, scales, units, tensor_scale)
+    return _audited(answers, rounding, bits, noise)
+
+
+def _audited(answers: Answers, rounding: str, bits: int, noise: Integers | None) -> Answers:
+    x, fmt = answers.x, answers.fmt
+    assert isinstance(fmt, Scaled)
+    largest = np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max(1).argmax()  # for the tensor scale
+    rows = [largest, *range(1, len(x), _AUDITED_EVERY)] if x.shape[1] <= _AUDITED_EVERY else []
+    if rows:
+        options: dict[str, Any] = {"random_bits": bits, "dtype": "float64"}
+        options["noise"] = None if noise is None else noise[rows]
+        expected = qref.quantize(x[rows].astype(np.float32), fmt._by_lines, rounding, **options)
+        if not same_bits(expected, answers.values[rows]).all():
+            raise AssertionError(f"the answers worked out for {fmt} are not qref's")
+    return answers
+
+
+def block_scale(fmt: Scaled, block: Floats, tensor_amax: Exact) -> BlockScale:
+    """The block is finite."""
+    rule, amax = fmt._rule, exact(float(np.abs(block).max()))
+    assert isinstance(rule, DefinedRule)
+    return rule._apply(Block(_ExactNumbers(block), amax, tensor_amax), fmt, _FLOAT32)
+
+
+class _ExactNumbers(Sequence[Exact]):
+    """Converts on demand, since most rules read nothing but amax."""
+
+    def __init__(self, numbers: Floats) -> None:
+        self._numbers = numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._numbers[index].tolist()
+        return list(map(exact, found)) if isinstance(index, slice) else exact(found)
+
+
+def under_scales(
+    fmt: Scaled,
+    x: Floats,
+    scales: Floats,
+    rounding: str,
+    bits: int = 32,
+    noise: Integers | None = None,
+) -> Answers:
+    """For a column of powers of two, by which float64 divides and multiplies exactly."""
+    quotients = (x / scales).clip(-_FAR, _FAR)
+    # All that underflows is far below the least element, where any tiny number rounds alike.
+    lost = (quotients == 0) & (x != 0)
+    quotients[lost] = np.copysign(2.0**-1074, x[lost])
+    elements = rounded(fmt.element, quotients, rounding, "saturate", bits, noise)
+    values = elements * scales * x.any(1, keepdims=True)  # zeros stay zeros, whatever the element
+    return Answers(fmt, "standard", x, quotients, elements, values, scales, scales)
+
+
+def rounded(
+    fmt: Format,
+    x: Floats,
+    rounding: str,
+    overflow: str,
+    bits: int = 32,
+    noise: Integers | None = None,
+) -> Floats:
+    """What `qref.quantize` gives for an unscaled format. Only a stochastic mode takes `noise`."""
+    flat, draws = x.ravel(), None if noise is None else noise.ravel()
+    if not flat.size:
+        return x
+    if not isinstance(fmt, ListedFormat):
+        reference = Reference(fmt, flat, far=overflow in ("wrap", "ignore"))
+        results = reference.results(slice(None), rounding, overflow, torch.float64, bits, draws)
+        return results.reshape(x.shape)
+    ask = partial(qref.quantize, fmt=fmt, rounding=rounding, overflow=overflow, random_bits=bits)
+    if draws is None:
+        patterns, which = np.unique(flat.view(np.int64), return_inverse=True)
+        results = _by_bisection(ask, patterns.view(np.float64))
+    else:
+        pairs, which = np.unique([flat.view(np.int64), draws], axis=1, return_inverse=True)
+        results = ask(pairs[0].copy().view(np.float64), noise=pairs[1])
+    return results[which.ravel()].reshape(x.shape)
+
+
+def _by_bisection(ask: Callable[[Floats], Floats], x: Floats) -> Floats:
+    """`x` is in order of sign and magnitude. Rounding is monotonic, so where two finite inputs of
+    one sign have the same result, so has every input between them."""
+    results = np.empty_like(x)
+    group = 2 * np.signbit(x) + np.isfinite(x)
+    edges = np.flatnonzero(group[1:] != group[:-1])
+    specials = np.flatnonzero(~np.isfinite(x) | (x == 0))
+    asked = wanted = np.unique(np.concatenate([[0, len(x) - 1], edges, edges + 1, specials]))
+    while len(wanted):
+        results[wanted] = ask(x[wanted])
+        asked = np.union1d(asked, wanted)
+        low, high = asked[:-1], asked[1:]
+        wanted = ((low + high) // 2)[(high > low + 1) & ~same_bits(results[low], results[high])]
+    return np.repeat(results[asked], np.diff(asked, append=len(x)))
