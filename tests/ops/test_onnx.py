@@ -113,6 +113,16 @@ def test_onnxruntime_gives_the_same_bits(dynamo):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:No names were found", "ignore:Constant folding")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnxruntime_keeps_the_order_of_nvfp4s_operations(dynamo):
+    model, x = Several("nvfp4"), normal(40, 16)
+    x *= 7 / x.abs().max()  # with this tensor scale, (1 / a) b is not b / a
+    x[0] = 7
+    assert_same_bits(run_exported(model, normal(3, 16), x, dynamo)[0], model(x)[0])
+
+
+@pytest.mark.slow
 def test_a_simulated_model_is_exported_with_its_rounding():
     model, x = torch.nn.Linear(4, 4, bias=False), normal(9, 4)
     with qfast.simulate(model, qfast.Policy(input="e2m1", weight="fixed(4,3)")):

@@ -127,8 +127,9 @@ def _factors(amax: Tensor, tensor_amax: Tensor, options: Options) -> tuple[Tenso
             return scale, scale
         case Rule.two_level:
             stretch = _limited(reach / tensor_amax)
-            scale = to_scale(amax * _limited(stretch * (one / largest)))
-            after = _limited(one / stretch * scale)
+            # onnxruntime would rewrite (1 / a) b as b / a, so no Mul follows such a Div directly.
+            scale = to_scale(amax * _limited(stretch * (one / largest).abs()))
+            after = _limited((one / stretch).abs() * scale)
             return _limited(one / after), after
         case Rule.two_level_torchao:
             tensor_scale = tensor_amax / reach
