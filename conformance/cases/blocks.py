@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from qref import Scaled
+from qref import Scaled, ScaleRule
 from qref._formats import STOCHASTIC_MODES
 
 from ..expected.intervals import Floats
@@ -46,6 +46,13 @@ def _arrangements(
         length = block_length(fmt)
         yield rows[:18].t().contiguous(), -1 if fmt.block == "channel" else 0
         yield rows[-5:].flatten().repeat(2)[: 2 * (length + 3)].view(2, -1), -1
+    if more and isinstance(fmt._rule, ScaleRule):
+        # It may count on a block's length. The first rows are full, and the last hold NaN.
+        height = min(fmt.block[0], 16) + 1 if isinstance(fmt.block, tuple) else 3
+        for width in dict.fromkeys(
+            (1, length + 1, length + 2, length + length // 2, 2 * length - 1)
+        ):
+            yield rows[:32].flatten().repeat(2)[: height * width].view(height, width), -1
 
 
 def _by_every_route(case: Case, scales_too: bool) -> Iterator[tuple[Case, Floats]]:

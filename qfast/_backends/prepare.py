@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 
-from qref._formats import Scaled, check_overflow, check_random_bits, check_rounding, check_scaling
+from qref._formats import (
+    FORGETTERS,
+    Scaled,
+    check_overflow,
+    check_random_bits,
+    check_rounding,
+    check_scaling,
+)
 
 from .._plan.dtypes import FLOAT64, get_format, kernel_dtype
 from .._plan.plan import Plan, Task, make_plan
@@ -82,3 +89,4 @@ def _derive(chosen: str | None, device: torch.device, *arguments: Any) -> Call:
 # Typed, or random_bits=True would find the entry of random_bits=1. A kernel holds its table, which
 # can take megabytes.
 _cached = lru_cache(maxsize=512, typed=True)(_derive)
+FORGETTERS.extend([_cached.cache_clear, make_plan.cache_clear])

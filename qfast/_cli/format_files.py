@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from qref._formats import Format, Scaled, get_format, is_added_by_a_user
+from qref._formats import Format, Scaled, format_names, get_format, is_added_by_a_user
 
 from .._plan.extent import extent_of
 from .terminal import UsageError
@@ -103,6 +103,7 @@ def _find(module: ModuleType, source: str, name: str) -> Format:
         kind = "a class. Name an instance of it" if isinstance(found, type) else "not a format"
         raise UsageError(f"{name} in {source} is {kind}")
     formats = [key for key, value in vars(module).items() if isinstance(value, Format)]
+    formats += filter(is_added_by_a_user, format_names())
     raise UsageError(
         f"{source} has no format {name!r}. It has: {', '.join(formats[:20]) or 'none'}"
     )

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from qref._formats import STOCHASTIC_MODES
+from qref._formats import STOCHASTIC_MODES, mentions_a_users_name
 
 from .._backends.call import NO_EXTRAS, Call, Extras
 from .._backends.choice import CPU
 from .._backends.memory import check_writable, view_of
 from .._backends.prepare import checked_plan, prepare, task_for
-from .._plan.dtypes import FormatSpec, dtype_name
+from .._plan.dtypes import FormatSpec, dtype_name, get_format
 from .._torch import base_of, increment_versions, is_plain, transforms_active, unobserved
 from .affine import as_tensor, checked_values
 from .arrays import round_array
@@ -118,6 +118,9 @@ def quantize(
 
     keyed = rounding in STOCHASTIC_MODES and noise is None
     text = dtype_name(fmt) if isinstance(fmt, torch.dtype) else str(fmt)
+    # A stored graph may be loaded where a registered name is unknown, or means something else.
+    if (not is_dynamo_compiling() or is_exporting()) and mentions_a_users_name(text):
+        text = str(get_format(fmt))
     run = StraightThrough.apply if not is_compiling() and transforms_active() else quantize_op
     key = key_tensor(generator, seed, device) if keyed else None
     if out is not None and scale is not None and scale.requires_grad:

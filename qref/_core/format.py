@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import Any, ClassVar
 
-from .checks import check_new_name
+from .redefinition import claim, forget
 
 # Every value of every format is a float64: below 2^1024, and a multiple of 2^-1074.
 HIGHEST_EXPONENT = 1023
@@ -28,8 +28,15 @@ class Format(ABC):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:
-            cls._family = check_new_name("family", name, FAMILIES)
-            FAMILIES[cls._family] = cls
+            cls._family = claim("family", name, cls, FAMILIES)
+            again, FAMILIES[cls._family] = cls._family in FAMILIES, cls
+            if again:
+                forget()
+
+    @property
+    def _is_outdated(self) -> bool:
+        """Whether its family has been defined again, so that its text means another format."""
+        return FAMILIES.get(self._family or "", Format) not in type(self).__mro__
 
     @property
     @abstractmethod

@@ -38,6 +38,12 @@ class ListedFormat(Format):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         cls._family = None  # with its parent's name, its text would parse as the parent
+        for field in vars(cls).get("__annotations__", {}):
+            if hasattr(ListedFormat, field) and field not in vars(cls):
+                raise TypeError(
+                    f"every format has its own {field!r}, so give {cls.__name__}'s parameter "
+                    "another name"
+                )
         super().__init_subclass__(name)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
@@ -47,6 +53,9 @@ class ListedFormat(Format):
         compares = vars(cls)["__dataclass_params__"].eq or "__eq__" in vars(cls)
         if not compares or not all(field.compare and field.init for field in fields(cls)):
             raise TypeError(f"{cls.__name__} must take and compare each of its fields")
+        if not cls.__module__.startswith("qref") and cls.__eq__ is not _has_the_same_text:
+            # Python takes 0.0 for -0.0 and 2 for 2.0, but `value` may not.
+            cls.__eq__ = _has_the_same_text  # type: ignore[method-assign,assignment]
         return object.__new__(cls)
 
     @abstractmethod
@@ -146,6 +155,10 @@ class ListedFormat(Format):
         if type(self).__module__.startswith("qref._"):  # a private file may move
             return get_format, (str(self),)
         return super().__reduce_ex__(protocol)
+
+
+def _has_the_same_text(fmt: ListedFormat, other: object) -> bool:
+    return type(fmt) is type(other) and str(fmt) == str(other)
 
 
 def _text(name: str, value: object) -> str:

@@ -6,6 +6,7 @@ from functools import cache
 
 from .checks import check_new_name
 from .format import Format
+from .redefinition import FORGETTERS
 
 # Each name's format is made when it is first asked for.
 _NAMED: dict[str, Callable[[], Format]] = {}
@@ -37,6 +38,10 @@ def is_added_by_a_user(name: str) -> bool:
     return name in _ADDED_BY_USERS
 
 
+def mentions_a_users_name(text: str) -> bool:
+    return any(name in text.lower() for name in _ADDED_BY_USERS)
+
+
 def named_format(name: str) -> Format | None:
     for pattern, make in _PATTERNS.items():
         if match := pattern.fullmatch(name):
@@ -54,3 +59,13 @@ def name_of(fmt: Format, built_in: bool = False) -> str | None:
 def _names_by_format() -> dict[Format | None, str]:
     names = sorted(_NAMED, key=lambda name: (name in _ADDED_BY_USERS, len(name)), reverse=True)
     return {named_format(name): name for name in names}
+
+
+def _drop_outdated_names() -> None:
+    for name in [name for name in _ADDED_BY_USERS if _NAMED[name]()._is_outdated]:
+        _ADDED_BY_USERS.remove(name)
+        del _NAMED[name]
+    _names_by_format.cache_clear()
+
+
+FORGETTERS.append(_drop_outdated_names)

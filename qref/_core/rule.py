@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from .checks import check_new_name
 from .format import Format
+from .redefinition import claim, forget
 
 # A class adds itself, as in `class Floor(..., name="floor")`.
 RULES: "dict[str, Rule]" = {}
@@ -16,7 +16,10 @@ class Rule:
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:
-            RULES[check_new_name("rule", name, RULES)] = cls()
+            name = claim("rule", name, cls, RULES)
+            again, RULES[name] = name in RULES, cls()
+            if again:
+                forget()
 
     def check(self, element: Format, scale: Format) -> None:
         """Raises ValueError if the rule cannot serve these formats."""

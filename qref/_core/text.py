@@ -14,8 +14,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 from .checks import quote
-from .format import FAMILIES, Format, unknown_family
+from .format import FAMILIES, Format, short_name, unknown_family
 from .names import named_format
+from .redefinition import FORGETTERS
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 4
@@ -43,6 +44,10 @@ def get_format(spec: Format | str) -> Format:
     if isinstance(spec, Format):
         if spec._family is None:
             raise unknown_family(spec)
+        if spec._is_outdated:
+            raise ValueError(
+                f"the family of {short_name(spec)} has been defined again. Make the format anew"
+            )
         return spec
     if not isinstance(spec, str):
         raise TypeError(f"a format must be a format object, a name or text, got {quote(spec)}")
@@ -64,6 +69,9 @@ def _parse(spec: str) -> Format:
             f"unknown format {quote(text)}. {_hint(text)}`qfast show` lists the names."
         )
     return fmt
+
+
+FORGETTERS.append(_parse.cache_clear)
 
 
 def _hint(name: str) -> str:

@@ -3,7 +3,8 @@
 from .._core.checks import check_choice, check_int
 from .._core.format import MAX_LISTED_BITS, Format, short_name
 from .._core.listed import ListedFormat, Listing
-from .._core.names import format_names, is_added_by_a_user, name_of
+from .._core.names import format_names, is_added_by_a_user, mentions_a_users_name, name_of
+from .._core.redefinition import FORGETTERS
 from .._core.rule import RULES, Rule
 from .._core.text import get_format, split_pair
 from .._families.codebook import Codebook
@@ -35,6 +36,7 @@ from .tensor_cores import GPUS, AnyAccumulator, check_accumulator, tensor_core, 
 from .._families.takum import Takum
 
 __all__ = [
+    "FORGETTERS",
     "GPUS",
     "MAX_LISTED_BITS",
     "OVERFLOW_RULES",
@@ -72,6 +74,7 @@ __all__ = [
     "format_names",
     "get_format",
     "is_added_by_a_user",
+    "mentions_a_users_name",
     "name_of",
     "overflow_rules",
     "register_format",

@@ -13,7 +13,7 @@ from .._core.exact import floor_log2
 from .._core.format import Format, short_name
 from .._core.listed import ListedFormat
 from .._core.rule import RULES, Rule
-from .._core.text import get_format
+from .._core.text import OWN_HINT, get_format
 from .._families.fixed import Fixed
 from .._families.floating import Float
 from .._families.table import Table
@@ -36,6 +36,13 @@ def _check_block(block: object) -> Block:
         raise ValueError(f"a block of tiles is a pair of lengths, got {quote(block)}")
     rows, columns = (check_int("a block's side", side, 1, _LARGEST_INDEX) for side in block)
     return rows, columns
+
+
+def _check_rule(rule: object) -> str:
+    try:
+        return check_choice("rule", rule, RULES)
+    except ValueError as error:
+        raise ValueError(f"{error}. {OWN_HINT}") from None
 
 
 def _exponents_in(fmt: ListedFormat) -> list[int]:
@@ -71,7 +78,7 @@ class Scaled(Format, name="scaled"):
             element=get_format(element),
             block=_check_block(block),
             scale=get_format(scale),
-            rule=check_choice("rule", rule, RULES),
+            rule=_check_rule(rule),
         )
         self._check_element()
         self._rule.check(self.element, self.scale)
@@ -111,7 +118,7 @@ class Scaled(Format, name="scaled"):
         ):
             raise ValueError(
                 f"rule={self.rule!r} works in float32, which cannot hold {reach:g}, the largest "
-                "scaled element"
+                "scaled element. Use a power-of-two rule, such as 'floor'"
             )
 
     def _check_listed_scale(self, scale: ListedFormat) -> None:
@@ -125,17 +132,23 @@ class Scaled(Format, name="scaled"):
             if (
                 not powers
                 or len(powers) != powers[-1] - powers[0] + 1
+                or scale.smallest_subnormal <= math.ldexp(0.5, powers[0])
+                or scale.max / 2 >= math.ldexp(1, powers[-1])
                 or powers[0] > _FLOAT32_REACH
                 or powers[-1] < -_FLOAT32_REACH
             ):
                 raise ValueError(
                     f"rule={self.rule!r} chooses powers of two, so the scale format needs an "
-                    f"unbroken run of them that reaches into float32's range. {name} skips some "
-                    "or has none there. Use rule='absmax'"
+                    f"unbroken run of them over its whole range, which reaches into float32's. "
+                    f"{name} has no such run. Use the scale 'e8m0', or rule='absmax'"
                 )
         elif getattr(scale, "thresholds", None) and array("f", values).tolist() != values:
             # A scale is held in float32, and could then be on the other side of a threshold.
             raise ValueError("a scale format with thresholds needs values that float32 holds")
+
+    @property
+    def _is_outdated(self) -> bool:
+        return self.element._is_outdated or self.scale._is_outdated
 
     @property
     def _rule(self) -> Rule:

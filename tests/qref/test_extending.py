@@ -126,6 +126,37 @@ def test_a_family_or_rule_cannot_take_anothers_name():
         type("Mine", (ScaleRule,), {"scale": max}, name="floor")
 
 
+def test_a_module_may_define_its_family_again():
+    old, x = family()(), torch.tensor([0.3])
+    qref.register_format("named", old)
+    assert [qfast.quantize(x, fmt).item() for fmt in (old, "mine()", "named")] == [0.25] * 3
+    new = family(value=lambda self, code: code / 2)()
+    qref.register_format("named", new)
+    assert [qfast.quantize(x, fmt).item() for fmt in (new, "mine()", "named")] == [0.5] * 3
+    with pytest.raises(ValueError, match="defined again"):
+        qfast.quantize(x, old)
+    with pytest.raises(ValueError, match="is taken"):
+        family(__module__="another")
+
+
+def test_parameters_that_python_takes_for_equal_are_told_apart():
+    made = family(__annotations__={"zero": float}, bits=1, value=lambda f, code: [f.zero, 1][code])
+    for zero in (-0.0, 0.0):
+        assert_same_bits(rounded([0.3], made(zero)), np.array([zero]))
+
+
+def test_a_parameter_cannot_take_the_name_of_a_property():
+    with pytest.raises(TypeError, match="its own 'max'"):
+        family(__annotations__={"max": int})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_graph_holds_the_format_and_not_its_name():
+    qref.register_format("book", Codebook([0, 0.25, 1]))
+    graph = torch.jit.trace(lambda x: qfast.quantize(x, "scaled(Book,2)"), torch.ones(2)).graph
+    assert "scaled(codebook([" in str(graph)
+
+
 def first_and_last(**members):
     """A rule that sees the order of a block's values."""
     defaults = {
@@ -164,7 +195,19 @@ def test_a_rule_with_no_kernel_is_refused_by_name(capsys):
 
 
 @pytest.mark.parametrize(
-    ("members", "status"), [({}, 0), ({"kernel": lambda s, x, f: x.abs().amax(1) / 4}, 1)]
+    ("members", "status"),
+    [
+        ({}, 0),
+        ({"kernel": lambda s, x, f: x.abs().amax(1) / 4}, 1),
+        # Wrong only in a short block.
+        (
+            {
+                "scale": lambda s, block, f: max(map(abs, block)) / len(block),
+                "kernel": lambda s, x, f: x.abs().amax(1) / f.block,
+            },
+            1,
+        ),
+    ],
 )
 def test_conformance_holds_a_rules_kernel_against_its_definition(members, status):
     first_and_last(**members)

@@ -12,6 +12,7 @@ from torch import Tensor
 from qfast._plan.dtypes import dtype_name, kernel_dtype
 from qfast._torch import evaluated_while_tracing, transforms_active
 from qref._formats import (
+    FORGETTERS,
     STOCHASTIC_MODES,
     Accumulator,
     AnyAccumulator,
@@ -127,6 +128,9 @@ def _text(how: Accumulator | TensorCore) -> str:
 def _parse(text: str) -> Accumulator | TensorCore:
     options = json.loads(text)
     return (TensorCore if "block" in options else Accumulator)(**options)
+
+
+FORGETTERS.append(_parse.cache_clear)
 
 
 def _check(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype) -> Any:

@@ -168,6 +168,7 @@ def test_as_an_accumulator_it_equals_the_float_with_those_codes(options, backend
         (lambda: Accumulator(Codebook([2.0**-80, 1])), "thresholds that float32 holds"),
         (lambda: Accumulator("nf4"), "write Codebook"),
         (lambda: Scaled("e2m1", 4, scale=Codebook([1, 4])), "unbroken run"),
+        (lambda: Scaled("e2m1", 4, scale=Codebook([1, 3, 200])), "unbroken run"),
         (lambda: Scaled("e2m1", 4, scale=Codebook([-1, 1]), rule="absmax"), "negative"),
         (lambda: Scaled(Codebook([-1, 0]), 4), "positive value"),
     ],
