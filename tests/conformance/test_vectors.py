@@ -1,9 +1,4 @@
-"""`qfast vectors` and `qfast verify`."""
-
-import io
-import re
-import sys
-import tracemalloc
+"""`qfast vectors`. designs/ measures how many faults they catch."""
 
 import numpy as np
 import pytest
@@ -11,8 +6,11 @@ import torch
 
 import qfast
 from qfast._cli import main
+from qfast._cli.flags import new_parser
+from qfast.conformance.vectors import answers, stimuli
+from qfast.conformance.vectors.operation import Operation, flagged_settings
 
-from ..support.helpers import ROOT
+from ..support.helpers import ROOT, assert_same_bits
 from ..support.toolchain import require, run
 
 
@@ -51,7 +49,7 @@ def test_conversions_hold_each_boundary_and_equal_torchs_codes(vectors):
     ties = values[1:] / 2 + values[:-1] / 2
     for wanted in (ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), values):
         assert np.isin(wanted, x).all()
-    assert (x.isnan().sum(), x.isinf().sum()) == (1, 2)
+    assert (x.isnan().sum() > 23, x.isinf().sum()) == (True, 2)
 
 
 @pytest.mark.parametrize("op", ["add", "sub", "mul", "div", "sqrt"])
@@ -86,23 +84,44 @@ def test_small_formats_get_every_input(vectors):
     assert table(vectors("e2m1", "--op", "div")).shape == (3, 256 - 4)  # 0 / 0 has no code
 
 
-@pytest.mark.parametrize("style", [(), ("--csv",)])
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "posit(9,1) --op fma",
-        "e4m3 --op dot --length 3 --input e2m1 --rounding stochastic_b --random-bits 3",
-        "fixed(8,4,symmetric=true) --op exp --rounding to_odd",
-        "int8 --op mul --overflow wrap",
-        "e8m0 --op log",
-        "float64 --op tanh",
-        "table([-1,0.5,3],thresholds=[0,1]) --input bfloat16",
-        "uint1 --input posit32",
-    ],
-)
-def test_vectors_verify_and_a_wrong_answer_does_not(flags, style, vectors, verify):
-    text = vectors(*flags.split(), "--count", "40", *style)
-    assert verify(text, "--count", "40")[0] == 0
+KINDS = [
+    "posit(9,1) --op fma",
+    "posit32 --op fma",
+    "e4m3 --op dot --length 3 --input e2m1 --rounding stochastic_b --random-bits 3",
+    "fixed(8,4,symmetric=true) --op exp --rounding to_odd",
+    "int8 --op mul --overflow wrap",
+    "e8m0 --op log",
+    "float64 --op tanh",
+    "table([-1,0.5,3],thresholds=[0,1]) --input bfloat16",
+    "takum8 --op fma --rounding toward_zero",
+    "uint1 --input posit32",
+    "float32 --op div --flags --rounding toward_negative",
+    "float32 --op sqrt --flags",
+    "float32 --op exp --flags",
+    "bfloat16 --op mul --rounding stochastic_c --flags --tininess before",
+    "float16 --op fma --input e4m3,float(5,2) --addend bfloat16 --flags --rounding to_odd",
+    "float(5,10,subnormals=flush_after) --op mul --flags",
+    "float(5,10,subnormals=flush) --op sub --flags --rounding toward_positive",
+    "ue5m3 --op fma --input e5m2 --flags --rounding toward_zero",
+    "e4m3 --flags --overflow nan",
+    "e8m0 --flags",
+    "uint8 --flags",
+    "float32 --op dot --input e4m3,e5m2 --addend float32 --flags",
+    "bfloat16 --op dot --input e4m3 --accumulator accumulator(float32,toward_zero,chunk=2)",
+    "float32 --op dot --addend float32 --accumulator tensor_core(h100,e4m3)",
+    "float16 --op dot --accumulator accumulator(float16,stochastic,product=bfloat16,chunk=3)",
+    "scaled(e2m1,4)",
+    "scaled(e4m3,(2,2),rule=rceil) --input bfloat16 --rounding stochastic --random-bits 4",
+    "nvfp4 --length 4 --input float16",
+    "scaled(nf4,tensor,scale=uint8,rule=absmax) --input float64 --length 3",
+]
+
+
+@pytest.mark.parametrize(("index", "flags"), list(enumerate(KINDS)))
+def test_vectors_verify_and_a_wrong_answer_does_not(index, flags, vectors, verify):
+    text = vectors(*flags.split(), "--count", "40", *["--csv"] * (index % 2))
+    status, report = verify(text, "--count", "40")
+    assert (status, "PASSED" in report) == (0, False)
     lines = text.splitlines()
     wrong = [line[:-1] + ("0" if line[-1] != "0" else "1") for line in lines[2:]]
     status, report = verify("\n".join(lines[:2] + wrong))
@@ -110,151 +129,100 @@ def test_vectors_verify_and_a_wrong_answer_does_not(flags, style, vectors, verif
     assert "MISMATCH: line" in report
 
 
-ROWS = "3f800000 38\nbfa80000 ba\n7f7fffff 7e\nffc00000 ff\n"
-HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert count=4\n"
+def operation_of(flags):
+    arguments = new_parser().parse_args(["vectors", *flags.split()])
+    return Operation.of(flagged_settings(vars(arguments)))
+
+
+@pytest.mark.parametrize("flags", KINDS)
+def test_the_kernels_answers_are_qrefs(flags):
+    operation = operation_of(flags)
+    with np.errstate(all="ignore"):
+        given = np.vstack(list(stimuli.vectors(operation, 400, 1)))[:, : len(operation.columns)]
+        found, sure = answers.by_kernels(operation, given)
+    for got, expected in zip(found, answers._from_qref(operation, given[sure]), strict=True):
+        np.testing.assert_array_equal(got[sure], expected)
+
+
+def test_qref_takes_over_from_a_wrong_kernel(vectors, monkeypatch):
+    right, encode = vectors("float16", "--op", "add", "--count", "50"), qfast.encode
+    monkeypatch.setattr(
+        qfast, "encode", lambda *x, **options: encode(*x, **options) ^ ("check" in options)
+    )
+    assert vectors("float16", "--op", "add", "--count", "50") == right
+
+
+def test_two_formats_and_an_addend_equal_a_sum_in_float32(vectors):
+    flags = "float32 --op dot --length 2 --input e4m3,e5m2 --addend float32 --accumulator float32"
+    a0, a1, b0, b1, c, results = table(vectors(*flags.split(), "--count", "1500"))
+    a0, a1 = torch.tensor(np.stack([a0, a1])).byte().view(torch.float8_e4m3fn).float()
+    b0, b1 = torch.tensor(np.stack([b0, b1])).byte().view(torch.float8_e5m2).float()
+    c, results = torch.from_numpy(np.uint32([c, results]).view(np.float32))
+    assert_same_bits(results, c + a0 * b0 + a1 * b1)
+
+
+def test_a_stochastic_accumulator_gets_noise_for_each_rounding():
+    text = "accumulator(e5m2,stochastic,chunk=2)"
+    operation = operation_of(f"e5m2 --op dot --length 3 --random-bits 2 --accumulator {text}")
+    assert operation.noises == ["noise2", "noise5", "noise6", "noise8", "noise9"]
+    one, sixteenth, zero = 0x3C, 0x2C, 0  # 1 + 1/16 is a quarter of the way to 1.25
+    rows = [[one, sixteenth, zero, one, one, one, 0, noise, 0, 0, 0] for noise in (2, 3)]
+    assert answers.expected(operation, np.uint64(rows)).codes.tolist() == [[0x3C], [0x3D]]
+
+
+def test_blocks_equal_the_mx_specification_by_hand(vectors):
+    columns = table(vectors("mxfp8", "--input", "bfloat16"))
+    x = torch.from_numpy((columns[:32].T << 16).astype(np.uint32).view(np.float32)).double()
+    amax, scales, elements = x.abs().amax(1), columns[32], columns[33:].T
+    real = amax.isfinite()
+    shift = (amax.frexp().exponent - 9).clamp(-127, 127).where(amax > 0, -127)
+    assert scales.tolist() == (shift + 127).where(real, 255).tolist()
+    scaled = (x * 2.0 ** -shift[:, None].double()).clamp(-448, 448)
+    assert (
+        elements[real].tolist() == scaled.to(torch.float8_e4m3fn).view(torch.uint8)[real].tolist()
+    )
+    assert set(x[real].abs().argmax(1).tolist()) == set(range(32))
+
+
+def test_few_dot_products_are_nan_and_no_row_repeats(vectors):
+    columns = table(
+        vectors("float32", "--op", "dot", "--input", "e5m2", "--length", "32", "--count", "2000")
+    )
+    assert 0 < np.mean(columns[-1] == 0x7FC00000) < 0.1
+    assert np.unique(columns, axis=1).shape == columns.shape
+    assert table(vectors("e2m1", "--op", "mul", "--count", "600")).shape == (3, 600)
+
+
+def test_a_header_has_version_2_only_where_it_needs_to(vectors):
+    assert " version=1 " in vectors("e2m1", "--op", "mul", "--input", "e2m1,e2m1", "--count", "1")
+    assert " version=2 " in vectors("e2m1", "--op", "mul", "--input", "e2m1,int4", "--count", "1")
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("flags", "cause"),
     [
-        ROWS.replace("\n", "\r\n"),
-        ROWS.replace("\n", "\r"),
-        ROWS.strip(),
-        ROWS.encode("utf-8-sig"),
-        ROWS.encode("utf-16"),
-        ROWS.upper(),
-        re.sub(r"(\w+)", r"0x\1", ROWS),
-        re.sub(r"(\w+) (\w+)", r"32'h\1 8'H\2", ROWS),
-        re.sub(r"(\w+)", r'"\1"', ROWS).replace(" ", ","),
-        ROWS.replace("0000 ", "_0000 "),
-        "# caf\xe9\n".encode("latin-1") + ROWS.encode(),
-        "\n// one\n/* two\n3f800000 00\n*/\n" + ROWS.replace("\n", "  # note\n\n"),
-        "Input,Output\n" + ROWS.replace(" ", ", "),
-        "Results of the second run;;\n;;\nx;answer;\n"
-        + ROWS.replace(" ", ";").replace("\n", ";\n"),
-        ROWS.replace(" ", "\t"),
-        " -- one\n/* two\n*/ -- three\n/*/ 0 // */" + ROWS.replace(" ", "/* # *//**/"),
-        "answer,x\n" + re.sub(r"(\w+) (\w+)", r"\2,\1", ROWS),
-        "x,got,expected\n" + ROWS.replace(" ", ",").replace("\n", ",00\n"),
-        "time,X,Answer,note\n" + re.sub(r"(\w+) (\w+)", r"1.5,\1,\2,fine", ROWS),
-        "x,got,cycle\n" + ROWS.replace(" ", ",").replace("\n", ",17\n"),
-        ROWS.replace(" ", " 00 "),
-        HEADER + ROWS,
-        HEADER.upper().replace(",", ";").replace("\n", ";;\n") + ROWS,
-        f'"{HEADER.strip()}",\n{ROWS}',
+        ("mxfp4 --op add", "result of convert"),
+        ("mxfp4 --length 33", "at most 32"),
+        ("scaled(e2m1,4096)", "at most 1024"),
+        ("e4m3 --input mxfp4", "unscaled"),
+        ("e4m3 --input e4m3,e5m2", "one input format"),
+        ("e4m3 --op add --input e4m3,e5m2,e2m1", "or two"),
+        ("e4m3 --op fma --input e4m3,e5m2", "--addend"),
+        ("e4m3 --op add --addend e4m3", "is for fma and dot"),
+        ("e4m3 --op fma --accumulator float32", "is for dot"),
+        ("e4m3 --op dot --accumulator h100", "tensor_core(h100,e4m3)"),
+        ("e4m3 --op dot --accumulator accumulator(float32,chunk=0)", "chunk must be"),
+        ("float32 --op dot --accumulator tensor_core(h100)", "give --input"),
+        ("float32 --op dot --accumulator tensor_core(h100,e4m3) --input e5m2", "takes e4m3"),
+        ("float32 --op dot --accumulator float32 --rounding to_odd", "accumulator(float32,to_odd)"),
+        ("float32 --op dot --accumulator float32 --flags", "one rounding"),
+        ("posit8 --flags", "none for posit"),
+        ("e4m3 --tininess before", "needs --flags"),
     ],
-    ids=lambda content: repr(content)[:30],
 )
-def test_files_as_people_save_them(content, verify):
-    status, report = verify(content, "--format", "e4m3")
-    assert (status, report.splitlines()[-1]) == (0, "PASSED: no mismatch in 4 vectors.")
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("", "holds no vectors"),
-        (HEADER + "x,answer\n\n", "holds no vectors"),
-        (ROWS + "3f800000\n", "line 5: it has 1 columns"),
-        (ROWS + "3f800000 3g\n", "line 5: the answer is '3g', which is not a hex number"),
-        (ROWS + "3f800000 xx\n", "line 5: the answer is 'xx', which has unknown bits"),
-        (ROWS + "3f800000 138\n", "line 5: the answer is '138', which does not fit in 8 bits"),
-        (ROWS + "the end\n", "line 5: x is 'the'"),
-        ("3f80000g 38\n" + ROWS, "line 1: x is '3f80000g'"),
-        ("bf80000g 38\n" + ROWS, "line 1: x is 'bf80000g'"),
-        ("xxxxxxxx xx\n" + ROWS, "line 1: x is 'xxxxxxxx', which has unknown bits"),
-        ("1.0 1.0\n", "line 1: x is '1.0'"),
-        ("38\n", "line 1: it has 1 column, but this convert needs x and the answer"),
-        (
-            "x,expected,answer\n3f800000,38,\n",
-            "line 2: it has 2 columns, where the title row has 3",
-        ),
-        (ROWS + "/* open\n" + ROWS, "line 5: this /* comment is never closed"),
-        (b"PK\x03\x04\0\0", "line 1: this is not a text file"),
-        (HEADER.replace("=1", "=2") + ROWS, "line 1: the header has version 2"),
-        (HEADER.replace("fn", "none") + ROWS, "but --format has"),
-        (ROWS + HEADER.replace("convert", "sqrt") + ROWS, "line 5: the header has op=sqrt"),
-    ],
-    ids=lambda value: repr(value)[-30:],
-)
-def test_a_bad_file_is_refused_with_its_line(content, cause, verify):
-    status, error = verify(content, "--format", "e4m3")
-    assert (status, len(error.splitlines())) == (2, 1)
-    assert cause in error
-
-
-LONG_LINES = {
-    "spaces in a header": HEADER.replace(" op", " " * 100_000 + "op") + ROWS,
-    "spaces in a format": HEADER.replace("4,3", "4" + " " * 100_000 + ",3") + ROWS,
-    "spaces in a row": ROWS.replace(" ", " " * 100_000),
-    "closed comments": "/**/" * 250_000 + ROWS,
-    "comments that open again": "/* " * 330_000 + "\n*/" + ROWS,
-    "the longest line": "#" * 10_000_000 + "\n" + ROWS,
-    "the longest row": "word " * 99_999 + "words" + "\n" + ROWS,
-}
-
-
-@pytest.mark.parametrize("name", LONG_LINES)
-def test_a_long_line_is_read(name, verify):
-    status, report = verify(LONG_LINES[name], "--format", "e4m3")
-    assert (status, report.splitlines()[-1]) == (0, "PASSED: no mismatch in 4 vectors.")
-
-
-@pytest.mark.parametrize(
-    ("piece", "times", "limit"),
-    [("#", 10_000_001, "10,000,000 characters"), ("0", 500_001, "500,000 characters of data")],
-)
-def test_a_line_past_a_limit_is_refused(piece, times, limit, verify):
-    status, error = verify(ROWS + piece * times + "\n", "--format", "e4m3")
-    assert (status, f"line 5: it has more than {limit}" in error) == (2, True)
-
-
-def test_a_header_may_hold_two_formats_of_the_longest_text(verify):
-    text = "table([0,1." + "])".rjust(4_000_000 - 11)
-    header = f"// qfast-vectors version=1 format={text} op=add input={text}\n"
-    assert (len(text), verify(header + "0 1 1\n")[0]) == (4_000_000, 0)
-
-
-@pytest.mark.parametrize(
-    "content", [ROWS + "3f800000 \x1b[2J\n", HEADER.replace("=1", "=\x1b[2J") + ROWS]
-)
-def test_escape_codes_in_a_file_are_shown_as_text(content, verify):
-    status, error = verify(content, "--format", "e4m3")
-    assert (status, r"\x1b[2" in error, "\x1b" in error) == (2, True, False)
-
-
-def test_a_title_of_hex_letters_and_data_of_them(verify):
-    flags = ("--format", "e2m1", "--op", "add")
-    assert verify("a,b,sum\na,b,c\n", *flags)[1].endswith("no mismatch in 1 vectors.\n")
-    assert verify("sum,b,a\nc,b,a\n", *flags)[1].endswith("no mismatch in 1 vectors.\n")
-    assert verify("a b x\na b c\n", *flags)[0] == 2
-
-
-def test_a_file_with_no_header_needs_a_format(verify):
-    assert "give --format" in verify(ROWS)[1]
-
-
-def test_a_short_file_is_noticed(verify):
-    short = HEADER + ROWS[:24]
-    assert "announces 4 rows, and only 2" in verify(short)[1]
-    assert verify(short, "--count", "4")[0] == 1
-
-
-def test_a_result_with_no_code_is_not_passed(verify):
-    status, report = verify("7fc00000 0\n3f800000 2\n", "--format", "e2m1")
-    assert (status, "Not checked: 1" in report, "in 1 vectors" in report) == (0, True, True)
-    assert verify("7fc00000 0\n", "--format", "e2m1")[0] == 2
-
-
-def test_it_streams_from_stdin(monkeypatch):
-    data = (ROWS + f"// {'-' * 50_000}\n").encode() * 200
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"))
-    tracemalloc.start()
-    status = main(["verify", "-", "--format", "e4m3", "--count", "800"])
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert status == 0
-    assert peak < len(data) / 4
+def test_settings_that_do_not_go_together_are_refused(flags, cause, capsys):
+    assert main(["vectors", *flags.split()]) == 2
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.slow

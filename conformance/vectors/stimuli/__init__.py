@@ -23,7 +23,8 @@ from .operands import boundaries, drawn, encoded, every_input, special_rows
 _EVERY_INPUT_BITS = 16
 _BATCH = 2048
 _MOST_REMEMBERED = 1 << 20
-_MOST_BARREN_BATCHES = 16
+_MOST_BARREN_BATCHES = 8
+_MOST_UNCODED = 1 << 17
 
 
 def vectors(operation: Operation, wanted: int | None, seed: int) -> Iterator[Codes]:
@@ -35,11 +36,14 @@ def vectors(operation: Operation, wanted: int | None, seed: int) -> Iterator[Cod
     listed, more = _listed(operation, seed, random)
     if wanted is not None and wanted < len(listed) * (1 + operation.stochastic):
         listed = random.permutation(listed)
-    step = min(wanted or _BATCH, _BATCH)
-    batches = chain(
-        (listed[start : start + step] for start in range(0, len(listed), step)),
-        _more(operation, step, random) if wanted or more else (),
-    )
+    if wanted is not None and more and operation.op != "convert":
+        listed = listed[: wanted // 8]  # special values must not crowd out the rest
+    step = min(max(wanted or _BATCH, 64), _BATCH)
+    batches: Iterator[Codes] = (listed[i : i + step] for i in range(0, len(listed), step))
+    if more:
+        batches = _without_repeats(chain(batches, drawn(operation, step, random)))
+    elif wanted:
+        batches = chain(batches, _again(operation, listed, random))
     left = wanted or (len(listed) + more if more else math.inf)
     for rows in _answered(operation, batches, random):
         yield rows[: int(min(left, len(rows)))]
@@ -69,29 +73,38 @@ def _blocks(operation: Operation, fmt: Scaled, seed: int) -> Codes:
     return encoded(operation, np.column_stack(found)[:, : len(operation.operands)])
 
 
-def _more(operation: Operation, step: int, random: np.random.Generator) -> Iterator[Codes]:
-    if not isinstance(operation.format, Scaled):
-        yield from drawn(operation, step, random)
-        return
+def _again(operation: Operation, listed: Codes, random: np.random.Generator) -> Iterator[Codes]:
+    """Fresh blocks, or else every input once more."""
     while True:
-        yield _blocks(operation, operation.format, int(random.integers(2**63)))
+        if isinstance(operation.format, Scaled):
+            yield _blocks(operation, operation.format, int(random.integers(2**63)))
+        else:
+            yield random.permutation(listed)
+
+
+def _without_repeats(batches: Iterator[Codes]) -> Iterator[Codes]:
+    seen: set[int] = set()
+    barren = 0
+    for rows in batches:
+        # Hashes take less room than rows, and those of integers are the same in each run.
+        places = {hash(tuple(row)): index for index, row in enumerate(rows.tolist())}
+        fresh = sorted(index for key, index in places.items() if key not in seen)
+        seen.update(places)
+        barren = 0 if fresh else barren + 1
+        if barren > _MOST_BARREN_BATCHES or len(seen) > _MOST_REMEMBERED:
+            seen.clear()
+        if fresh:
+            yield rows[fresh]
 
 
 def _answered(
     operation: Operation, batches: Iterator[Codes], random: np.random.Generator
 ) -> Iterator[Codes]:
-    seen: set[int] = set()
-    barren = 0
+    uncoded = 0
     for operands in batches:
         given = with_noise(operation, operands, random)
-        # Sets of hashes are small, and those of integers are the same in each run.
-        fresh = {hash(tuple(row)): index for index, row in enumerate(given.tolist())}
-        given = given[sorted(index for key, index in fresh.items() if key not in seen)]
-        seen.update(fresh)
         codes, defined = expected(operation, given)
-        barren = 0 if defined[:, 0].any() else barren + 1
-        if barren > 4 * _MOST_BARREN_BATCHES:
+        uncoded = 0 if defined[:, 0].any() else uncoded + len(given)
+        if uncoded > _MOST_UNCODED:
             return
-        if barren >= _MOST_BARREN_BATCHES or len(seen) > _MOST_REMEMBERED:
-            seen.clear()
         yield np.hstack([given, codes])[defined[:, 0]]
