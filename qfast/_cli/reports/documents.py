@@ -47,12 +47,15 @@ def new_document(kind: str, seed: int, packages: Iterable[str] = ()) -> Document
     }
 
 
+def as_json(document: Document) -> str:
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
 def write(document: Document, flags: Namespace, page: Callable[[Document], str]) -> None:
     """Writes the files that --json and --html name, if any."""
     if flags.json is not None:
         with replacing(flags.json) as file:
-            json.dump(document, file, indent=1, allow_nan=False)
-            file.write("\n")
+            file.write(as_json(document))
     if flags.html is not None:
         text = page(escaped(document))
         with replacing(flags.html) as file:
