@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import qref
 from qref import Format, ListedFormat, Scaled
@@ -73,6 +74,7 @@ def block_answers(
         return _audited(under_scales(fmt, x, scales, rounding, bits, noise), rounding, bits, noise)
 
     one = min(2.0 ** (math.frexp(fmt.max)[1] - 1), 1.0)  # the element may not reach 1
+    narrow: NDArray[Any]
     if rule._has_tensor_scale:
         narrow = x.astype(np.float32) * column(lambda s: s.divide(exact(1))).astype(np.float32)
         units = column(lambda scale: scale.multiply(exact(one))) / one

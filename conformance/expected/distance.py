@@ -39,8 +39,7 @@ def boundaries(fmt: Format, down: Floats, up: Floats) -> Floats:
 
 
 def steps_apart(fmt: Format, a: Floats, b: Floats) -> Floats:
-    """Infinite unless both are values of the format. An infinity that it has is one step past its
-    last finite value, and the two zeros are one value."""
+    """Infinite unless both are finite values of the format. The two zeros are one value."""
     (first, a_is_value), (second, b_is_value) = (_positions(fmt, numbers) for numbers in (a, b))
     return np.where(a_is_value & b_is_value, np.abs(first - second).astype(np.float64), np.inf)
 
@@ -57,8 +56,6 @@ def _values(fmt: Format) -> Floats:
 def _positions(fmt: Format, x: Floats) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     if _is_tabulated(fmt):
         values = _values(fmt)
-        if fmt.has_infinity:
-            values = np.concatenate([[-np.inf] * (fmt.min < 0), values, [np.inf]])
         positions = values.searchsorted(x)
         return positions, values.take(positions, mode="clip") == x
     distinct, which = np.unique(x, return_inverse=True)
@@ -69,15 +66,8 @@ def _positions(fmt: Format, x: Floats) -> tuple[NDArray[Any], NDArray[np.bool_]]
 
 
 def _position(fmt: Format, x: float) -> int | None:
-    tuned = as_tuned(fmt)
-    if fmt.min <= x <= fmt.max:
-        interval = interval_at(tuned, abs(x))
-        if interval.lo != abs(x):
-            return None
-        code = interval.exact.code
-    elif fmt.has_infinity and (x == np.inf or (x == -np.inf and fmt.min < 0)):
-        code = tuned._top_code + 1
-    else:
+    if not fmt.min <= x <= fmt.max or (interval := interval_at(as_tuned(fmt), abs(x))).lo != abs(x):
         return None
+    code = interval.exact.code
     skipped = fmt._first_positive_code - 1 if isinstance(fmt, Float) else 0
     return 0 if x == 0 else code - skipped if x > 0 else skipped - code

@@ -25,7 +25,7 @@ from .pairs import pair_span, sweep_pairs
 from .pieces import Piece, record_differences
 
 _PIECE = 1 << 27  # inputs in a task, and so the most work that an interruption can lose
-_PAIR_PIECE = 1 << 10  # patterns in a scaled format's task, with about 2^16 elements each
+_PAIR_PIECE = 1 << 9  # patterns in a scaled format's task, with about 2^16 elements each
 _CHUNK = 1 << 19  # inputs in a call: few enough that they and their results stay in the cache
 _AUDITED = 8  # inputs of each task whose looked-up result is checked against qref
 
@@ -35,14 +35,15 @@ def pieces(selection: Selection, terms: Terms) -> Iterator[Piece]:
     index, count = selection.shard
     modes = selection.roundings or [m for m in qref.ROUNDING_MODES if m not in STOCHASTIC_MODES]
     overflow = selection.overflow or "standard"
+    groups: list[tuple[str, ...]]
     for fmt in selection.exhausted_formats():
-        span, step = 1 << 8 * terms.dtype.itemsize, _PIECE
+        span, step, groups = 1 << 8 * terms.dtype.itemsize, _PIECE, [(mode,) for mode in modes]
         if isinstance(fmt, Scaled):
-            span, step = pair_span(terms), _PAIR_PIECE
+            span, step, groups = pair_span(terms), _PAIR_PIECE, [tuple(modes)]
         begin, end = span * (index - 1) // count, span * index // count
-        for rounding in modes:
+        for group in groups:
             for start in range(begin, end, step):
-                yield Piece(fmt, rounding, overflow, start, min(start + step, end))
+                yield Piece(fmt, group[0], overflow, start, min(start + step, end), group[1:])
 
 
 def exhaust(

@@ -26,9 +26,10 @@ class Piece(NamedTuple):
     overflow: str
     begin: int
     end: int
+    more_roundings: tuple[str, ...] = ()  # in a scaled format, whose blocks are slow to build
 
     def __str__(self) -> str:
-        return f"{display_name(self.fmt)} {self.rounding}"
+        return display_name(self.fmt) + f" {self.rounding}" * (not self.more_roundings)
 
 
 def record_differences(
