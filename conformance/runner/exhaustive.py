@@ -16,7 +16,8 @@ from ..cases.inputs import generator_for
 from ..cases.selection import Selection
 from ..cases.suite import Case
 from ..expected.answers import unscaled_answers
-from ..expected.results import Comparison, Tally
+from ..expected.distance import steps_apart
+from ..expected.results import Comparison, Tally, largest
 from ..expected.steps import INPUTS, Steps, as_floats, steps_for
 from ..subjects.grading import UNDEFINED, Mask, Question, has_no_result
 from ..subjects.subject import Subject, SubjectError
@@ -119,6 +120,14 @@ def _check(piece: Piece, begin: int, end: int, subject: Subject, tally: Tally) -
         differs |= results.invalid
     if undefined is not None:
         differs &= ~undefined
+    if is_valid and terms.ulp:
+        # The error can change only where a result does, so most inputs need no look.
+        changes = (got[1:] != got[:-1]) | (expected[1:] != expected[:-1]) | ~differs[:-1]
+        places = np.flatnonzero(differs & np.append(True, changes))
+        right, given = (array[places].astype(np.float64) for array in (expected, got))
+        if (worst := steps_apart(piece.fmt, right, given).max(initial=0)) <= terms.ulp:
+            cell.largest_ulp = largest((cell.largest_ulp, int(worst)))
+            return
     if differs.any():
         question_at = partial(_question, case, expected)
         record_differences(piece, differs, question_at, results, terms, tally)

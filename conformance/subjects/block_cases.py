@@ -70,7 +70,7 @@ def _sets_of_blocks(
     """Each has a block in each row. Under a two-level rule, each is built to be one tensor."""
     height, width = _block_shape(fmt)
     length = height * width
-    most = _MOST_TENSORS if fmt.block == "tensor" else max(_ROOM // length, 16)
+    most = _MOST_TENSORS if fmt.block == "tensor" else max(_ROOM // length, 32)
 
     def spread(rows: Floats) -> Floats:
         rows = rows[np.sort(random.permutation(len(rows))[:most])]

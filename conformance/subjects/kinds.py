@@ -30,7 +30,7 @@ def sort_mismatches(
     )
     boundary = boundaries(fmt, down, up)
     neighbour = (down < up) & ((got == down) | (got == up))
-    near = is_near(x, down, up, boundary)
+    near, tie = is_near(x, down, up, boundary), x == boundary
     astray = wrong & ~near & (expected != got) & (down < up)
     explained = trial.agrees(trial.answers(closest))
     single = trial.agrees(trial.answers(closest._replace(through=None)))
@@ -41,6 +41,8 @@ def sort_mismatches(
         stray = wrong & np.isfinite(got) & (got != down) & (got != up) & ~(tiny & (got == 0))
         inferred = np.isin(regions, regions[stray]) | explained & (closest.fmt != fmt)
         inferred &= not trial.has_scales
+        if fmt == trial.target.fmt:
+            tie = trial.ties()
         past = (down == up) & (np.abs(x) > np.abs(up)) & (up != 0) & ~np.isnan(got)
         # A block has few elements, and by chance all that go the wrong way can be near a boundary.
         elements = wrong & neighbour & ~(rescaled | inferred)
@@ -53,16 +55,19 @@ def sort_mismatches(
     # A subject that takes the wrong neighbour everywhere has no special fault with subnormals.
     misdirected = bool((astray & neighbour & ~tiny & ~(rescaled | inferred)).any())
 
+    # A NaN may spoil a whole tensor, but is not to blame if sound tensors go wrong too.
+    spoiled = trial.follows_nan & (np.isnan(expected) | ~(wrong & ~trial.follows_nan).any())
+
     tests = [
         ("invalid code", trial.invalid),
-        ("NaN", trial.follows_nan),
+        ("NaN", np.isnan(x) | spoiled),
         ("scale", rescaled),
         ("sign of zero", expected == got),
         ("scale", inferred),
         ("overflow", past),
         ("NaN", np.isnan(got)),
-        ("ties", sound & neighbour & (x == boundary)),
-        ("rounded twice", sound & neighbour & near & (x != boundary) | explained & ~single),
+        ("ties", sound & neighbour & tie),
+        ("rounded twice", sound & neighbour & near & ~tie | explained & ~single),
         ("subnormals", tiny & ~(neighbour & misdirected)),
         ("direction", neighbour),
     ]

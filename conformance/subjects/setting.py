@@ -11,6 +11,7 @@ import qfast
 from qref import Format
 from qref._formats import display_name
 
+from ..expected.distance import boundaries, neighbours
 from ..expected.intervals import Floats
 from ..expected.reference import Integers, same_bits
 from ..expected.results import Mismatch
@@ -55,6 +56,13 @@ class Trial:
     def blocks(self) -> Integers:
         """A number for each element, which those of one block share."""
         return np.arange(len(self.x)) // self._grades[0].wrong.shape[1]
+
+    def ties(self) -> Mask:
+        """Where the element rounds a boundary. If scaling rounds, the input alone does not tell."""
+        fmt = self._grades[0].question.answers.element_format
+        quotients = self._flat(lambda g: g.question.answers.quotients)
+        found: Mask = quotients == boundaries(fmt, *neighbours(fmt, quotients))
+        return found
 
     def mismatch(self, index: int, kind: str) -> Mismatch:
         call = int(self.starts.searchsorted(index, "right")) - 1

@@ -8,6 +8,7 @@ import qref
 from qfast import pack, quantize
 from qfast.conformance import check
 from qfast.conformance.cases.block_inputs import block_rows
+from qfast.conformance.expected import reference
 from qfast.conformance.expected.answers import block_answers
 
 from ...support.helpers import assert_same_bits
@@ -185,3 +186,9 @@ def test_the_quick_answers_are_qrefs(spec):
         assert_same_bits(answers.elements[sound], qref.decode(packed.codes, fmt.element)[sound])
         assert_same_bits(answers.scales, qref.decode(packed.scales, fmt.scale))
         assert answers.tensor_scale == packed.tensor_scale
+
+
+def test_wrong_quick_answers_fail_their_audit(monkeypatch):
+    monkeypatch.setattr(reference, "_decisions", lambda _: np.zeros(16, bool))
+    with pytest.raises(AssertionError, match="not qref's"):
+        block_answers(qref.get_format("mxfp4"), np.linspace(0, 6, 32)[None], "nearest_even")

@@ -194,6 +194,16 @@ def test_the_float32_sweep_keeps_to_a_subjects_terms():
         assert document["passed"] is passes
 
 
+def test_the_float32_sweep_finds_the_largest_error():
+    def subject(x):
+        return quantize(x, "e4m3", "toward_positive").masked_fill(x == 1.2345678, 1.625)
+
+    shard = (0x3F9E0651 // 2**18 + 1, 2**14)
+    for ulp, mismatches in ((3, 0), (2, 1)):
+        _, sweep = swept(subject, "e4m3", shard, ulp=ulp)
+        assert (sweep["largest_ulp"], sweep["mismatches"]) == (3, mismatches)
+
+
 def test_level_3_of_a_16_bit_input_is_its_65536_patterns():
     document, sweep = swept(
         lambda x: quantize(x, "fixed(10)"), "fixed(10)", (1, 1), input="bfloat16"
