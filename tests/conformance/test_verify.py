@@ -109,6 +109,8 @@ HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert co
         re.sub(r"(\w+) (\w+)", r",\1,\2,", ROWS),
         re.sub(r"(\w+) (\w+)", r"x=\1 y=\2", ROWS),
         "WIDTH=32 DEPTH=16\n" + re.sub(r"(\w+) (\w+)", r"t = 5, out = \2, in = \1", ROWS),
+        "// large x\n" + ROWS.replace("ba\n", "ba\n// overflow expected\n// x is the result\n"),
+        "// overflow expected\n// check expected overflow\n" + ROWS,
         "Output log\n" + ROWS,
         "Test run 2\n// expected values follow\n" + ROWS,
         "x,answer\n" + ROWS.replace(" ", ",").replace("ba\n", "ba\nX,Answer\n"),
@@ -159,6 +161,11 @@ def test_files_as_people_save_them(content, verify):
         ("UUUUUUUU UU\n" + ROWS, "line 1: x is 'UUUUUUUU', which has unknown bits"),
         ("x x\n" + ROWS, "line 1: x is 'x', which has unknown bits"),
         ("gf800000 3g\n" + ROWS, "line 1: 'gf800000 3g' looks like a damaged row"),
+        ("x expected got\nc0000000 c0 #REF!\n" + ROWS, "line 2: the answer is '#REF!'"),
+        ("in=3f800000 out=N/A\nin=3f800000 out=38\n", "line 1: 'in=3f800000 out=N/A' looks like"),
+        ("x theirs result\n3f800000 38\n", "line 2: it has 2 columns, where the title row has 3"),
+        ("x,out,mine\n3f800000,38,\n", "line 2: the answer is empty"),
+        ("x,result,mine\n3f800000,38,38\n3f800000,38,#N/A\n", "line 3: the answer is '#N/A'"),
         ("ERROR 3f800000 00\n" + ROWS, "line 1: x is 'ERROR'"),
         (ROWS + "FATAL: the device hung\n", "line 5: 'FATAL: the device hung' is not a row"),
         (ROWS + "00000000 0", "line 5: the file ends at '0'"),
@@ -278,6 +285,7 @@ def advised(error):
         "x DUT output expected\n3f800000 00 38\n",
         "x,y,Expected result\n3f800000,00,38\n",
         "x,dutOut,refOut\n3f800000,00,38\n",
+        "x,result,y\n3f800000,38,00\n",
         "x,rtl,result\n3f800000,00,38\n",
         "x,got,expected\nhex,hex,hex\n3f800000,00,38\n",
         "x got expected\nReset is done\n3f800000 00 38\n",
@@ -356,6 +364,11 @@ def test_decimal_that_also_reads_as_hex(verify):
 
 def test_a_dead_device_is_not_taken_for_a_misread_file(verify):
     assert verify("3f800000 38 00\n40000000 40 00\n40400000 44 00\n", *E4M3)[0] == 1
+    assert verify("40000000 40 00\n", *E4M3)[0] == 1
+
+
+def test_a_time_is_not_taken_for_an_operand(verify):
+    assert advised(verify("10 3c00 3c00 4000\n", *ADD)[1]) == ["--columns", "_,a,b,answer"]
 
 
 def test_a_modelsim_transcript(verify):

@@ -48,10 +48,18 @@ class Adviser:
         readings = self._other_readings(rows, layout, given)
         return min(readings, key=lambda reading: reading[0], default=(0, None))[1]
 
-    def for_mismatches(self, rows: Rows, layout: Layout, given: Codes, wrong: int) -> str | None:
-        """Advice only if the file seems to be misread, and not the device to be wrong."""
+    def for_mismatches(
+        self, rows: Rows, layout: Layout, given: Codes, mismatches: list[int]
+    ) -> str | None:
+        """Advice only if the file seems to be misread, and not the device to be wrong.
+
+        `mismatches` counts the wrong rows of each candidate for the answer.
+        """
         if ends_in_flags(rows, layout) and min(map(len, rows.column(-2))) >= 4:
             return _TESTFLOAT
+        # One right candidate shows that the inputs were read rightly, unless they look like none.
+        digits = -(-next(iter(self.operation.columns.values())) // 4)
+        wrong = min(mismatches) if digits in map(len, rows.column(0)) else mismatches[-1]
         readings = self._other_readings(rows, layout, given) if wrong else ()
         fewest, advice = min(readings, key=lambda reading: reading[0], default=(wrong, None))
         return advice if 2 * fewest < wrong else None
@@ -99,7 +107,7 @@ class Adviser:
             right = expected_for(operation, given, rows.lines)
         except ValueError:
             return None
-        return min(compare(operation, right, got, self.ulp).wrong_rows for got in answers)
+        return compare(operation, right, answers[-1], self.ulp).wrong_rows
 
 
 def ends_in_flags(rows: Rows, layout: Layout) -> bool:

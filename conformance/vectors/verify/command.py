@@ -16,6 +16,7 @@ from .coverage import Repeats, Vectors
 from .judge import Findings, compare, expected_for
 from .layout import column_names
 from .lines import BadLineError
+from .numbers import NUMBER
 from .report import counted, print_largest_error, print_mismatch, print_reading
 from .table import Reading, Rows, Settings, Table, UnknownColumnsError
 from .titles import names_flags
@@ -114,9 +115,11 @@ class _Run:
         """In `x,result,mine`, the device's column may be `mine`, if it holds results."""
         layout, operation = self._layout, self._settings.operation
         for place in layout.rivals:
+            kept = [i for i, cell in enumerate(rows.column(place)) if NUMBER.fullmatch(cell)]
             with suppress(BadLineError):
-                got = rows.codes({"result": place}, operation.outputs, self._radix)
-                if 2 * compare(operation, right, got, self._ulp).wrong_rows <= len(got):
+                got = rows.only(kept).codes({"result": place}, operation.outputs, self._radix)
+                those = Expected(right.codes[kept], right.defined[kept])
+                if kept and 2 * compare(operation, those, got, self._ulp).wrong_rows <= len(kept):
                     candidates = [*layout.candidates, layout.candidates[0] | {"result": place}]
                     if len(candidates) > 2:
                         raise ValueError("three columns may be the answer, so give --columns")
@@ -130,9 +133,11 @@ class _Run:
         wrong = [comparison.wrong_rows for comparison in comparisons]
         if any(wrong) and not any(each.mismatches for each in self._findings):
             self._may_be_flags = ends_in_flags(rows, layout)
-            if advice := self._adviser().for_mismatches(rows, layout, given, min(wrong)):
+            if advice := self._adviser().for_mismatches(rows, layout, given, wrong):
                 first = min(int(c.wrong.any(axis=1).argmax()) for c in comparisons if c.wrong_rows)
-                raise BadLineError(rows.lines[first], f"it is wrong as it was read. {advice}")
+                raise BadLineError(
+                    rows.lines[first], f"this row is wrong, but the file may be misread. {advice}"
+                )
         self._findings = self._findings or [Findings() for _ in answers]
         for findings, got, comparison in zip(self._findings, answers, comparisons, strict=True):
             findings.add(rows.lines, given, right.codes, got, list(operation.outputs), comparison)
@@ -186,7 +191,7 @@ class _Run:
         if fault:
             print(f"FAILED: {printable(fault)}.")
         if blamed.mismatches:
-            whose = "" if layout.from_device else " They are expected values, and no device's."
+            whose = "" if layout.from_device else " Their column is titled as expected values."
             print(f"FAILED: {counted(blamed.mismatches, 'mismatch')}{within} in {checked}.{whose}")
         if fault or blamed.mismatches:
             return 1

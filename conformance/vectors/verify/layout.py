@@ -122,7 +122,12 @@ def from_title(title: list[str], operation: Operation, inputs_elsewhere: bool) -
     ]
     answers = _places(meanings, Role.ANSWER)
     found = _places(meanings, Role.OUTPUT) | answers
-    rivals = unknown if "result" in found and "result" not in answers else []
+    rivals: list[int] = []
+    if "result" in found and "result" not in answers:
+        # Beside `result` or `output`, other titles are most often bookkeeping.
+        plain = any(title[place].lower() in ("result", "output") for place in found["result"])
+        rivals = [place for place in unknown if plain and title[place].lower() != "y"]
+        found["result"] = sorted({*found["result"], *unknown} - {*rivals})
     unread_flags = "flags" in found and "flags" not in operation.outputs
     if "result" in operation.outputs and "result" not in found and len(unknown) in (1, 2):
         found["result"] = unknown

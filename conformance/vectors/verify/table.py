@@ -44,6 +44,10 @@ class Rows(NamedTuple):
     def column(self, place: int) -> list[str]:
         return self.cells[place % self.width :: self.width]
 
+    def only(self, kept: list[int]) -> "Rows":
+        cells = [cell for i in kept for cell in self.cells[i * self.width : (i + 1) * self.width]]
+        return self._replace(lines=[self.lines[i] for i in kept], cells=cells)
+
     def first(self, count: int) -> "Rows":
         return self._replace(lines=self.lines[:count], cells=self.cells[: count * self.width])
 
@@ -195,8 +199,9 @@ class Table:
                 f"{cause}. Line {self._hidden_row} starts with #, as a comment does. For "
                 "ModelSim's transcript, give --layout modelsim"
             )
-        if self.texts and not self._reading.inputs_only:
-            number, data = self.texts[-1]
+        rowlike = [text for text in self.texts if has_numbers(labelled(text[1])[1], 1)]
+        if rowlike and not self._reading.inputs_only:
+            number, data = rowlike[-1]
             return (
                 f"{cause}. If line {number}, {quote(data.strip())}, is a row, name its columns "
                 "with --columns, with _ for one to skip"
@@ -228,7 +233,10 @@ class Table:
             return
         if len(comment) <= LONGEST_ROW and not self._reading.inputs_only:
             text, operation = _text_of(comment), self._settings.operation
-            found = title_for(self._row, text, operation, is_comment=True)
+            try:
+                found = title_for(self._row, text, operation, is_comment=True)
+            except ValueError:  # it has more words than the rows have columns, so it is a remark
+                return
             if found and self._from_title(found[0]).names() != self.layout.names():
                 raise ValueError(
                     "this comment gives the columns other titles than they had. Verify each part "
@@ -248,11 +256,12 @@ class Table:
                 return False
             numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
             enough = numbers > len(inputs) * (not self._reading.inputs_elsewhere)
-            return not (set(inputs) <= set(labels) or (enough and is_telling(labels, operation)))
+            named = set(inputs) <= {label.lower() for label in labels}
+            return not (named or (enough and is_telling(labels, operation)))
         cells = split(data)
         if names and len(names) == len(cells):
-            named = layouts.from_names(names, operation)
-            cells = [cells[place] for place in (named.inputs | named.candidates[0]).values()]
+            layout = layouts.from_names(names, operation)
+            cells = [cells[place] for place in (layout.inputs | layout.candidates[0]).values()]
         return is_text(cells, inputs, -(-operation.columns[inputs[0]] // 4))
 
     def _find_layout(self) -> Layout:
@@ -308,10 +317,12 @@ class Table:
 
     def _check_texts(self) -> None:
         """Now that a row has been seen, a damaged one is easier to tell from a title."""
-        row = self._split(self._row)
+        row, labels = self._split(self._row), set(labelled(self._row)[0]) - {""}
         for number, data in self.texts:
-            cells = labelled(data)[1] if has_labels(self._row) else split(data)
-            if len(cells) == len(row) and resembles(cells, row):
+            cells = split(data)
+            if (labels and len(labels.intersection(labelled(data)[0])) > 1) or (
+                len(cells) == len(row) and resembles(cells, row, self._settings.operation.columns)
+            ):
                 raise BadLineError(
                     number,
                     f"{quote(data.strip())} looks like a damaged row. Mend it, or if it "

@@ -30,21 +30,19 @@ _EXPECTED = {"exp", "golden", "gold", "ref", "reference", "model", "want", "want
 _EXPECTED |= {"expect", "expected", "expectation", "correct", "ideal", "predicted"}
 _DEVICE = {"answer", "got", "actual", "observed", "measured", "received"}
 _DEVICE |= {"dut", "uut", "device", "rtl", "hw", "hardware", "fpga"}
-_RESULT = {"result", "res", "output", "out"}
-_FILLERS = {"value", "val", "code", "hex", "bits", "data", "s", "y", "z"}
-_INPUT = {"input", "in", "operand", "stimulus"}
+_RESULT = {"result", "res", "output", "out", "sum", "difference", "product", "quotient"}
+_FILLERS = {"value", "val", "code", "hex", "bits", "data", "o", "s", "y", "z"}
+_INPUT = {"input", "in", "operand", "op", "arg", "src", "stim", "stimulus"}
 _FLAGS = {"flags", "flag", "fflags", "exceptions"}
 _BOOKKEEPING = {"time", "t", "cycle", "cycles", "clk", "latency", "valid", "index", "idx", "row"}
 _BOOKKEEPING |= {"id", "note", "notes", "comment", "comments", "status"}
 
-_RESULT_ROLES = (Role.ANSWER, Role.OUTPUT, Role.EXPECTED)
 _GAP = re.compile(r"\s{2,}+|\t")
 _WORD = re.compile(r"[A-Z]?[a-z]+[0-9]*|[^\W_a-z]+(?![a-z])")
 # `DUT output` is one title, even where spaces part the columns.
 _TWO_WORDS = re.compile(
-    rf"\b({'|'.join(_EXPECTED | _DEVICE)}) ({'|'.join(_RESULT | _FLAGS)}|value)\b", re.IGNORECASE
+    rf"\b({'|'.join(_EXPECTED | _DEVICE)}) ({'|'.join(_RESULT)}|value)\b", re.IGNORECASE
 )
-_HEX_NAME = re.compile(r"[a-c][0-9]*", re.IGNORECASE)  # the names of operands that are also hex
 _NO_VALUE = re.compile(rf"{CELL_ERROR}|(?i:n/a|nan|null|none|err:[0-9]+)|#+|--?|\?+")
 
 
@@ -64,7 +62,7 @@ def meaning_of(title: str, operation: Operation) -> Meaning:
         return Meaning(Role.ANSWER, name)
     if words and not rest:
         return Meaning(Role.OUTPUT, name)
-    if rest & _INPUT:
+    if {word.rstrip("0123456789") for word in rest} & _INPUT:
         return Meaning(Role.INPUT)
     return Meaning(Role.IGNORED if rest & _BOOKKEEPING else Role.UNKNOWN)
 
@@ -82,11 +80,8 @@ def title_for(
     """
     delimiter, width = delimiter_of(text), len(split(row))
     delimited = not is_comment and delimiter is not None and delimiter in row
-    ways: list[tuple[list[str], str | None]] = [
-        (_GAP.split(text.strip()), None),
-        (split(text), None),
-    ]
-    ways.append((split(_TWO_WORDS.sub(r"\1_\2", text)), None))
+    spaced = (_GAP.split(text.strip()), split(text), split(_TWO_WORDS.sub(r"\1_\2", text)))
+    ways: list[tuple[list[str], str | None]] = [(title, None) for title in spaced]
     if delimiter is not None:
         cells = split_at(delimiter, text)
         while cells and not cells[-1]:
@@ -94,13 +89,12 @@ def title_for(
         ways.insert(0, (cells, delimiter))
     for title, mark in ways:
         split_row = splitter(mark, len(title))
-        if len(split_row(row)) == len(title) and _is_title(title, operation, delimited):
+        fits = len(split_row(row)) == len(title)
+        if fits and (delimited or _is_title(title, operation, is_comment)):
             return title, split_row
     title = ways[0][0] if delimiter else split(text)
-    if len(title) > width and (delimited or len(title) <= 2 * width + 2):
-        roles = {meaning_of(cell, operation).role for cell in title[: 2 * width + 2]}
-        if delimited or (Role.EXPECTED in roles and _is_title(title, operation, False)):
-            raise ValueError(f"it has {columns(width)}, where the title row has {len(title)}")
+    if len(title) > width and (delimited or _is_wider_title(title, width, operation, is_comment)):
+        raise ValueError(f"it has {columns(width)}, where the title row has {len(title)}")
     return None
 
 
@@ -110,24 +104,41 @@ def columns(count: int) -> str:
 
 def is_telling(title: list[str], operation: Operation) -> bool:
     """Whether it names every input, or says of some column that it holds results."""
-    return set(operation.columns) <= {cell.lower() for cell in title} or any(
-        meaning_of(cell, operation).role in _RESULT_ROLES for cell in title
-    )
+    return _names_the_inputs(title, operation) or _has_results(_roles(title, operation))
 
 
-def _is_title(title: list[str], operation: Operation, delimited: bool) -> bool:
+def _is_title(title: list[str], operation: Operation, is_comment: bool) -> bool:
     """Words between spaces may be a remark that happens to have as many as a row has cells."""
-    if delimited:
-        return True
-    roles = [meaning_of(cell, operation).role for cell in title]
-    inputs = len(operation.columns)
-    if set(operation.columns) <= {cell.lower() for cell in title}:
-        return any(role in _RESULT_ROLES or role is Role.IGNORED for role in roles) or (
-            Role.UNKNOWN not in roles[:inputs] or Role.UNKNOWN not in roles[-inputs:]
-        )
-    if len(title) > inputs and all(role in (Role.INPUT, Role.UNKNOWN) for role in roles[:inputs]):
+    roles, inputs = _roles(title, operation), len(operation.columns)
+    if is_comment:
+        answers_alone = Role.UNKNOWN not in roles
+        return _has_results(roles) and (roles.count(Role.INPUT) == inputs or answers_alone)
+    if _names_the_inputs(title, operation):
+        together = Role.UNKNOWN not in roles[:inputs] or Role.UNKNOWN not in roles[-inputs:]
+        return together or _has_results(roles) or Role.IGNORED in roles
+    if len(title) > inputs and {*roles[:inputs]} <= {Role.INPUT, Role.UNKNOWN}:
         roles = roles[inputs:]
-    return Role.UNKNOWN not in roles and any(role in _RESULT_ROLES for role in roles)
+    return Role.UNKNOWN not in roles and _has_results(roles)
+
+
+def _is_wider_title(title: list[str], width: int, operation: Operation, is_comment: bool) -> bool:
+    if len(title) > 2 * width + 2:  # more than two words for each column
+        return False
+    if not _has_results(_roles(title[len(operation.columns) :], operation)):
+        return False
+    return (len(title) == width + 1 and not is_comment) or _is_title(title, operation, is_comment)
+
+
+def _roles(title: list[str], operation: Operation) -> list[Role]:
+    return [meaning_of(cell, operation).role for cell in title]
+
+
+def _has_results(roles: list[Role]) -> bool:
+    return not {Role.ANSWER, Role.OUTPUT, Role.EXPECTED}.isdisjoint(roles)
+
+
+def _names_the_inputs(title: list[str], operation: Operation) -> bool:
+    return set(operation.columns) <= {cell.lower() for cell in title}
 
 
 def is_text(cells: list[str], inputs: Collection[str], digits: int) -> bool:
@@ -136,17 +147,19 @@ def is_text(cells: list[str], inputs: Collection[str], digits: int) -> bool:
     A row has the `inputs`, the first of which takes `digits` hex digits.
     """
     words = [cell.lower() for cell in cells if cell]
-    if not words or any(_NO_VALUE.fullmatch(cell) for cell in cells[: len(inputs) + 1]):
+    if not words or any(map(_NO_VALUE.fullmatch, cells[: len(inputs) + 1])):
         return False
     if set(inputs) <= set(words) and any(map(_is_word, words)):
         return True
     if digits > 1 and len(inputs) > 1 and words[:-1] == list(inputs) and words[-1].isalpha():
         return len(words[-1]) == 1  # a, b, c
-    if has_numbers(words, len(inputs) + 1) or all(map(UNKNOWN_BITS.fullmatch, set(words) - {"z"})):
+    if has_numbers(words, len(inputs) + 1, inputs) or all(
+        map(UNKNOWN_BITS.fullmatch, set(words) - {"z"})
+    ):
         return words in (["x", "z"], ["x", "u"])
     first, *rest = words
     all_hex = all(map(NUMBER.fullmatch, rest))
-    if _HEX_NAME.fullmatch(first):
+    if first in (*inputs, "a", "b", "c"):  # names that are also hex
         return not (all_hex or any(w[0].isdigit() or UNKNOWN_BITS.fullmatch(w) for w in rest))
     if first[0].isdigit() or NUMBER.fullmatch(first):
         return False
@@ -155,22 +168,21 @@ def is_text(cells: list[str], inputs: Collection[str], digits: int) -> bool:
     return not (all_hex and len(rest) in (len(inputs), len(inputs) + 1))
 
 
-def has_numbers(cells: list[str], count: int) -> bool:
+def has_numbers(cells: list[str], count: int, names: Collection[str] = ()) -> bool:
     """Whether that many in a row are numbers, and not just digits or names."""
     runs = groupby(
-        len(cell) > 1 and bool(NUMBER.fullmatch(cell)) and not _HEX_NAME.fullmatch(cell)
-        for cell in cells
+        len(cell) > 1 and bool(NUMBER.fullmatch(cell)) and cell not in names for cell in cells
     )
     return any(numeric and len(list(run)) >= count for numeric, run in runs)
 
 
-def resembles(cells: list[str], row: list[str]) -> bool:
+def resembles(cells: list[str], row: list[str], names: Collection[str]) -> bool:
     """Whether a line that was taken for text has a cell like the one below it in a row."""
     return any(
         len(cell) == len(below) > 1
         and NUMBER.fullmatch(below)
-        and not _HEX_NAME.fullmatch(cell)
-        and 2 * sum(map(str.isdigit, cell)) > len(cell)
+        and cell.lower() not in names
+        and (NUMBER.fullmatch(cell) or 2 * sum(map(str.isdigit, cell)) > len(cell))
         for cell, below in zip(cells, row, strict=False)
     )
 
