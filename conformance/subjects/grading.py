@@ -29,6 +29,8 @@ Mask = NDArray[np.bool_]
 UNDEFINED = "no defined result"
 NO_TENSOR_SCALE = "tensor scale not returned"
 
+_LEAST_FLOAT32_NORMAL = 2.0**-126
+
 # A block's largest element is looked for in this many of the element format's top binades.
 _TOP_BINADES = 4
 
@@ -125,12 +127,14 @@ def follows_nan(answers: Answers) -> Mask:
 
 
 def least_normal(answers: Answers, terms: Terms) -> Floats:
-    """Below this, an input is subnormal in the format or in its own dtype."""
+    """Below this, an input is subnormal in the format or in its own dtype, or its block's scale
+    is subnormal in float32."""
     element = answers.element_format
-    least = element.smallest_normal if isinstance(element, Float | Posit) else 0.0
+    least: Any = element.smallest_normal if isinstance(element, Float | Posit) else 0.0
     units = np.ones(1) if answers.units is None else answers.units
+    least = np.where(units < _LEAST_FLOAT32_NORMAL, 2 * element.max, least) * units
     return np.broadcast_to(
-        np.fmax(least * units, torch.finfo(terms.dtype).smallest_normal), answers.x.shape
+        np.fmax(least, torch.finfo(terms.dtype).smallest_normal), answers.x.shape
     )
 
 

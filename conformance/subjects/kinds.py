@@ -41,6 +41,7 @@ def sort_mismatches(
         stray = wrong & np.isfinite(got) & (got != down) & (got != up) & ~(tiny & (got == 0))
         inferred = np.isin(regions, regions[stray]) | explained & (closest.fmt != fmt)
         inferred &= not trial.has_scales
+        only_tiny = not (wrong & ~tiny & ~trial.follows_nan).any()
         if fmt == trial.target.fmt:
             tie = trial.ties()
         past = (down == up) & (np.abs(x) > np.abs(up)) & (up != 0) & ~np.isnan(got)
@@ -48,7 +49,7 @@ def sort_mismatches(
         elements = wrong & neighbour & ~(rescaled | inferred)
         nearest &= bool(10 * (elements & astray).sum() <= elements.sum())
     else:
-        regions, inferred = down, np.zeros_like(wrong)
+        regions, inferred, only_tiny = down, np.zeros_like(wrong), False
         past = _outside(x, fmt) | explained & _outside(x, closest.fmt)
     # Only a subject that is right in the rest of an interval or block can miss near a boundary.
     sound = ~np.isin(regions, regions[astray]) & nearest
@@ -63,6 +64,7 @@ def sort_mismatches(
         ("NaN", np.isnan(x) | spoiled),
         ("scale", rescaled),
         ("sign of zero", expected == got),
+        ("subnormals", tiny & only_tiny & ~np.isnan(got)),
         ("scale", inferred),
         ("overflow", past),
         ("NaN", np.isnan(got)),

@@ -152,6 +152,14 @@ def test_no_other_allowance_hides_a_skipped_lane():
     assert not check(skipping(3), "mxfp4", ignore=ignore, ulp=1)
 
 
+def test_a_fault_at_a_scale_that_is_subnormal_in_float32_is_one_of_subnormals():
+    def subject(x):
+        return mxfp4(x, lambda blocks: blocks.abs().amax(-1, keepdim=True).clamp(min=2.0**-124))
+
+    assert list(check(subject, "mxfp4").kinds) == ["subnormals"]
+    assert check(subject, "mxfp4", ignore="subnormals")
+
+
 def test_ulp_counts_steps_of_the_element():
     verdict = check(lambda x: mxfp4(x, rounding="toward_zero"), "mxfp4", ulp=1)
     assert (verdict.passed, verdict.largest_ulp) == (True, 1)
