@@ -117,7 +117,7 @@ def _questions(
     fmt, bits = blank.fmt, blank.random_bits
     assert isinstance(fmt, Scaled)
     for matrix in _matrices(fmt, rows):
-        x = torch.from_numpy(matrix).to(dtype)
+        x = torch.from_numpy(matrix).to(dtype).contiguous()
         finite = in_blocks(x.isfinite().numpy(), fmt).all(1, keepdims=True)
         if not fmt.has_nan:
             x = x.nan_to_num(0, 0, 0)

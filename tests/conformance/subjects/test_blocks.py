@@ -160,6 +160,23 @@ def test_a_fault_at_a_scale_that_is_subnormal_in_float32_is_one_of_subnormals():
     assert check(subject, "mxfp4", ignore="subnormals")
 
 
+SOURCE = """
+import qfast
+
+def subject(x):
+    packed = qfast.pack(x, "scaled(e4m3,channel)")
+    assert x.is_contiguous()
+    return packed.codes(), packed.scales
+"""
+
+
+@pytest.mark.slow
+def test_codes_and_scales_come_back_from_a_process(tmp_path):
+    (tmp_path / "kernel.py").write_text(SOURCE, "utf-8")
+    options = {"input": "bfloat16", "returns": "codes,scales"}
+    assert check(f"{tmp_path}/kernel.py:subject", "scaled(e4m3,channel)", **options)
+
+
 def test_ulp_counts_steps_of_the_element():
     verdict = check(lambda x: mxfp4(x, rounding="toward_zero"), "mxfp4", ulp=1)
     assert (verdict.passed, verdict.largest_ulp) == (True, 1)
