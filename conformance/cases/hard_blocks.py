@@ -38,6 +38,10 @@ def hard_blocks(fmt: Scaled, source: Format, length: int, seed: int) -> HardBloc
     rows[index, index % length] = amax
     rows *= random.choice([-1.0, 1.0], rows.shape)
     rows[index, index % length] = amax * (-1.0) ** (index // length)
+    # The amax twice, in lanes that meet at some level of a tree of comparators.
+    twice = index[random.random(count) < 1 / 8]
+    twin = twice % length ^ 1 << random.integers(0, max((length - 1).bit_length(), 1), len(twice))
+    rows[twice, twin % length] = amax[twice] * random.choice([-1, 1], len(twice))
     # Blocks of one sign, and then blocks of zeros.
     for sign in (1, -1):
         chosen = random.random(count) < 1 / 32
@@ -45,7 +49,7 @@ def hard_blocks(fmt: Scaled, source: Format, length: int, seed: int) -> HardBloc
     rows = np.vstack([rows, np.zeros((2, length)) * [[1], [-1]], rows[:6] * 0])
     rows = maker.snapped(rows if source.min < 0 else np.abs(rows))
 
-    specials = [math.nan] * source.has_nan + [math.inf, -math.inf] * source.has_infinity
+    specials = [math.nan] * 2 * source.has_nan + [math.inf, -math.inf] * source.has_infinity
     spoiled = np.resize(rows[:count], (len(specials) * length, length))
     places = np.arange(len(spoiled))
     spoiled[places, places % length] = qfast.quantize(np.repeat(specials, length), source)

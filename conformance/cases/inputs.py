@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qref import Fixed, Float, Format, ListedFormat
+from qref import Fixed, Float, Format, ListedFormat, encode
 from qref._formats import Tuned, family_of
 
 from ..expected.intervals import (
@@ -92,6 +92,18 @@ def some_codes(fmt: Format, seed: int) -> Codes:
     random = generator_for(seed, fmt, "codes")
     sample = random.integers(0, 2 * half, _LISTED_CODES // 4, np.uint64)
     return _in_use(fmt, np.concatenate([np.array(edges, np.uint64), sample]))
+
+
+def nan_codes(fmt: Format) -> Codes:
+    """Where NaN has many: the usual one, all ones, and each single bit, with either sign."""
+    if not (isinstance(fmt, Float) and fmt.specials == "ieee"):
+        codes = [encode(np.nan, fmt)] if fmt.has_nan else []
+    else:
+        payloads = [*(1 << bit for bit in range(fmt.man_bits)), (1 << fmt.man_bits) - 1]
+        codes = [fmt._top_code + 1 + payload for payload in payloads]
+    if isinstance(fmt, Float) and fmt.has_negative_zero:
+        codes += [code | 1 << (fmt.bits - 1) for code in codes]
+    return np.array(codes, np.uint64)
 
 
 def _in_use(fmt: Format, codes: Codes) -> Codes:

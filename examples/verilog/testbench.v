@@ -12,6 +12,7 @@ module testbench;
   initial begin
     $readmemh("vectors.hex", words);
     answers = $fopen("answers.hex", "w");
+    $fdisplay(answers, "x answer");
     for (row = 0; row < COUNT; row = row + 1) begin
       x = words[2*row];
       #1 $fdisplay(answers, "%h %h", x, y);

@@ -138,7 +138,7 @@ def test_a_regression_is_a_ratio_that_is_worse_twice(
 def test_a_peer_that_crashes_or_hangs_is_reported(source, seconds, reason, shadowed, monkeypatch):
     shadowed("qtorch", source)
     monkeypatch.setattr(launch, "ROW_TIMEOUT_SECONDS", seconds)
-    assert reason in launch.measure([QTORCH.id], True, 1, lambda *_: None)[QTORCH.id]
+    assert reason in launch.measure([QTORCH.id], True, 1, [], lambda *_: None)[QTORCH.id]
 
 
 def test_a_killed_worker_is_not_a_verdict(shadowed, monkeypatch, capsys, tmp_path):

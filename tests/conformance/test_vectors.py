@@ -235,4 +235,4 @@ def test_the_round_trip_through_a_verilog_rounder(ties, status, tmp_path, monkey
     assert main(["vectors", "e4m3", "--count", "4096", "--output", "vectors.hex"]) == 0
     run(compiler, "-o", "simulation", "rounder.v", folder / "testbench.v")
     assert run(require("vvp"), "simulation") == ""
-    assert main(["verify", "answers.hex", "--format", "e4m3", "--count", "4096"]) == status
+    assert main(["verify", "answers.hex", "--against", "vectors.hex"]) == status

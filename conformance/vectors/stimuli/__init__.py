@@ -70,7 +70,8 @@ def _listed(operation: Operation, seed: int, random: np.random.Generator) -> tup
 
 def _blocks(operation: Operation, fmt: Scaled, seed: int) -> Codes:
     found = hard_blocks(fmt, operation.operand_formats["x0"], operation.length, seed)
-    return encoded(operation, np.column_stack(found)[:, : len(operation.operands)])
+    values = np.column_stack(found)[:, : len(operation.operands)]
+    return encoded(operation, values, generator_for(seed, fmt, "NaNs"))
 
 
 def _again(operation: Operation, listed: Codes, random: np.random.Generator) -> Iterator[Codes]:

@@ -80,7 +80,9 @@ def factors(draws: Draws, a: Grid, b: Grid, exponent: int, kept: int) -> Row:
     of_a, of_b = a.split(b, exponent - draws.between(0, 1))
     a_bits, b_bits, style = max(a.precision(of_a), 1), max(b.precision(of_b), 1), draws.random()
     pair = _with_hard_low_bits(draws, a_bits, b_bits, kept) if style < 0.55 else None
-    if pair is None and style < 0.8:
+    if pair is None and (0.55 <= style < 0.62 or (kept < 3 and draws.chance(0.5))):
+        pair = _near_a_power_of_two(draws, min(a_bits, b_bits))
+    if pair is None and style < 0.82:
         pair = _with_hard_high_bits(draws, a_bits, b_bits, kept)
     m, n = pair or (draws.pattern(a_bits), draws.pattern(b_bits))
     x = placed(m, of_a)
@@ -107,6 +109,16 @@ def _with_hard_low_bits(
         if 0 < n.bit_length() <= b_bits and (m * n).bit_length() == length:
             return m, n
     return None
+
+
+def _near_a_power_of_two(draws: Draws, bits: int) -> tuple[int, int]:
+    """The product has a run of ones or zeros that is longer than either factor."""
+    n = bits - 1 if draws.chance(0.3) else draws.between(1, bits - 1)
+    if draws.chance(0.25) and n > 1:
+        x = 1 << n // 2
+        return x + 1, x * x - x + 1  # x^3 + 1
+    x, k = 1 << n, draws.pattern(draws.between(1, max(n // 3, 1)))
+    return x + k, max(x - k, 1)  # x^2 - k^2
 
 
 def _with_hard_high_bits(draws: Draws, a_bits: int, b_bits: int, kept: int) -> tuple[int, int]:
@@ -190,7 +202,7 @@ def fma(draws: Draws, result: Grid, a: Grid, b: Grid, c: Grid) -> Row:
         below = step - draws.between(1, 3 * result.widest) if draws.chance(0.75) else far
         z = draws.sign() * c.number(below) * draws.chance(0.85)
     elif style < 0.45:  # c is the larger, and the product supplies the bits that are dropped
-        shift = draws.between(0, kept + 2) if draws.chance(0.8) else kept
+        shift = draws.between(0, kept + 2) if draws.chance(0.7) else kept + draws.between(0, 1)
         x, y = factors(draws, a, b, exponent - shift, kept - shift)
         z = draws.sign() * c.number(min(exponent, c.highest))
     elif style < 0.65:  # c cancels the product's leading bits

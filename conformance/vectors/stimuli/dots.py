@@ -31,8 +31,10 @@ class Dot(NamedTuple):
         z, style = self._addend(exponent, result), draws.random()
         if style < 0.1:
             pairs = [factors(draws, a, b, exponent, result.precision(exponent))]
-        elif style < 0.15:
+        elif style < 0.14:
             pairs = self._alike(exponent)
+        elif style < 0.16:
+            pairs, z = self._full(exponent)
         elif style < 0.3:
             spread = draws.choice((1, 4, result.widest + 4, 3 * result.widest))
             pairs = [self._term(exponent - draws.between(0, spread)) for _ in range(length)]
@@ -66,6 +68,16 @@ class Dot(NamedTuple):
         if self.draws.chance(0.4):
             return [self._term(exponent)] * self.length
         return [(abs(x), abs(y)) for x, y in map(self._term, [exponent] * self.length)]
+
+    def _full(self, exponent: int) -> tuple[list[Pair], float]:
+        """Every significand is all ones, the addend's too, so the sum is as wide as it can be."""
+
+        def ones(grid: Grid, exponent: int) -> float:
+            return scaled((1 << max(grid.precision(exponent), 1)) - 1, grid.step(exponent))
+
+        of_a, of_b = self.a.split(self.b, exponent)
+        z = 0.0 if self.c is None else ones(self.c, exponent + self.draws.between(-1, 2))
+        return [(ones(self.a, of_a), ones(self.b, of_b))] * self.length, z
 
     def _opposites(self) -> list[Pair]:
         a, b = self.a, self.b

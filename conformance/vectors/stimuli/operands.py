@@ -10,7 +10,7 @@ import torch
 import qref
 from qref import Float, Format, ListedFormat
 
-from ...cases.inputs import around, element_points, full_inputs
+from ...cases.inputs import around, element_points, full_inputs, nan_codes
 from ...expected.intervals import Floats
 from ..codes import Codes, codes_near, in_use, values_of
 from ..operation import Operation
@@ -21,14 +21,16 @@ from .grid import Draws, Grid
 _INTERVALS = 1 << 12  # of a conversion's format. More than that are sampled
 
 
-def encoded(operation: Operation, values: Floats) -> Codes:
-    """An infinity or a NaN must have a code. An unsigned format gets magnitudes."""
+def encoded(operation: Operation, values: Floats, random: np.random.Generator) -> Codes:
+    """A NaN gets any of its codes. An unsigned format gets magnitudes."""
     codes, formats = np.empty(values.shape, np.uint64), list(operation.operand_formats.values())
     for fmt in dict.fromkeys(formats):
         columns = [place for place, each in enumerate(formats) if each == fmt]
         x = values[:, columns] if fmt.min < 0 else np.abs(values[:, columns])
         found, special = codes_near(np.nan_to_num(x), fmt), ~np.isfinite(x)
         found[special] = qref.encode(x[special], fmt)
+        if np.isnan(x).any():
+            found[np.isnan(x)] = random.choice(nan_codes(fmt), np.isnan(x).sum())
         codes[:, columns] = found
     return codes
 
@@ -68,17 +70,36 @@ def special_rows(operation: Operation, random: np.random.Generator) -> Codes:
     pairs = list(product(special_codes(a, brief=True), special_codes(b, brief=True)))
     rows = [[x] * n + [y] * n + addends[i % len(addends)] for i, (x, y) in enumerate(pairs)]
     signs = np.repeat(list(product([0.0, -0.0], repeat=3)), [n, n, 1], 1)
-    zeros = encoded(operation, signs[:, : len(formats)])
-    # Rows of ones, with a NaN or an infinity in one place.
-    ones = encoded(operation, np.ones((min(n, 64) * 4, len(formats))))
-    lanes = np.resize(random.permutation(n), len(ones))
-    for row, lane, kind in zip(ones, lanes, np.arange(len(ones)) // min(n, 64), strict=True):
-        place = lane + n * (kind % 2)
-        codes = np.array(special_codes(formats[place]), np.uint64)
-        values = values_of(codes, formats[place])
-        fitting = codes[np.isnan(values) if kind < 2 else np.isinf(values)]
-        row[place] = random.choice(fitting) if len(fitting) else row[place]
-    return random.permutation(np.vstack([np.array(rows, np.uint64), zeros, ones]))
+    zeros = encoded(operation, signs[:, : len(formats)], random)
+    spoiled = _spoiled_lanes(operation, random)
+    return random.permutation(np.vstack([np.array(rows, np.uint64), zeros, spoiled]))
+
+
+def _spoiled_lanes(operation: Operation, random: np.random.Generator) -> Codes:
+    """Dot products of ones, in which a lane has a NaN, an infinity, an infinity times zero, or an
+    infinity that another term opposes."""
+    n, formats = operation.length, list(operation.operand_formats.values())
+    rows = []
+    for side, lane in product((0, n), random.permutation(n)[:64].tolist()):
+        place, partner = side + lane, n - side + lane
+        rival = random.choice(
+            [*range(lane), *range(lane + 1, n), *range(2 * n, len(formats))] or [0]
+        )
+        changes = [{place: np.nan}] * formats[place].has_nan
+        if _has_infinities(formats[place]):
+            infinity = random.choice([np.inf, -np.inf])
+            changes += [{place: infinity}, {place: infinity, partner: 0.0}]
+            rival += side * (rival < n)
+            changes += [{place: infinity, rival: -infinity}] * _has_infinities(formats[rival])
+        for change in changes:
+            rows.append(np.ones(len(formats)))
+            rows[-1][list(change)] = list(change.values())
+    return encoded(operation, np.reshape(rows, (-1, len(formats))), random)
+
+
+def _has_infinities(fmt: Format) -> bool:
+    both = all(fmt._listing.infinite) if isinstance(fmt, ListedFormat) else fmt.min < 0
+    return fmt.has_infinity and both
 
 
 def boundaries(operation: Operation, seed: int, random: np.random.Generator) -> Codes:
@@ -91,9 +112,7 @@ def boundaries(operation: Operation, seed: int, random: np.random.Generator) -> 
         x = full_inputs(fmt, seed, most)[1].numpy()
     # A float64 just off a boundary rounds to the input format's own neighbour of it.
     found = [codes_near(x[x == x], source, mode) for mode in ("toward_negative", "toward_positive")]
-    specials = special_codes(source)
-    if isinstance(source, Float) and source.specials == "ieee":  # a NaN with each single bit
-        specials += [source._top_code + 1 + (1 << bit) for bit in range(source.man_bits)]
+    specials = special_codes(source) + nan_codes(source).tolist()
     return np.unique(np.concatenate([*found, np.array(specials, np.uint64)]))[:, None]
 
 
@@ -103,7 +122,7 @@ def drawn(operation: Operation, size: int, random: np.random.Generator) -> Itera
     formats, is_dot = list(operation.operand_formats.values()), operation.op == "dot"
     specials = {fmt: np.array(special_codes(fmt), np.uint64) for fmt in set(formats)}
     while True:
-        codes = encoded(operation, np.array([row() for _ in range(size)]))
+        codes = encoded(operation, np.array([row() for _ in range(size)]), random)
         style = random.random(size)
         for place, fmt in enumerate(formats):
             anything = random.integers(0, (1 << fmt.bits) - 1, size, np.uint64, endpoint=True)

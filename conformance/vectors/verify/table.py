@@ -318,10 +318,12 @@ class Table:
     def _check_texts(self) -> None:
         """Now that a row has been seen, a damaged one is easier to tell from a title."""
         row, labels = self._split(self._row), set(labelled(self._row)[0]) - {""}
+        operation = self._settings.operation
+        names = operation.columns | operation.outputs
         for number, data in self.texts:
             cells = split(data)
             if (labels and len(labels.intersection(labelled(data)[0])) > 1) or (
-                len(cells) == len(row) and resembles(cells, row, self._settings.operation.columns)
+                len(cells) == len(row) and resembles(cells, row, names)
             ):
                 raise BadLineError(
                     number,

@@ -35,7 +35,7 @@ def new_parser() -> _Parser:
     verify.add_to(command("verify", "check a device's answers to test vectors"))
     bench.add_to(command("bench", "time the kernels beside a copy and each installed peer"))
 
-    report.add_to(command("report", "print a stored JSON report, or make its page"))
+    report.add_to(command("report", "print a stored JSON report, make its page, or merge shards"))
 
     show = command("show", "print a format's limits and values, or list the names")
     show.add_argument("format", nargs="?", help=FORMAT_HELP)
