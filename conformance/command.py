@@ -56,6 +56,8 @@ def main(arguments: Namespace) -> int:
             )
     document = run.document()
     if run.complete and not (document["cases"] or errors(document)):
+        if document["shard"][1] > 1:  # merging needs each shard's report, even an empty one
+            write(document, arguments, page)
         reasons = [tally.unavailable for tally in run.tallies() if tally.unavailable]
         raise UsageError(
             f"nothing was checked: {'; '.join(reasons) or 'no check fits these options'}"

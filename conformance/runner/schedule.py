@@ -21,7 +21,7 @@ from ..cases.suite import Case, Suite
 from ..expected.intervals import Floats
 from ..expected.results import Comparison, Tally
 from ..oracles import Oracle
-from ..oracles.known_differences import explain
+from ..oracles.known.differences import explain
 from ..subjects.subject import Subject
 from ..subjects.terms import Terms
 from .exhaustive import exhaust, pieces

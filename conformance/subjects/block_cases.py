@@ -13,7 +13,7 @@ from qref._formats import STOCHASTIC_MODES
 
 from ..cases.block_inputs import block_rows
 from ..cases.hard_blocks import hard_blocks
-from ..cases.inputs import generator_for
+from ..cases.inputs import generator_for, nan_codes
 from ..cases.suite import Case
 from ..expected.answers import block_answers
 from ..expected.intervals import Floats
@@ -121,6 +121,7 @@ def _questions(
         finite = in_blocks(x.isfinite().numpy(), fmt).all(1, keepdims=True)
         if not fmt.has_nan:
             x = x.nan_to_num(0, 0, 0)
+        _vary_nans(x, random)
         noise = None
         if blank.rounding in STOCHASTIC_MODES:
             noise = random.integers(0, 1 << bits, x.shape)
@@ -131,6 +132,13 @@ def _questions(
         answers = block_answers(fmt, blocks, blank.rounding, bits, draws)
         undefined = np.broadcast_to(~finite & (not fmt.has_nan), blocks.shape)
         yield Question(replace(blank, x=x, noise=noise), answers, undefined, draws)
+
+
+def _vary_nans(x: torch.Tensor, random: np.random.Generator) -> None:
+    """A kernel that tests bits may miss a NaN that is negative or signalling."""
+    bits, nan = x.view(torch.int16 if x.itemsize == 2 else torch.int32).numpy(), x.isnan().numpy()
+    codes = nan_codes(qref.get_format(str(x.dtype).removeprefix("torch.")))
+    bits[nan] = random.choice(codes, nan.sum()).astype(bits.dtype)
 
 
 def _matrices(fmt: Scaled, rows: Floats) -> Iterator[Floats]:

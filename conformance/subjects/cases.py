@@ -56,6 +56,7 @@ def _unscaled_cases(
         )
         stochastic = rounding in STOCHASTIC_MODES
         x = around(np.abs(points), dtype, random) if stochastic or not tensors else tensors[0]
+        x = x if tensors else torch.cat([x, _one_bit_away(fmt, 16, random)])
         exact = x.double().numpy()
         for noise in around_the_threshold(fmt, exact, bits) if stochastic else [None]:
             answers = rounded(fmt, exact, rounding, overflow, bits, noise)
@@ -64,12 +65,21 @@ def _unscaled_cases(
     if not tensors:
         others = [around(np.abs(points), dtype, random), Suite(fmt, seed, False).brief[2].x]
         others += [x.float() for x in every_16_bit_input()]
+        others.append(_one_bit_away(fmt, 256, random))
         tensors = [full_inputs(fmt, seed, 1 << 16)[0], torch.cat(others)]
     for x in tensors:
         reference = Reference(fmt, x.double().numpy(), far=overflow in ("wrap", "ignore"))
         yield from Inputs(x, reference, slice(None), seed).cases(
             rounding, overflow, bits, torch.float64
         )
+
+
+def _one_bit_away(fmt: Format, count: int, random: np.random.Generator) -> torch.Tensor:
+    """Values and boundaries, give or take each single bit, all of which a sticky bit must see."""
+    patterns = np.abs(element_points(fmt, count, random)).astype(np.float32).view(np.uint32)
+    moved = (patterns[:, None] + np.outer([1, -1], 1 << np.arange(23)).ravel()) % (1 << 31)
+    signs = random.integers(0, 2, moved.shape) << 31
+    return torch.from_numpy((moved | signs).astype(np.uint32).view(np.float32).ravel())
 
 
 def _ordinary(fmt: Format, random: np.random.Generator) -> Floats:

@@ -120,6 +120,13 @@ def test_each_shard_is_needed_once(files, cause, refusal):
     assert cause in refusal(*files.split())
 
 
+def test_a_shard_with_nothing_to_check_can_be_merged():
+    for index in (1, 2):
+        run(f"{index}.json", "--format", "int2", "--backend", "scalar", "--shard", f"{index}/2")
+    assert not load("2.json")["passed"]
+    assert main(["report", "1.json", "2.json"]) == 0
+
+
 def test_a_speed_report_is_not_merged(refusal):
     assert "is a speed report" in refusal(*FILES, str(ROOT / "tests/stored/bench-1.json"))
 

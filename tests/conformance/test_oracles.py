@@ -16,7 +16,7 @@ from qfast.conformance.expected.reference import same_bits
 from qfast.conformance.expected.results import Comparison
 from qfast.conformance.oracles import ORACLES
 from qfast.conformance.oracles.edge_operands import ARITY, operation_rows, special_rows
-from qfast.conformance.oracles.known_differences import KNOWN_DIFFERENCES, explain
+from qfast.conformance.oracles.known.differences import KNOWN_DIFFERENCES, explain
 from qref import Flags
 from qref._rounding import flags, request
 

@@ -14,27 +14,6 @@ from ..support.helpers import ROOT, assert_same_bits
 from ..support.toolchain import require, run
 
 
-@pytest.fixture
-def vectors(capsys):
-    def write(*flags):
-        assert main(["vectors", *flags]) == 0
-        return capsys.readouterr().out
-
-    return write
-
-
-@pytest.fixture
-def verify(tmp_path, capsys):
-    def check(content, *flags):
-        path = tmp_path / "answers"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        status = main(["verify", str(path), *flags])
-        out, err = capsys.readouterr()
-        return status, err if status == 2 else out
-
-    return check
-
-
 def table(text):
     rows = [line.split() for line in text.splitlines() if not line.startswith("//")]
     return np.array([[int(word, 16) for word in row] for row in rows], np.int64).T

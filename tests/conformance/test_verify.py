@@ -16,54 +16,6 @@ from ..support.helpers import ROOT
 from ..support.toolchain import require, run
 
 
-@pytest.fixture
-def vectors(capsys):
-    def write(*flags):
-        assert main(["vectors", *flags]) == 0
-        return capsys.readouterr().out
-
-    return write
-
-
-@pytest.fixture
-def verify(tmp_path, capsys):
-    def check(content, *flags):
-        path = tmp_path / "answers"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        status = main(["verify", str(path), *flags])
-        out, err = capsys.readouterr()
-        return status, err if status == 2 else out
-
-    return check
-
-
-@pytest.mark.parametrize("style", [(), ("--csv",)])
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "posit(9,1) --op fma",
-        "e4m3 --op dot --length 3 --input e2m1 --rounding stochastic_b --random-bits 3",
-        "fixed(8,4,symmetric=true) --op exp --rounding to_odd",
-        "int8 --op mul --overflow wrap",
-        "e8m0 --op log",
-        "float64 --op tanh",
-        "table([-1,0.5,3],thresholds=[0,1]) --input bfloat16",
-        "uint1 --input posit32",
-    ],
-)
-def test_vectors_verify_and_a_wrong_answer_does_not(flags, style, vectors, verify):
-    text = vectors(*flags.split(), "--count", "40", *style)
-    status, report = verify(text, "--count", "40")
-    assert (status, "no device was checked" in report, "PASSED" in report) == (0, True, False)
-    status, report = verify(text.replace("expected", "answer"), "--count", "40")
-    assert (status, "PASSED" in report) == (0, True)
-    lines = text.splitlines()
-    wrong = [line[:-1] + ("0" if line[-1] != "0" else "1") for line in lines[2:]]
-    status, report = verify("\n".join(lines[:2] + wrong))
-    assert status == 1
-    assert "MISMATCH: line" in report
-
-
 ROWS = "3f800000 38\nbfa80000 ba\n7f7fffff 7e\nffc00000 ff\n"
 HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert count=4\n"
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 import qref
 from qref import Float, Scaled
 
-from ..expected.intervals import Floats
-from ..expected.results import Comparison
+from ...expected.intervals import Floats
+from ...expected.results import Comparison
 
 Exponents = NDArray[np.int64]
 

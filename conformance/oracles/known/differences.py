@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 import qref
 from qref import Float, Posit, Scaled
 
-from ..expected.intervals import Floats
-from ..expected.reference import same_bits
-from ..expected.results import Comparison
-from . import known_values as known
-from .known_values import LOWEST_SCALE, amax, scale_exponent, under_scale
+from ...expected.intervals import Floats
+from ...expected.reference import same_bits
+from ...expected.results import Comparison
+from . import values as known
+from .values import LOWEST_SCALE, amax, scale_exponent, under_scale
 
 Mask = NDArray[np.bool_]
 
