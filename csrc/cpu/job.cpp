@@ -22,6 +22,10 @@ void decode_bytes(const Job& job) {
   run(job.kernels, job.plan, Layout(256, {1, bytes, 0, 0}), every);
   for_ranges(job.layout.count(), parallel_grain, [&](int64_t begin, int64_t end) {
     with_unsigned(bytes, [begin, end, &results, src = job.src, dst = job.dst](auto zero) {
+      // Rolled up, so short a loop runs at half speed if it happens to straddle a cache line.
+#if defined(__GNUC__)
+#pragma GCC unroll 8
+#endif
       for (int64_t i = begin; i < end; ++i) {
         std::memcpy(dst + i * sizeof zero, results + static_cast<uint8_t>(src[i]) * sizeof zero,
                     sizeof zero);
