@@ -15,7 +15,6 @@ from qfast._cli import main
 from ..support.helpers import ROOT
 from ..support.toolchain import require, run
 
-
 ROWS = "3f800000 38\nbfa80000 ba\n7f7fffff 7e\nffc00000 ff\n"
 HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert count=4\n"
 
@@ -67,6 +66,7 @@ HEADER = "// qfast-vectors version=1 format=float(4,3,specials=fn) op=convert co
         "Test run 2\n// expected values follow\n" + ROWS,
         "x,answer\n" + ROWS.replace(" ", ",").replace("ba\n", "ba\nX,Answer\n"),
         "VCD info: dumpfile a.vcd opened\n" + ROWS + "- tb.v:20: Verilog $finish\n",
+        ROWS + "./tb.v:20    $finish;\nSat Dec 26 10:00:00 2026\n",
         ROWS.replace(" 38", " 8'b0011_1000").replace(" ba", " -8'sd70"),
         HEADER + ROWS,
         HEADER.upper().replace(",", ";").replace("\n", ";;\n") + ROWS,
@@ -264,9 +264,38 @@ def test_two_columns_that_may_be_the_answer_must_both_be_right(title, verify):
     assert "PASSED" in verify(content, *E4M3, "--columns", second)[1]
 
 
+BLOCK = ("--format", "mxfp4", "--input", "bfloat16", "--length", "2")
+
+
+@pytest.mark.parametrize(
+    ("title", "row", "flags", "status"),
+    [
+        ("a b result flags dut exc", "3c00 0001 3c00 01 3c00 00", (*ADD, "--flags"), 2),
+        ("a b result flags dut status", "3c00 0001 3c00 01 3c00 00", (*ADD, "--flags"), 2),
+        ("a b expected flags y status", "3c00 0001 3c00 01 3c00 00", (*ADD, "--flags"), 2),
+        ("a b expected flags y exc", "3c00 0001 3c00 01 3c00 00", (*ADD, "--flags"), 1),
+        ("a b expected flags y exc", "3c00 0001 3c00 01 3c00 01", (*ADD, "--flags"), 0),
+        ("x0 x1 scale q0 q1 dut_scale dut0 dut1", "40c0 3f80 7f 7 2 7f 0 0", BLOCK, 2),
+        ("x0 x1 scale q0 q1 shared_exp dut_q0 dut_q1", "40c0 3f80 7f 7 2 00 7 2", BLOCK, 2),
+        ("a b result dout", "3c00 3c00 4000 0000", ADD, 1),
+        ("x result o_data", "3f800000 38 00", E4M3, 1),
+        ("a b result netlist", "3c00 3c00 4000 0000", ADD, 2),
+        ("a,b,y,rm", "3c00,3c00,4000,0", ADD, 2),
+    ],
+)
+def test_a_references_columns_are_not_taken_for_the_devices(title, row, flags, status, verify):
+    assert verify(f"{title}\n{row}\n", *flags)[0] == status
+
+
+def test_what_was_not_checked_is_said(verify):
+    status, report = verify("a b rtl netlist\n3c00 3c00 4000 0000\n", *ADD)
+    assert (status, "Not checked: 'netlist'" in report, "every row is here" in report) == (0, 1, 1)
+
+
 @pytest.mark.parametrize(
     ("content", "flags"),
     [
+        ("x,refout\n3f800000,38\n", ()),
         ("x,expected\n3f800000,38\n", ()),
         ("input,Golden value,cycle\n3f800000,38,38\n", ()),
         ("x=3f800000 ref=38\n", ()),

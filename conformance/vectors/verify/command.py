@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from qfast._cli.terminal import UsageError, checking_usage, note, printable
+from qref._core.checks import quote
 from qref._formats import check_int
 
 from ..answers import Expected
@@ -19,7 +20,7 @@ from .lines import BadLineError
 from .numbers import NUMBER
 from .report import counted, print_largest_error, print_mismatch, print_reading
 from .table import Reading, Rows, Settings, Table, UnknownColumnsError
-from .titles import names_flags
+from .titles import is_like_a_port, names_flags
 
 
 def main(arguments: Namespace) -> int:
@@ -77,6 +78,13 @@ class _Run:
         if self._rows == self._unchecked and not any(each.mismatches for each in self._findings):
             raise ValueError("nothing was checked: every result is a NaN that has no code")
         first, last = self._findings[0], self._findings[-1]
+        title = self._layout.unknown.get(self._layout.candidates[-1].get("result", -1), "y")
+        if not first.mismatches and 2 * last.mismatches > self._rows and not is_like_a_port(title):
+            raise BadLineError(
+                last.first[0].line,
+                f"the column {quote(title)} is mostly wrong, if it is the device's answer. "
+                + for_two_candidates(self._layout, may_be_flags=False),
+            )
         if first.mismatches and not last.mismatches and self._layout.from_device:
             raise BadLineError(
                 first.first[0].line,
@@ -112,14 +120,19 @@ class _Run:
         self._cover(rows, given)
 
     def _take_rivals(self, rows: Rows, right: Expected) -> None:
-        """In `x,result,mine`, the device's column may be `mine`, if it holds results."""
+        """In `x,result,mine`, the device's column may be `mine`, if it holds results, or numbers
+        as long as results."""
         layout, operation = self._layout, self._settings.operation
         for place in layout.rivals:
             kept = [i for i, cell in enumerate(rows.column(place)) if NUMBER.fullmatch(cell)]
             with suppress(BadLineError):
                 got = rows.only(kept).codes({"result": place}, operation.outputs, self._radix)
                 those = Expected(right.codes[kept], right.defined[kept])
-                if kept and 2 * compare(operation, those, got, self._ulp).wrong_rows <= len(kept):
+                wrong = compare(operation, those, got, self._ulp).wrong_rows
+                lengths = {len(cell) for cell in rows.column(layout.candidates[0]["result"])}
+                # Any counter has two digits.
+                alike = min(lengths) > 2 and set(map(len, rows.column(place))) == lengths
+                if kept and (alike or 2 * wrong <= len(kept)):
                     candidates = [*layout.candidates, layout.candidates[0] | {"result": place}]
                     if len(candidates) > 2:
                         raise ValueError("three columns may be the answer, so give --columns")
@@ -176,7 +189,7 @@ class _Run:
             print_mismatch(mismatch, operation)
         if self._table.texts:
             numbers = ", ".join(str(number) for number, _ in self._table.texts[:10])
-            note(f"taken as titles: lines {numbers}")
+            note(f"taken as titles: line{'s' * (len(self._table.texts) > 1)} {numbers}")
         print_reading(operation, layout, self._radix)
         if blamed.mismatches and len(layout.candidates) > 1 and layout.from_device:
             advice = for_two_candidates(layout, self._may_be_flags)
@@ -184,6 +197,10 @@ class _Run:
         if self._unchecked:
             rows = counted(self._unchecked, "row")
             print(f"Not checked: {rows} whose result is a NaN, which has no code.")
+        if self._vectors is None and not (self._wanted or self._table.announced):
+            print("Not checked: that every row is here. Give --against or --count for that.")
+        elif self._vectors is not None and self._wanted and not fault:
+            print(f"Not checked: any vectors after the first {self._wanted:,}, as --count asks.")
         if self._ulp is not None:
             print_largest_error(self._findings)
         checked = f"{self._rows - self._unchecked:,} vectors"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from qref._core.checks import quote
 
 from ..operation import Operation
-from .titles import Meaning, Role, meaning_of
+from .titles import Meaning, Role, is_like_a_port, meaning_of
 
 Places = dict[str, int]  # the column of each name
 
@@ -25,6 +25,7 @@ class Layout:
     # Columns with titles that are not understood, beside one that is only titled `result`.
     rivals: list[int] = field(default_factory=list)
     unread_flags: bool = False  # whether the file has flags that were not asked for
+    unknown: dict[int, str] = field(default_factory=dict, compare=False)  # titles, by column
 
     def names(self, candidate: int = -1) -> list[str]:
         """As `--columns` would give them, if that candidate is the answer."""
@@ -126,7 +127,7 @@ def from_title(title: list[str], operation: Operation, inputs_elsewhere: bool) -
     if "result" in found and "result" not in answers:
         # Beside `result` or `output`, other titles are most often bookkeeping.
         plain = any(title[place].lower() in ("result", "output") for place in found["result"])
-        rivals = [place for place in unknown if plain and title[place].lower() != "y"]
+        rivals = [place for place in unknown if plain and not is_like_a_port(title[place])]
         found["result"] = sorted({*found["result"], *unknown} - {*rivals})
     unread_flags = "flags" in found and "flags" not in operation.outputs
     if "result" in operation.outputs and "result" not in found and len(unknown) in (1, 2):
@@ -141,8 +142,22 @@ def from_title(title: list[str], operation: Operation, inputs_elsewhere: bool) -
     most = max(len(found[name]) for name in operation.outputs)
     if most > 2:
         raise ValueError(f"the title, {_shown(title)}, has {most} columns that may be the answer")
+    if len(operation.outputs) > 1 and from_device and operation.outputs.keys() - answers.keys():
+        # A plain `flags` or `scale` may be the reference's, and the device's go by another name.
+        spare = len(unknown) > (found.get("result") == unknown)
+        if spare or answers.keys() & _places(meanings, Role.OUTPUT).keys():
+            raise ValueError(f"the title, {_shown(title)}, does not tell which are the device's")
     candidates = [{name: found[name][i] for name in operation.outputs} for i in (0, -1)[:most]]
-    return Layout(len(title), inputs, candidates, from_device, "the title", rivals, unread_flags)
+    return Layout(
+        len(title),
+        inputs,
+        candidates,
+        from_device,
+        "the title",
+        rivals,
+        unread_flags,
+        {place: title[place] for place in unknown},
+    )
 
 
 def of_inputs(title: list[str] | None, width: int, operation: Operation) -> Layout:

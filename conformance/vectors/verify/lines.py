@@ -31,11 +31,12 @@ _COMMENT = re.compile(
 _MESSAGE = re.compile(
     r"""\s*+(?:
         (?:-\ |\*\*\ Note:\ |Simulation\ complete\ via\ )?
-          (?:\S++\ (?:Verilog\ )?)?\$(?:finish|stop)\b
+          (?:\S++\s++(?:Verilog\ )?)?\$(?:finish|stop)\b
         | (?:VCD|FST|LXT2?)\ info:
         | -\ (?:Verilator:|V\ e\ r\ i\ l\ a\ t|S\ i\ m\ u\ l\ a\ t)
         | Time:\ [0-9.]++\ [a-z]?s\s*+(?:Iteration:|$)
         | (?:Start|End|CPU)\ [Tt]ime:
+        | (?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)\ [A-Z][a-z]{2}\ [\ 0-9]++:[0-9:]++\ [0-9]{4}\s*+$
         | Errors:\ 0,
         | V\ C\ S\ \ \ S\ i\ m
         | (?:VSIM\ [0-9]++|xcelium|ncsim)>

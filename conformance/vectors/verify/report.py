@@ -3,6 +3,7 @@
 import numpy as np
 
 from qref import Format
+from qref._core.checks import quote
 
 from ..answers import in_use, values_of
 from ..operation import Operation
@@ -57,6 +58,11 @@ def print_reading(operation: Operation, layout: Layout, radix: int) -> None:
     print(*(f"{name}={value[:120]}" for name, value in operation.settings().items()))
     ways = " or ".join(abridged(layout.names(i)) for i in range(len(layout.candidates)))
     print(f"Columns, by {layout.source}: {ways}, in {RADIX_NAMES[radix]}.")
+    read = {place for outputs in layout.candidates for place in outputs.values()}
+    if skipped := [quote(title) for place, title in layout.unknown.items() if place not in read]:
+        print(
+            f"Not checked: {', '.join(skipped[:_MOST_LISTED])}. For another answer, give --columns."
+        )
     if layout.unread_flags:
         print("Not checked: the column of flags. Give --flags if they are in TestFloat's order.")
     elif operation.flags and "flags" not in layout.candidates[0]:

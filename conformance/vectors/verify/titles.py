@@ -28,12 +28,13 @@ class Meaning(NamedTuple):
 
 _EXPECTED = {"exp", "golden", "gold", "ref", "reference", "model", "want", "wanted", "qref"}
 _EXPECTED |= {"expect", "expected", "expectation", "correct", "ideal", "predicted"}
+_EXPECTED |= {"refout", "refval", "expout", "expval", "softfloat", "testfloat"}
 _DEVICE = {"answer", "got", "actual", "observed", "measured", "received"}
 _DEVICE |= {"dut", "uut", "device", "rtl", "hw", "hardware", "fpga"}
 _RESULT = {"result", "res", "output", "out", "sum", "difference", "product", "quotient"}
 _FILLERS = {"value", "val", "code", "hex", "bits", "data", "o", "s", "y", "z"}
 _INPUT = {"input", "in", "operand", "op", "arg", "src", "stim", "stimulus"}
-_FLAGS = {"flags", "flag", "fflags", "exceptions"}
+_FLAGS = {"flags", "flag", "fflags", "exceptions", "exception", "exc"}
 _BOOKKEEPING = {"time", "t", "cycle", "cycles", "clk", "latency", "valid", "index", "idx", "row"}
 _BOOKKEEPING |= {"id", "note", "notes", "comment", "comments", "status"}
 
@@ -64,7 +65,14 @@ def meaning_of(title: str, operation: Operation) -> Meaning:
         return Meaning(Role.OUTPUT, name)
     if {word.rstrip("0123456789") for word in rest} & _INPUT:
         return Meaning(Role.INPUT)
-    return Meaning(Role.IGNORED if rest & _BOOKKEEPING else Role.UNKNOWN)
+    may_be_flags = operation.flags and "status" in rest
+    return Meaning(Role.IGNORED if rest & _BOOKKEEPING and not may_be_flags else Role.UNKNOWN)
+
+
+def is_like_a_port(title: str) -> bool:
+    """Whether an unknown title is one that designs often give their output, as `y` or `dout`."""
+    words = {word.lower() for word in _WORD.findall(title[:200])} - _FILLERS
+    return all(len(word) == 1 or word == "rd" or word.endswith(("out", "data")) for word in words)
 
 
 def names_flags(title: str) -> bool:
