@@ -77,8 +77,8 @@ class _Maker:
     def _nudged(self, x: Floats) -> Floats:
         """Unchanged, or with one bit added or taken away: the source's last, or any other."""
         random, last = self.random, self._precision - 1
-        below = np.where(random.random(x.shape) < 0.5, last, random.integers(0, last + 1, x.shape))
-        step = np.ldexp(random.choice([-1.0, 0.0, 1.0], x.shape), np.frexp(x)[1] - 1 - below)
+        below = np.where(random.random(x.shape) < 0.25, last, random.integers(0, last + 1, x.shape))
+        step = np.ldexp(random.choice([-1.0, 0.0, 1.0, 1.0], x.shape), np.frexp(x)[1] - 1 - below)
         return self.snapped(np.where(x == 0, 0, x + step))
 
     def _anywhere(self, shape: tuple[int, ...]) -> Floats:
@@ -134,6 +134,8 @@ class _Maker:
         random, shape, top = self.random, (len(amax), length), amax[:, None]
         scale = np.array(list(map(self._scale, amax.tolist(), tensor_amax.tolist())))[:, None]
         points = np.abs(element_points(self._fmt.element, 256, random))
+        boundaries = points[qfast.quantize(points, self._fmt.element) != points]
+        points = np.concatenate([points, boundaries, boundaries])
         x = self._one_of(
             self._nudged(np.nan_to_num(random.choice(points, shape) * scale)),
             random.random(shape) * top,

@@ -126,6 +126,22 @@ def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floa
     return np.concatenate([points[places], midpoints, listed_boundaries(family)[below]])
 
 
+def one_bit_away(fmt: Format, precision: int, random: np.random.Generator) -> Floats:
+    """Values and boundaries, give or take each single bit of an input with that precision.
+
+    A sticky bit must see each of them, at each shift. So every subnormal binade takes part.
+    """
+    points = np.abs(element_points(fmt, 24, random))
+    if isinstance(fmt, Float):
+        least = fmt.smallest_subnormal
+        powers = least * 2.0 ** np.arange(fmt.man_bits + 2)
+        points = np.concatenate([points, powers, powers + least / 2, [least / 2]])
+    points = points[points > 0, None]
+    bits = np.ldexp(1.0, np.frexp(points)[1] - np.arange(2, precision + 1))
+    moved = np.concatenate([points + bits, points - bits]).ravel()
+    return moved * random.choice([1, -1 if fmt.min < 0 else 1], len(moved))
+
+
 def _points(fmt: Tuned, codes: list[int], random: np.random.Generator) -> Floats:
     values = [float(fmt._magnitude(code)) for code in codes]
     # The two values that would follow the largest bound overflow.

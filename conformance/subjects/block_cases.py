@@ -83,6 +83,8 @@ def _sets_of_blocks(
 
     full = length if length <= _LONGEST_FULL_BLOCK else _LINE
     yield spread(random.standard_normal((16, full)) * 2.0 ** random.integers(-6, 7, (16, 1)))
+    # A kernel that takes several blocks at a time leaves the last few to other code.
+    yield from (spread(random.standard_normal((count, full))) for count in (1, 3, 7))
     yield from (spread(x.double().numpy()) for x in block_rows(fmt, dtype, seed))
 
     # Each lane in turn holds an amax far above the rest. A large tile does so along a diagonal.
@@ -151,5 +153,6 @@ def _matrices(fmt: Scaled, rows: Floats) -> Iterator[Floats]:
     for start in range(0, len(rows), per_call):
         part = rows[start : start + per_call]
         across = 1 if not adjoins else BLOCKS_IN_A_ROW if stacks else len(part)
+        across = 1 if stacks and len(part) < 2 * BLOCKS_IN_A_ROW else across
         part = np.resize(part, (len(part) + -len(part) % across, height * width))
         yield part.reshape(-1, across, height, width).swapaxes(1, 2).reshape(-1, across * width)

@@ -5,12 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from qref import Format, ListedFormat, Scaled
+from qref import Float, Format, ListedFormat, Scaled
 from qref._formats import STOCHASTIC_MODES
 
 from ..cases.codes import around_the_threshold
-from ..cases.inputs import around, element_points, every_16_bit_input, full_inputs, generator_for
+from ..cases.inputs import (
+    around,
+    element_points,
+    every_16_bit_input,
+    full_inputs,
+    generator_for,
+    nan_codes,
+    one_bit_away,
+)
 from ..cases.suite import Case, Inputs, Suite
 from ..expected.answers import rounded, unscaled_answers
 from ..expected.intervals import Floats
@@ -23,6 +32,9 @@ from .terms import Terms
 
 _ORDINARY = 2048
 _TABLE_INTERVALS = 512
+# All are even, since many kernels convert two at a time.
+_SHORT_LENGTHS = (2, 2, 4, 6, 10, 14, 18, 30, 62, 126, 254, 1022)
+_FLOAT32 = Float(8, 23)
 
 
 def questions(
@@ -56,30 +68,40 @@ def _unscaled_cases(
         )
         stochastic = rounding in STOCHASTIC_MODES
         x = around(np.abs(points), dtype, random) if stochastic or not tensors else tensors[0]
-        x = x if tensors else torch.cat([x, _one_bit_away(fmt, 16, random)])
-        exact = x.double().numpy()
-        for noise in around_the_threshold(fmt, exact, bits) if stochastic else [None]:
-            answers = rounded(fmt, exact, rounding, overflow, bits, noise)
-            yield replace(blank, x=x, noise=noise), answers
+        x = x if tensors else torch.cat([x, _single_bits(fmt, random)])
+        for each in (x, *_short_calls(fmt, dtype, random)):
+            exact = each.double().numpy()
+            for noise in around_the_threshold(fmt, exact, bits) if stochastic else [None]:
+                answers = rounded(fmt, exact, rounding, overflow, bits, noise)
+                yield replace(blank, x=each, noise=noise), answers
         return
     if not tensors:
         others = [around(np.abs(points), dtype, random), Suite(fmt, seed, False).brief[2].x]
         others += [x.float() for x in every_16_bit_input()]
-        others.append(_one_bit_away(fmt, 256, random))
+        others.append(_single_bits(fmt, random))
         tensors = [full_inputs(fmt, seed, 1 << 16)[0], torch.cat(others)]
-    for x in tensors:
+    for x in (*tensors, *_short_calls(fmt, dtype, random)):
         reference = Reference(fmt, x.double().numpy(), far=overflow in ("wrap", "ignore"))
         yield from Inputs(x, reference, slice(None), seed).cases(
             rounding, overflow, bits, torch.float64
         )
 
 
-def _one_bit_away(fmt: Format, count: int, random: np.random.Generator) -> torch.Tensor:
-    """Values and boundaries, give or take each single bit, all of which a sticky bit must see."""
-    patterns = np.abs(element_points(fmt, count, random)).astype(np.float32).view(np.uint32)
-    moved = (patterns[:, None] + np.outer([1, -1], 1 << np.arange(23)).ravel()) % (1 << 31)
-    signs = random.integers(0, 2, moved.shape) << 31
-    return torch.from_numpy((moved | signs).astype(np.uint32).view(np.float32).ravel())
+def _single_bits(fmt: Format, random: np.random.Generator) -> torch.Tensor:
+    """float32 inputs that one bit sets apart from a boundary, from zero or from infinity."""
+    patterns = np.concatenate([nan_codes(_FLOAT32), 1 << np.arange(23, dtype=np.uint64)])
+    special = torch.from_numpy(patterns.astype(np.uint32).view(np.float32))
+    near = torch.from_numpy(one_bit_away(fmt, 24, random)).float()
+    return torch.cat([special, -special, near, -near])
+
+
+def _short_calls(fmt: Format, dtype: torch.dtype, random: np.random.Generator) -> Iterator[Tensor]:
+    """A vector loop leaves its last few elements to other code. These are not values already."""
+    points = _ordinary(fmt, random)
+    points = points[np.abs(points) <= max(fmt.max, np.abs(points).min())]
+    for length in _SHORT_LENGTHS:
+        signs = random.choice([1, -1 if fmt.min < 0 else 1], length)
+        yield torch.from_numpy(random.choice(points, length) * signs).to(dtype)
 
 
 def _ordinary(fmt: Format, random: np.random.Generator) -> Floats:

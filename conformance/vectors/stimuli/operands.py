@@ -10,7 +10,7 @@ import torch
 import qref
 from qref import Float, Format, ListedFormat
 
-from ...cases.inputs import around, element_points, full_inputs, nan_codes
+from ...cases.inputs import around, element_points, full_inputs, nan_codes, one_bit_away
 from ...expected.intervals import Floats
 from ..codes import Codes, codes_near, in_use, values_of
 from ..operation import Operation
@@ -63,7 +63,11 @@ def special_rows(operation: Operation, random: np.random.Generator) -> Codes:
     formats = list(operation.operand_formats.values())
     if operation.op != "dot":
         pools = [special_codes(fmt, brief=len(formats) > 2) for fmt in formats]
-        return random.permutation(np.array(list(product(*pools)), np.uint64))
+        ones = [codes_near(np.ones(1), fmt).tolist() for fmt in formats]
+        combined = list(product(*pools))
+        for place, fmt in enumerate(formats):  # and each NaN beside ones
+            combined += product(*ones[:place], nan_codes(fmt).tolist(), *ones[place + 1 :])
+        return random.permutation(np.array(combined, np.uint64))
     # Whole rows of one pair: all zeros of either sign, and all of the largest or the smallest.
     n, (a, *_, b) = operation.length, formats[: 2 * operation.length]
     addends = [[code] for code in special_codes(formats[-1], True)] if operation.addend else [[]]
@@ -82,15 +86,16 @@ def _spoiled_lanes(operation: Operation, random: np.random.Generator) -> Codes:
     rows = []
     for side, lane in product((0, n), random.permutation(n)[:64].tolist()):
         place, partner = side + lane, n - side + lane
-        rival = random.choice(
+        rivals = random.permutation(
             [*range(lane), *range(lane + 1, n), *range(2 * n, len(formats))] or [0]
         )
         changes = [{place: np.nan}] * formats[place].has_nan
         if _has_infinities(formats[place]):
             infinity = random.choice([np.inf, -np.inf])
             changes += [{place: infinity}, {place: infinity, partner: 0.0}]
-            rival += side * (rival < n)
-            changes += [{place: infinity, rival: -infinity}] * _has_infinities(formats[rival])
+            rivals = (rivals + side * (rivals < n))[: max(64 // n, 1)]
+            opposed = [rival for rival in rivals.tolist() if _has_infinities(formats[rival])]
+            changes += [{place: infinity, rival: -infinity} for rival in opposed]
         for change in changes:
             rows.append(np.ones(len(formats)))
             rows[-1][list(change)] = list(change.values())
@@ -110,6 +115,8 @@ def boundaries(operation: Operation, seed: int, random: np.random.Generator) -> 
         x = around(np.abs(element_points(fmt, most, random)), torch.float64, random).numpy()
     else:
         x = full_inputs(fmt, seed, most)[1].numpy()
+    precision = source.man_bits + 1 if isinstance(source, Float) else source.bits
+    x = np.append(x, one_bit_away(fmt, precision, random) if not operation.stochastic else [])
     # A float64 just off a boundary rounds to the input format's own neighbour of it.
     found = [codes_near(x[x == x], source, mode) for mode in ("toward_negative", "toward_positive")]
     specials = special_codes(source) + nan_codes(source).tolist()

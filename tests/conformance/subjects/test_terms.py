@@ -32,8 +32,9 @@ def test_a_16_bit_subject_gets_every_input_and_may_answer_in_either_dtype(fmt, d
     assert {x.dtype for x in seen} == {getattr(torch, dtype)}
     assert len(torch.cat(seen).nan_to_num(0, 0, 0).view(torch.int16).unique()) > 63_000
     assert check(lambda x: quantize(x.float(), fmt), fmt, input=dtype)
+    times = sum(int((x == 0.3359375).sum()) for x in seen)
     one_fault = check(lambda x: quantize(x, fmt).masked_fill(x == 0.3359375, 2), fmt, input=dtype)
-    assert (one_fault.passed, one_fault.mismatches) == (False, 1)
+    assert (one_fault.passed, one_fault.mismatches) == (False, times)
 
 
 def test_a_narrow_result_is_no_excuse_for_a_float32_input():
@@ -121,12 +122,15 @@ def test_a_result_of_another_form_fails(fmt, returns, subject, error):
 
 
 def test_an_input_with_no_defined_result_is_counted_and_withheld():
+    lengths = []
+
     def subject(x):
         assert not x.isnan().any()
+        lengths.append(len(x))
         return quantize(x, "e2m1")
 
     verdict = check(subject, "e2m1", input="bfloat16")
-    assert (verdict.passed, verdict.cases, verdict.unchecked) == (True, 2**16 - 254, 254)
+    assert (verdict.passed, verdict.cases, verdict.unchecked) == (True, sum(lengths) - 254, 254)
     assert "254 not checked: no defined result (254)" in str(verdict)
     assert check(e4m3, "e4m3", input="bfloat16").unchecked == 0
 
@@ -186,13 +190,18 @@ def test_a_run_in_which_nothing_was_checked_does_not_pass():
 
 @pytest.mark.parametrize("returns", ["values", "codes"])
 def test_ulp_allows_that_many_steps_and_reports_the_largest(returns):
+    twos = []
+
     def subject(x):
+        twos.append(int((x == 2).sum()))
         y = e4m3(x, "toward_zero").masked_fill(x == 2, 1.625)
         return y if returns == "values" else encode(y, "e4m3")
 
     verdicts = [check(subject, "e4m3", input="bfloat16", returns=returns, ulp=n) for n in (0, 2, 3)]
     assert [(v.passed, v.largest_ulp) for v in verdicts] == [(False, None), (False, 3), (True, 3)]
-    assert (verdicts[1].mismatches, verdicts[2].unchecked) == (1, 0)
+    twos.clear()
+    assert check(subject, "e4m3", input="bfloat16", returns=returns, ulp=3).unchecked == 0
+    assert verdicts[1].mismatches == sum(twos)
     assert "The largest error is 3 ulp, with 2 allowed" in str(verdicts[1])
 
 
@@ -271,7 +280,8 @@ def test_the_flags_reach_the_report_and_its_replay(tmp_path, monkeypatch, capfd)
     printed = capfd.readouterr().out
     stored = json.loads((tmp_path / "r.json").read_bytes())
     assert stored["options"].items() >= (terms | {"ignore": ["sign of zero", "ties"]}).items()
-    assert [stored[key] for key in ("mismatches", "unchecked", "largest_ulp")] == [2, 2 * 2046, 3]
+    assert [stored[key] for key in ("unchecked", "largest_ulp")] == [2 * 2046, 3]
+    assert stored["checks"][1]["mismatches"] == 1  # the sweep has each input once
     assert [Tally.from_dict(entry).as_dict() for entry in stored["checks"]] == stored["checks"]
     assert main(["report", "r.json", "--html=r.html"]) == 0
     assert capfd.readouterr().out == printed
@@ -287,3 +297,31 @@ def test_the_flags_reach_the_report_and_its_replay(tmp_path, monkeypatch, capfd)
 def test_qfast_is_not_asked_for_a_verdict(monkeypatch):
     monkeypatch.setattr(qfast, "quantize", lambda x, *_, dtype=None, **__: x.to(dtype))
     assert not check(lambda x: x, "e4m3", input="bfloat16", ignore=["direction", "ties"], ulp=1)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "dtype", "group"),
+    [
+        ("e4m3", "float32", 8),
+        ("e4m3", "bfloat16", 4),
+        ("nf4", "float16", 16),
+        ("mxfp4", "float32", 64),
+    ],
+)
+def test_a_wrong_loop_over_the_last_elements_fails(fmt, dtype, group):
+    def subject(x):
+        y, whole = quantize(x, fmt), x.numel() // group * group
+        y.view(-1)[whole:] = quantize(x, fmt, "toward_zero").view(-1)[whole:]
+        return y
+
+    assert not check(subject, fmt, input=dtype)
+
+
+@pytest.mark.parametrize("pattern", [0x7F800020, 0x00000800])
+def test_a_test_for_nan_or_zero_that_omits_one_bit_fails(pattern):
+    def subject(x):
+        cleared = (x.view(torch.int32) == pattern) * (pattern & 0xFFFF)
+        x = (x.view(torch.int32) - cleared).int().view(torch.float32)
+        return quantize(x, "e5m2", "toward_positive")
+
+    assert not check(subject, "e5m2", "toward_positive")
