@@ -10,6 +10,12 @@ namespace qfast {
 // also saves reading each line before it is overwritten.
 constexpr int64_t streaming_bytes = 16 << 20;
 
+#if defined(__GNUC__)
+#define QFAST_UNROLL_8 _Pragma("GCC unroll 8")
+#else
+#define QFAST_UNROLL_8
+#endif
+
 namespace {
 
 // With no scales, a code of one byte has one result. So only the 256 go through the kernels.
@@ -23,9 +29,7 @@ void decode_bytes(const Job& job) {
   for_ranges(job.layout.count(), parallel_grain, [&](int64_t begin, int64_t end) {
     with_unsigned(bytes, [begin, end, &results, src = job.src, dst = job.dst](auto zero) {
       // Rolled up, so short a loop runs at half speed if it happens to straddle a cache line.
-#if defined(__GNUC__)
-#pragma GCC unroll 8
-#endif
+      QFAST_UNROLL_8
       for (int64_t i = begin; i < end; ++i) {
         std::memcpy(dst + i * sizeof zero, results + static_cast<uint8_t>(src[i]) * sizeof zero,
                     sizeof zero);
