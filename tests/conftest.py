@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 import qfast
@@ -13,6 +15,13 @@ from .support.helpers import COMPILED
 
 if emulation.MODULE:
     emulation.install()
+
+# Hypothesis also draws constants from each module of ours that has been imported so far. Its
+# examples would then depend on which tests a worker happened to run before.
+with suppress(ImportError):  # scripts/gpu-check runs without it
+    from hypothesis.internal.conjecture import providers
+
+    providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

@@ -215,3 +215,4 @@ def test_the_round_trip_through_a_verilog_rounder(ties, status, tmp_path, monkey
     run(compiler, "-o", "simulation", "rounder.v", folder / "testbench.v")
     assert run(require("vvp"), "simulation") == ""
     assert main(["verify", "answers.hex", "--against", "vectors.hex"]) == status
+    assert main(["verify", "answers.hex", "--format", "e4m3", "--count", "4096"]) == status

@@ -657,16 +657,3 @@ def test_what_icarus_writes(displayed, options, tmp_path, monkeypatch, verify):
     words = (tmp_path / "words.mem").read_bytes()
     assert "--layout memh" in verify(words, *flags)[1]
     assert verify(words, *flags, "--layout", "memh")[1].endswith(passed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("ties", "status"), [("kept[0]", 0), ("1'b1", 1)])
-def test_the_round_trip_through_a_verilog_rounder(ties, status, tmp_path, monkeypatch):
-    folder, compiler = ROOT / "examples/verilog", require("iverilog")
-    monkeypatch.chdir(tmp_path)
-    rounder = (folder / "round_e4m3.v").read_text("utf-8").replace("kept[0]", ties)
-    (tmp_path / "rounder.v").write_text(rounder, "utf-8")
-    assert main(["vectors", "e4m3", "--count", "4096", "--output", "vectors.hex"]) == 0
-    run(compiler, "-o", "simulation", "rounder.v", folder / "testbench.v")
-    assert run(require("vvp"), "simulation") == ""
-    assert main(["verify", "answers.hex", "--format", "e4m3", "--count", "4096"]) == status

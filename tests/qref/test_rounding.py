@@ -139,6 +139,8 @@ def test_results_are_neighbours_in_the_list_of_values(fmt, data):
     assume(below * above >= 0 and (below < 0) == (above <= 0))
     x = Fraction(below) + (Fraction(above) - Fraction(below)) * data.draw(st.fractions(0, 1))
     assume(below < x < above)
+    flushes = isinstance(getattr(fmt, "subnormals", None), str)
+    assume(not (flushes and 0 in (below, above)))  # there, no mode chooses between the two
     assert qref.quantize(x, fmt, "toward_negative") == below
     assert qref.quantize(x, fmt, "toward_positive") == above
     for rounding in (*DETERMINISTIC, *STOCHASTIC):
