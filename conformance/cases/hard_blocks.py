@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import qfast
-from qref import Float, Format, Scaled
+from qref import Format, Scaled
 from qref._core.exact import exact
 from qref._rounding.precision import Precision
 from qref._scale_rules.base import Block, DefinedRule
 
-from ..expected.intervals import Floats
+from ..expected.intervals import Floats, most_precision
 from .inputs import element_points, generator_for
 
 _ELEMENTS = 1 << 16
@@ -67,7 +67,7 @@ class _Maker:
     def __init__(self, fmt: Scaled, source: Format, random: np.random.Generator) -> None:
         self._fmt, self._source, self.random = fmt, source, random
         self._least, self._most = source.smallest_subnormal, source.max
-        self._precision = 1 + source.man_bits if isinstance(source, Float) else source.bits
+        self._precision = most_precision(source)
 
     def snapped(self, x: Floats) -> Floats:
         return qfast.quantize(

@@ -84,14 +84,16 @@ def some_codes(fmt: Format, seed: int) -> Codes:
         spread = used[:: (len(used) - 1) // _LISTED_CODES + 1]
         return np.unique(np.array([*spread, *special[:16], *special[-16:], used[-1]], np.uint64))
     if 1 << bits <= _LISTED_CODES:
-        return _in_use(fmt, np.arange(1 << bits, dtype=np.uint64))
+        codes = np.arange(1 << bits, dtype=np.uint64)
+        return codes[in_use(codes, fmt)]
     top, half = as_tuned(fmt)._top_code, 1 << (bits - 1)
     edges = [
         (base + step) % (2 * half) for base in (0, top, half, half + top) for step in range(-2, 3)
     ]
     random = generator_for(seed, fmt, "codes")
     sample = random.integers(0, 2 * half, _LISTED_CODES // 4, np.uint64)
-    return _in_use(fmt, np.concatenate([np.array(edges, np.uint64), sample]))
+    codes = np.concatenate([np.array(edges, np.uint64), sample])
+    return codes[in_use(codes, fmt)]
 
 
 def nan_codes(fmt: Format) -> Codes:
@@ -106,10 +108,14 @@ def nan_codes(fmt: Format) -> Codes:
     return np.array(codes, np.uint64)
 
 
-def _in_use(fmt: Format, codes: Codes) -> Codes:
-    return (
-        codes[codes != 1 << (fmt.bits - 1)] if isinstance(fmt, Fixed) and fmt.symmetric else codes
-    )
+def in_use(codes: Codes, fmt: Format) -> NDArray[np.bool_]:
+    fits = codes <= (1 << fmt.bits) - 1
+    if isinstance(fmt, ListedFormat) and None in fmt._listing.by_code:
+        used = np.array([value is not None for value in fmt._listing.by_code])
+        return fits & used[np.where(fits, codes, 0)]
+    if isinstance(fmt, Fixed) and fmt.symmetric:
+        return fits & (codes != 1 << (fmt.bits - 1))
+    return fits
 
 
 def element_points(fmt: Format, count: int, random: np.random.Generator) -> Floats:

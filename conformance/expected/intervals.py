@@ -38,6 +38,11 @@ def two_steps_past(fmt: Tuned, magnitude: float) -> float:
     return magnitude
 
 
+def most_precision(fmt: Format) -> int:
+    """A Float's significant bits. For any other format, its width."""
+    return fmt.man_bits + 1 if isinstance(fmt, Float) else fmt.bits
+
+
 def as_tuned(fmt: Format) -> Tuned:
     family = family_of(fmt)
     if isinstance(family, ListedFormat):

@@ -8,22 +8,13 @@ from numpy.typing import NDArray
 import qfast
 import qref
 from qfast._ops.codes.elements import MAX_CODE_BITS
-from qref import Fixed, Format, ListedFormat
+from qref import Format
 
+from ..cases.inputs import in_use
 from ..expected.intervals import Floats
 
 Codes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
-
-
-def in_use(codes: Codes, fmt: Format) -> Mask:
-    fits = codes <= (1 << fmt.bits) - 1
-    if isinstance(fmt, ListedFormat) and None in fmt._listing.by_code:
-        used = np.array([value is not None for value in fmt._listing.by_code])
-        return fits & used[np.where(fits, codes, 0)]
-    if isinstance(fmt, Fixed) and fmt.symmetric:
-        return fits & (codes != 1 << (fmt.bits - 1))
-    return fits
 
 
 def values_of(codes: Codes, fmt: Format) -> Floats:

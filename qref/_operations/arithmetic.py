@@ -84,8 +84,12 @@ def dot(
     return value, raised | request.rounding_flags(total, draw)
 
 
+def takes_infinity_as_nar(fmt: Format) -> bool:
+    return isinstance(fmt, Posit) or (isinstance(fmt, ListedFormat) and fmt.infinity_gives_nan)
+
+
 def as_operands(numbers: Iterable[Exact], fmt: Format) -> list[Exact]:
-    nar = isinstance(fmt, Posit) or (isinstance(fmt, ListedFormat) and fmt.infinity_gives_nan)
+    nar = takes_infinity_as_nar(fmt)
     return [NAN if x.is_infinite and nar else x for x in numbers]
 
 

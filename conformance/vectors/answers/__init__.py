@@ -9,12 +9,13 @@ import numpy as np
 
 from qref import Scaled
 
-from ..codes import Codes, in_use, values_of
+from ...cases.inputs import in_use
+from ..codes import Codes, values_of
 from ..operation import Operation
 from .by_kernels import Expected, by_kernels
 from .by_reference import by_reference
 
-__all__ = ["BadRowError", "Expected", "expected", "in_use", "values_of"]
+__all__ = ["BadRowError", "Expected", "expected"]
 
 _AUDITED_EVERY = 256
 

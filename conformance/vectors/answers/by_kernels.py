@@ -8,11 +8,12 @@ import torch
 
 import qfast
 from qfast._ops.codes.elements import MAX_CODE_BITS
-from qref import Float, ListedFormat, Posit, Scaled, ScaleRule
+from qref import ListedFormat, Posit, Scaled, ScaleRule
 from qref._formats import STOCHASTIC_MODES
 from qref._formats.accumulators import unsummable
+from qref._operations.arithmetic import takes_infinity_as_nar
 
-from ...expected.intervals import Floats
+from ...expected.intervals import Floats, most_precision
 from ..codes import Codes, Mask, values_of
 from ..operation import Operation
 from . import flags
@@ -57,9 +58,7 @@ def by_kernels(operation: Operation, given: Codes) -> tuple[Expected, Mask]:
     rounded = partial(_rounded, operation, given, operands, noise)
     if how is not None:
         return rounded(_accumulated(operation, operands)), sure
-    if operation.op != "convert" and (
-        isinstance(fmt, Posit) or getattr(fmt, "infinity_gives_nan", False)
-    ):
+    if operation.op != "convert" and takes_infinity_as_nar(fmt):
         operands[np.isinf(operands)] = np.nan
     if operation.op in ("exp", "log", "tanh"):
         y = getattr(np, operation.op)(operands[:, 0])
@@ -76,7 +75,7 @@ def _has_bits_to_spare(operation: Operation) -> bool:
     fmt = operation.format
     if isinstance(fmt, ListedFormat):
         return not operation.stochastic and not unsummable(fmt)
-    precision = fmt.man_bits + 1 if isinstance(fmt, Float) else fmt.bits
+    precision = most_precision(fmt)
     if isinstance(fmt, Posit):  # where the regime has cut off the exponent, a step is 2^2^es - 1
         precision = max(precision, 2**fmt.es)
     needed = precision + 1 + operation.random_bits * operation.stochastic

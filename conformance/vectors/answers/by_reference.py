@@ -10,6 +10,7 @@ from qref._core.exact import exact
 from qref._matrix.accumulate import accumulate, accumulate_in_blocks
 from qref._rounding.modes import Draw
 
+from ...expected.intervals import most_precision
 from ..operation import Operation
 
 _FLOAT32 = Float(8, 23)
@@ -61,13 +62,12 @@ def _accumulated(
 
 def working_dtype(source: Format) -> type[np.float32 | np.float64]:
     """Blocks are scaled in float32 if that holds every input, as they are in a float32 tensor."""
-    precision = source.man_bits + 1 if isinstance(source, Float) else source.bits
     inside = source.smallest_subnormal >= _FLOAT32.smallest_subnormal and (
         max(source.max, -source.min) <= _FLOAT32.max
     )
     if isinstance(source, qref.ListedFormat):
         inside = inside and np.array(source.values(), np.float32).tolist() == source.values()
-    return np.float32 if inside and precision <= 24 else np.float64
+    return np.float32 if inside and most_precision(source) <= 24 else np.float64
 
 
 def _block(operation: Operation, fmt: Scaled, x: list[float], noise: list[int]) -> list[int | None]:

@@ -10,9 +10,9 @@ import torch
 import qref
 from qref import Float, Format, ListedFormat
 
-from ...cases.inputs import around, element_points, full_inputs, nan_codes, one_bit_away
-from ...expected.intervals import Floats
-from ..codes import Codes, codes_near, in_use, values_of
+from ...cases.inputs import around, element_points, full_inputs, in_use, nan_codes, one_bit_away
+from ...expected.intervals import Floats, most_precision
+from ..codes import Codes, codes_near, values_of
 from ..operation import Operation
 from . import arithmetic
 from .dots import Dot
@@ -115,8 +115,9 @@ def boundaries(operation: Operation, seed: int, random: np.random.Generator) -> 
         x = around(np.abs(element_points(fmt, most, random)), torch.float64, random).numpy()
     else:
         x = full_inputs(fmt, seed, most)[1].numpy()
-    precision = source.man_bits + 1 if isinstance(source, Float) else source.bits
-    x = np.append(x, one_bit_away(fmt, precision, random) if not operation.stochastic else [])
+    x = np.append(
+        x, [] if operation.stochastic else one_bit_away(fmt, most_precision(source), random)
+    )
     # A float64 just off a boundary rounds to the input format's own neighbour of it.
     found = [codes_near(x[x == x], source, mode) for mode in ("toward_negative", "toward_positive")]
     specials = special_codes(source) + nan_codes(source).tolist()

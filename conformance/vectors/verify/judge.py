@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from qref import Fixed, Float, Format, ListedFormat, Posit
 from qref._formats import family_of
 
-from ..answers import BadRowError, Expected, expected, in_use, values_of
-from ..codes import Codes, Mask
+from ...cases.inputs import in_use
+from ..answers import BadRowError, Expected, expected
+from ..codes import Codes, Mask, values_of
 from ..operation import Operation
 from .lines import BadLineError
 

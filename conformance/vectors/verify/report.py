@@ -5,7 +5,8 @@ import numpy as np
 from qref import Format
 from qref._core.checks import quote
 
-from ..answers import in_use, values_of
+from ...cases.inputs import in_use
+from ..codes import values_of
 from ..operation import Operation
 from .judge import Findings, Mismatch
 from .layout import Layout, abridged
