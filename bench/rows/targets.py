@@ -7,10 +7,10 @@ import torch
 
 import qfast
 
-from ..work import peers, products, rounding, training
+from ..work import peers, products, rounding
 from ..work.calls import Work
 from ..work.rounding import ours
-from . import surveys
+from . import models, surveys
 from .row import Row, Versus
 
 HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
@@ -36,7 +36,7 @@ def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row
         *surveys.listed(quick),
         *surveys.formats(quick, threads),
         *surveys.layers(quick),
-        *_training(),
+        *models.rows(quick),
         *_products(quick),
         *_small(),
         *surveys.sizes(quick, "cpu"),
@@ -157,21 +157,6 @@ def _products(quick: bool) -> Iterator[Row]:
         versus = Versus("qfast", products.ours(qfast.tensor_core("h100", "float16")))
         peer = ("mmasim H100 float16", products.mmasim_h100, 128 * 128, versus)
         yield Row("128 x 128 x 128 matmul", *peer, peer="mmasim", streams=False)
-
-
-def _training() -> Iterator[Row]:
-    for name, step, bound in (
-        ("FP8, by simulate", training.step(training.simulated_fp8), 1.3),
-        ("FP8, by quantizers", training.step(training.hand_placed_fp8), None),
-        (
-            "MXFP8 operands, by simulate",
-            training.step(training.simulated_mxfp8, training.multiplies_in_mxfp8),
-            None,
-        ),
-    ):
-        versus = Versus("float32", training.step(training.in_float32), bound)
-        section = "A training step, one thread"
-        yield Row(section, name, step, training.PIXELS, versus, threads=1, streams=False)
 
 
 def _portable() -> Iterator[Row]:
