@@ -149,6 +149,16 @@ def kept_on(device: torch.device, array: Any) -> Tensor:
 _MARK = "qfast_watched"
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Function:
+    """Its `apply` without the part in Python, which takes a third of the time.
+
+    That part serves only torch.func and `setup_context`. So `function` must have none of the
+    latter, and get only tensors that are `is_plain`, while `unobserved`.
+    """
+    apply: Function = vars(_C._FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
 def backward_pass_id() -> int:
     """The id of the backward pass whose node is running on this thread, or -1 outside any."""
     return torch._C._current_graph_task_id()

@@ -55,6 +55,16 @@ def test_a_plain_tensor_is_one_whose_memory_has_its_values():
     assert torch.vmap(lambda row: row * _torch.is_plain(row))(x).tolist() == [0, 0]
 
 
+def test_a_bare_apply_records_the_function():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, factor: x * factor)
+        backward = staticmethod(lambda ctx, gradient: (gradient * 7, None))
+
+    x = torch.ones((), requires_grad=True)
+    y = _torch.bare_apply(Doubled)(x, 2)
+    assert (y, *torch.autograd.grad(y, x)) == (2, 7)
+
+
 def test_whoever_watches_operators_is_noticed():
     assert _torch.unobserved()
     for watcher in (FlopCounterMode(display=False), torch.device("cpu"), forward_ad.dual_level()):

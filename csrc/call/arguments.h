@@ -16,21 +16,23 @@ namespace qfast {
 
 using without_gil = nanobind::call_guard<nanobind::gil_scoped_release>;
 
-// `Operands` in qfast/_backends/compiled.py.
-using Arguments = std::tuple<std::vector<std::array<int64_t, 6>>, uintptr_t, uintptr_t,
-                             std::array<uint64_t, 5>, std::array<uintptr_t, 4>>;
+// `Operands` in qfast/_backends/compiled.py, and its `dims`.
+using Dims = std::vector<std::array<int64_t, 6>>;
+using Arguments =
+    std::tuple<Dims, uintptr_t, uintptr_t, std::array<uint64_t, 5>, std::array<uintptr_t, 4>>;
 
 template <class T = char>
 T* pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-inline Layout layout_of(const Arguments& arguments) {
+inline Layout layout_of(const Dims& given) {
   std::vector<Dim> dims;
-  for (const auto& d : std::get<0>(arguments))
-    dims.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
+  for (const auto& d : given) dims.push_back({d[0], {d[1], d[2], d[3], d[4]}, d[5]});
   return Layout(std::move(dims));
 }
+
+inline Layout layout_of(const Arguments& arguments) { return layout_of(std::get<0>(arguments)); }
 
 inline Operands operands_of(const Arguments& arguments, bool fresh) {
   const auto [data, bytes, is_signed, key, offset] = std::get<3>(arguments);

@@ -21,6 +21,23 @@ const Kernels& usable_kernels(const std::string& name) {
   throw std::invalid_argument("this machine cannot run the build '" + name + "'");
 }
 
+// A kernel with its dimensions already sorted and merged. Python keeps one for each shape that it
+// meets, since passing the dimensions again would cost more than rounding a small tensor does.
+struct Walk {
+  void run(uintptr_t src, uintptr_t dst, uint64_t key, uint64_t offset, uintptr_t scale,
+           uintptr_t zero_point, bool fresh) const {
+    const Noise noise{nullptr, 0, false, key, offset};
+    const Scales scales{pointer(scale), pointer(scale), pointer(zero_point)};
+    qfast::run(kernels, plan, layout,
+               {pointer(src), pointer(dst), noise, scales, blocks, nullptr, fresh});
+  }
+
+  const Kernels& kernels;
+  const Program& plan;
+  Layout layout;
+  int64_t blocks;
+};
+
 // A plan, bound to one build.
 class Kernel {
  public:
@@ -36,6 +53,10 @@ class Kernel {
 
   bool strided(const Arguments& arguments, bool fresh) const {
     return run(kernels_, plan_, layout_of(arguments), operands_of(arguments, fresh));
+  }
+
+  Walk walk(const Dims& dims, int64_t blocks) const {
+    return {kernels_, plan_, layout_of(dims), blocks};
   }
 
  private:
@@ -89,8 +110,10 @@ NB_MODULE(_native, m) {
     matmul(usable_kernels(build), summing, matrices, start, count);
   });
 
+  nb::class_<Walk>(m, "Walk").def("run", &Walk::run, without_gil());
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<const std::string&, const nb::bytes&>())
       .def("contiguous", &Kernel::contiguous, without_gil())
-      .def("strided", &Kernel::strided, without_gil());
+      .def("strided", &Kernel::strided, without_gil())
+      .def("walk", &Kernel::walk, nb::keep_alive<0, 1>());
 }

@@ -1,15 +1,18 @@
 """A checked rounding, bound to a backend and a device. Each backend has a subclass."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from qref._formats import STOCHASTIC_MODES
 
+from .._plan.dtypes import FLOAT64, signed_dtype
 from .._plan.plan import Plan
 from .._plan.rounding import Options
 from .._plan.scaling import Rule
@@ -26,8 +29,9 @@ class Extras(NamedTuple):
     noise: Dense | None = None
     axis: int = -1
     # A device may have no float64, so scales may come as the working dtype's bits, in integers.
-    scale: Tensor | None = None
-    zero_point: Tensor | None = None
+    # If one of these two is a Python number, the other is no tensor.
+    scale: Tensor | float | None = None
+    zero_point: Tensor | float | None = None
     block_scales: Tensor | None = (
         None  # gets the bits of each amax, each scale and the tensor scale
     )
@@ -43,6 +47,7 @@ class Call(ABC):
         self.options, self.plan, self.backend, self.device = options, plan, backend, device
         self.stochastic = options.rounding in STOCHASTIC_MODES
         self.elementwise = plan.scaling.rule == Rule.none
+        self._typecode = "d" if plan.working == FLOAT64 else "f"
         self.load()
 
     @abstractmethod
@@ -80,16 +85,27 @@ class Call(ABC):
 
     def given_scales(self, extras: Extras, to_bits: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Any given scale and zero point, as the working dtype's bits in one dense shape."""
-        if extras.scale is None:
+        scale, zero_point = extras.scale, extras.zero_point
+        if scale is None:
             return []
-        arrays = [to_bits(extras.scale) if extras.scale.is_floating_point() else extras.scale]
-        if extras.zero_point is not None:
-            arrays.append(to_bits(extras.zero_point))
+        if not isinstance(scale, Tensor):
+            numbers = self.given_numbers(extras)
+            bits = np.frombuffer(numbers, f"i{numbers.itemsize}").tolist()
+            return [self._filled(each, signed_dtype(numbers.itemsize)) for each in bits]
+        arrays = [to_bits(scale) if scale.is_floating_point() else scale]
+        if isinstance(zero_point, Tensor):
+            arrays.append(to_bits(zero_point))
+        arrays = [a if a.device == self.device else self._filled(int(a), a.dtype) for a in arrays]
+        if len(arrays) > 1:
+            arrays = torch.broadcast_tensors(*arrays)
+        return [each.contiguous() for each in arrays]
+
+    def given_numbers(self, extras: Extras) -> "array[float]":
+        """A scale that is a number, and any zero point after it, in the working dtype."""
+        scale, zero_point = extras.scale, extras.zero_point
+        numbers: Any = (scale,) if zero_point is None else (scale, zero_point)
+        return array(self._typecode, numbers)
+
+    def _filled(self, bits: int, dtype: torch.dtype) -> Tensor:
         # A number from the host goes as a kernel's argument. Copying it would wait for the device.
-        arrays = [
-            array
-            if array.device == self.device
-            else torch.full((), int(array), dtype=array.dtype, device=self.device)
-            for array in arrays
-        ]
-        return [array.contiguous() for array in torch.broadcast_tensors(*arrays)]
+        return torch.full((), bits, dtype=dtype, device=self.device)

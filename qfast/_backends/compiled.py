@@ -43,7 +43,7 @@ class CompiledCall(Call):
 
         strides = (src.strides, dst.strides, noise_strides)
         given_shape = arrays[0].shape if arrays else None
-        dims, blocks = _dims(self, src.shape, strides, extras.axis, given_shape, bool(kept))
+        dims, blocks = dims_of(self, src.shape, strides, extras.axis, given_shape, bool(kept))
         scales = (scale, zero_point, blocks, kept)
         return Operands(dims, src.address, dst.address, noise, scales), arrays
 
@@ -53,7 +53,7 @@ class CompiledCall(Call):
 
 
 @lru_cache(maxsize=256)
-def _dims(
+def dims_of(
     call: Call,
     shape: tuple[int, ...],
     strides: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None],

@@ -1,12 +1,19 @@
 """The compiled kernels for the CPU."""
 
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from .._plan.summing import Matrices, Summing, packed
 from .call import Dense, Extras
-from .compiled import CompiledCall
+from .compiled import CompiledCall, dims_of
 from .loader import native
+from .memory import in_bytes
+
+if TYPE_CHECKING:
+    from .._native import Walk
 
 _PRODUCTS_AT_A_TIME = 1 << 24  # for each thread
 
@@ -25,12 +32,28 @@ class CpuCall(CompiledCall):
         fresh = out is None
         if out is None:
             out = torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
-        simple = self.elementwise and extras.noise is None
-        if simple and x.is_contiguous() and (fresh or out.is_contiguous()):
-            key, offset = _on_host(extras.key), extras.offset
-            self._kernel.contiguous(x.data_ptr(), out.data_ptr(), x.numel(), key, offset, fresh)
-        else:
+        key, offset, noise, axis, scale, zero_point, block_scales = extras
+        if noise is not None or block_scales is not None:
             self.run(x, out, extras, fresh)
+            return out
+        key = _on_host(key) if self.stochastic else 0
+        if self.elementwise and x.is_contiguous() and (fresh or out.is_contiguous()):
+            self._kernel.contiguous(x.data_ptr(), out.data_ptr(), x.numel(), key, offset, fresh)
+            return out
+        given: tuple[int, ...] | None = None
+        scale_at = zero_point_at = 0
+        if type(scale) is float:
+            numbers, given = self.given_numbers(extras), ()
+            scale_at = numbers.buffer_info()[0]
+            zero_point_at = 0 if zero_point is None else scale_at + numbers.itemsize
+        elif scale is not None:
+            arrays = self.given_scales(extras, self._bits_of)
+            given = arrays[0].shape
+            scale_at, zero_point_at, *_ = *map(Tensor.data_ptr, arrays), 0
+        if walk := _walk(
+            self, x.shape, x.stride(), out.stride(), x.itemsize, out.itemsize, axis, given
+        ):
+            walk.run(x.data_ptr(), out.data_ptr(), key, offset, scale_at, zero_point_at, fresh)
         return out
 
     def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool:
@@ -61,3 +84,21 @@ class CpuCall(CompiledCall):
         for start in range(0, count, step):
             part = (start, min(step, count - start))
             native.matmul(self.backend, plan, matrices.addresses(), matrices.sizes, key, *part)
+
+
+@lru_cache(maxsize=1024)
+def _walk(
+    call: CpuCall,
+    shape: tuple[int, ...],
+    src: tuple[int, ...],
+    dst: tuple[int, ...],
+    src_itemsize: int,
+    dst_itemsize: int,
+    axis: int,
+    given: tuple[int, ...] | None,
+) -> "Walk | None":
+    """The call's kernel, ready for tensors with these strides, or None if they are empty."""
+    if 0 in shape:
+        return None
+    strides = (in_bytes(src, src_itemsize), in_bytes(dst, dst_itemsize), None)
+    return call._kernel.walk(*dims_of(call, shape, strides, axis, given, False))

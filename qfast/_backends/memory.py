@@ -22,7 +22,11 @@ def view_of(x: torch.Tensor | NDArray[Any]) -> View:
     if isinstance(x, np.ndarray):
         return View(x.ctypes.data, x.shape, x.strides, x.itemsize)
     itemsize = x.itemsize
-    return View(x.data_ptr(), x.shape, tuple([step * itemsize for step in x.stride()]), itemsize)
+    return View(x.data_ptr(), x.shape, in_bytes(x.stride(), itemsize), itemsize)
+
+
+def in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple([step * itemsize for step in strides])
 
 
 def check_writable(out: View, x: View, others: dict[str, Any]) -> None:

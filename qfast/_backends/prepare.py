@@ -26,12 +26,13 @@ from .own_scales import OwnScalesCall
 from .portable.call import PortableCall
 
 _CLASSES: dict[str, type[Call]] = {"cuda": CudaCall, "portable": PortableCall}
+_SCALING, _SHIFTING = Task(scale=True), Task(scale=True, zero_point=True)
 
 
 def task_for(scale: object, zero_point: object) -> Task | None:
     if scale is None and zero_point is None:
         return None
-    return Task(scale=True, zero_point=zero_point is not None)
+    return _SCALING if zero_point is None else _SHIFTING
 
 
 def prepare(
@@ -45,13 +46,13 @@ def prepare(
     device: torch.device = CPU,
 ) -> Call:
     """`source` and `output` are dtypes of torch or NumPy."""
-    arguments = (fmt, rounding, overflow, random_bits, source, output, task)
+    chosen = chosen_backend.get()
     try:
-        return _cached(chosen_backend.get(), device, *arguments)
+        return _cached(chosen, device, fmt, rounding, overflow, random_bits, source, output, task)
     except TypeError:
         pass
     # An argument that cannot be hashed gets the error that names it.
-    return _derive(chosen_backend.get(), device, *arguments)
+    return _derive(chosen, device, fmt, rounding, overflow, random_bits, source, output, task)
 
 
 def checked_plan(

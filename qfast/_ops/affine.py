@@ -1,6 +1,7 @@
-"""Checks the `scale=` and `zero_point=` arguments, and turns them into tensors for a kernel."""
+"""Checks the `scale=` and `zero_point=` arguments, and makes them ready for a kernel."""
 
 import math
+from array import array
 from functools import lru_cache
 from numbers import Real
 from typing import Any
@@ -17,6 +18,32 @@ from .._plan.dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
 from .._plan.geometry import broadcasts_to
 from .._torch import is_faking, kept_on
 
+# Between these a scale is a normal float32, whichever way it rounds.
+_LEAST, _MOST = 2.0**-126, 2.0**127
+
+
+def are_ordinary_numbers(scale: object, zero_point: object) -> bool:
+    """Whether `checked_numbers` takes them. Any others go through `as_tensor`."""
+    return (
+        scale is None or ((type(scale) is float or type(scale) is int) and _LEAST <= scale <= _MOST)
+    ) and (
+        zero_point is None
+        or ((type(zero_point) is int or type(zero_point) is float) and abs(zero_point) <= _MOST)
+    )
+
+
+def checked_numbers(
+    fmt: Format, wide: bool, scale: float | None, zero_point: float | None
+) -> tuple[float, float | None]:
+    """`checked_values` for ordinary numbers. A tensor costs more to make than a small call does."""
+    scale = 1.0 if scale is None else float(scale) if wide else array("f", (scale,))[0]
+    if zero_point is None:
+        return scale, None
+    zero_point = float(zero_point)
+    if not fmt.min <= zero_point <= fmt.max or math.fmod(zero_point, fmt.eps):
+        raise _bad_zero_point(zero_point, fmt)
+    return scale, zero_point
+
 
 def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
     """A single number stays on the CPU, where checking it does not wait for a device.
@@ -29,14 +56,14 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
         number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else np.inf  # type: ignore[operator]
         return torch.full((), number, dtype=torch.float64, device="cpu")
     if isinstance(value, np.ndarray | np.generic) and np.can_cast(value.dtype, np.float64):
-        array = np.array(value, dtype=np.float64)
+        values = np.array(value, dtype=np.float64)
         if isinstance(value, np.ma.MaskedArray):
-            array[np.ma.getmaskarray(value)] = np.nan
-        if device.type == "cpu" or not array.ndim:
-            return torch.from_numpy(array)
+            values[np.ma.getmaskarray(value)] = np.nan
+        if device.type == "cpu" or not values.ndim:
+            return torch.from_numpy(values)
         if torch.compiler.is_compiling() or is_faking():
-            return torch.from_numpy(array).to(device)
-        return _copied_once(array.tobytes(), array.shape, device)
+            return torch.from_numpy(values).to(device)
+        return _copied_once(values.tobytes(), values.shape, device)
     raise TypeError(
         f"{name} must be a real number, a tensor or an array, got {type(value).__name__}"
     )
@@ -55,7 +82,7 @@ def on_device(x: Tensor, device: torch.device) -> Tensor:
 
 def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_point: Any) -> None:
     for name, tensor in (("scale", scale), ("zero_point", zero_point)):
-        if tensor is None:
+        if not isinstance(tensor, Tensor):
             continue
         if tensor.is_complex() or tensor.dtype == torch.bool or tensor.layout != torch.strided:
             raise TypeError(f"{name} must be strided and real, got {tensor.layout} {tensor.dtype}")
@@ -66,7 +93,7 @@ def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_
             )
         if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):
             raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
-    if zero_point is not None and zero_point.requires_grad and torch.is_grad_enabled():
+    if isinstance(zero_point, Tensor) and zero_point.requires_grad and torch.is_grad_enabled():
         raise ValueError("zero_point has no gradient. Detach it")
 
 
@@ -100,6 +127,8 @@ def checked_values(
 
 
 def _check_scale(scale: Tensor) -> None:
+    if not scale.ndim and _LEAST <= scale.item() <= _MOST:
+        return
     values = scale.numpy()
     if values.size and not 0 < values.min() <= values.max() < np.inf:
         bad = values[~((values > 0) & (values < np.inf))][0]
@@ -113,8 +142,11 @@ def _check_zero_point(zero_point: Tensor, fmt: Format) -> None:
     with np.errstate(invalid="ignore"):
         good = (values >= fmt.min) & (values <= fmt.max) & (np.fmod(values, fmt.eps) == 0)
     if not good.all():
-        bad = values[~good][0]
-        raise ValueError(f"zero_point must be a value of {fmt}, got {bad}{_mask_advice(bad, 0)}")
+        raise _bad_zero_point(values[~good][0], fmt)
+
+
+def _bad_zero_point(bad: float, fmt: Format) -> ValueError:
+    return ValueError(f"zero_point must be a value of {fmt}, got {bad}{_mask_advice(bad, 0)}")
 
 
 def _mask_advice(bad: float, neutral: int) -> str:

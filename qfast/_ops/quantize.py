@@ -10,16 +10,16 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from qref._formats import STOCHASTIC_MODES, mentions_a_users_name
 
-from .._backends.call import NO_EXTRAS, Call, Extras
+from .._backends.call import NO_EXTRAS, Extras
 from .._backends.choice import CPU
-from .._backends.memory import check_writable, view_of
 from .._backends.prepare import checked_plan, prepare, task_for
 from .._plan.dtypes import FormatSpec, dtype_name, get_format
-from .._torch import base_of, increment_versions, is_plain, transforms_active, unobserved
-from .affine import as_tensor, checked_values
+from .._torch import base_of, is_plain, transforms_active, unobserved
+from .affine import are_ordinary_numbers, as_tensor
 from .arrays import round_array
+from .direct import round_directly
 from .operator import Arguments, StraightThrough, check_tensors, quantize_op
-from .randomness import check_sources, draw_key, key_tensor
+from .randomness import check_sources, key_tensor
 from .sharded import is_dtensor, round_dtensor
 from .tracing import exporting_to_onnx
 
@@ -70,10 +70,15 @@ def quantize(
     Raises:
         ValueError, TypeError: for a bad argument. Nothing has been written or drawn.
     """
-    if not isinstance(x, Tensor | np.ndarray | np.generic):
+    if isinstance(x, Tensor):
+        device = x.device
+        # The compiler cannot follow the caches. The operator makes the same checks.
+        direct = not is_compiling() and is_plain(x) and unobserved()
+    elif isinstance(x, np.ndarray | np.generic):
+        device, direct = CPU, False
+    else:
         raise TypeError(f"the input must be a tensor or a NumPy array, got {type(x).__name__}")
     source = x.dtype
-    device = x.device if isinstance(x, Tensor) else CPU
     if dtype is None:
         dtype = source
     no_source = generator is None and seed is None and noise is None
@@ -81,15 +86,13 @@ def quantize(
         seed, offset = check_sources(generator, seed, offset, noise, device)
 
     task = task_for(scale, zero_point)
-    if task is not None:
+    if task is not None and not (direct and are_ordinary_numbers(scale, zero_point)):
         scale = as_tensor("scale", scale, device)
         zero_point = as_tensor("zero_point", zero_point, device)
-    extras = NO_EXTRAS
-    if task is not None or noise is not None or offset or type(axis) is not int or axis != -1:
-        extras = Extras(0, offset, noise, axis, scale, zero_point)
 
     if not isinstance(x, Tensor):
         call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task)
+        extras = Extras(0, offset, noise, axis, scale, zero_point)
         return round_array(call, x, dtype, generator, seed, extras, out)
 
     if not isinstance(dtype, torch.dtype):
@@ -97,24 +100,19 @@ def quantize(
     if out is not None:
         _check_out(x, out, dtype)
 
-    # The compiler cannot follow the caches. The operator makes the same checks.
-    if not is_compiling():
-        if is_plain(x) and unobserved():
-            call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task, device)
-            eager, needs_grad = True, x.requires_grad
-            # Every block fits the last axis of a matrix.
-            simple = extras is NO_EXTRAS and (call.elementwise or x.ndim > 1)
-            if not (simple and (out is None or _plainly_writable(out, x))):
-                eager, needs_grad, extras = _check_operands(call, x, extras, out)
-            if eager and not (needs_grad and torch.is_grad_enabled()):
-                if call.stochastic and noise is None:
-                    extras = Extras(draw_key(generator, seed, device), *extras[1:])
-                if out is not None:
-                    increment_versions((out,))
-                return call.round(x, dtype, extras, out)
-        else:
-            options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
-            check_tensors(options.fmt, x, noise, axis, scale, zero_point)
+    if direct:
+        call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task, device)
+        extras = NO_EXTRAS
+        if task is not None or noise is not None or offset or type(axis) is not int or axis != -1:
+            extras = Extras(0, offset, noise, axis, scale, zero_point)
+        result = round_directly(call, x, dtype, generator, seed, extras, out)
+        if result is not None:
+            return result
+        scale = as_tensor("scale", scale, device)
+        zero_point = as_tensor("zero_point", zero_point, device)
+    elif not is_compiling():
+        options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
+        check_tensors(options.fmt, x, noise, axis, scale, zero_point)
 
     keyed = rounding in STOCHASTIC_MODES and noise is None
     text = dtype_name(fmt) if isinstance(fmt, torch.dtype) else str(fmt)
@@ -137,33 +135,6 @@ def quantize(
     else:
         result = run(*arguments)
     return result if out is None else out.copy_(result)
-
-
-def _plainly_writable(out: Tensor, x: Tensor) -> bool:
-    """The common case, which needs none of the general checks."""
-    if not (is_plain(out) and out.is_contiguous() and x.is_contiguous()) or out.requires_grad:
-        return False
-    gap = out.data_ptr() - x.data_ptr()
-    return gap >= x.nbytes or -gap >= out.nbytes or (gap == 0 and x.itemsize == out.itemsize)
-
-
-def _check_operands(
-    call: Call, x: Tensor, extras: Extras, out: Tensor | None
-) -> tuple[bool, bool, Extras]:
-    """Whether a kernel can take them directly, whether one needs a gradient, and their values."""
-    _, _, noise, axis, scale, zero_point, _ = extras
-    check_tensors(call.options.fmt, x, noise, axis, scale, zero_point)
-    others: list[Any] = [tensor for tensor in (noise, scale, zero_point, out) if tensor is not None]
-    if not all(map(is_plain, others)):
-        return False, True, extras
-    if scale is not None or zero_point is not None:
-        affine = checked_values(call.options.fmt, x.dtype == torch.float64, scale, zero_point)
-        extras = Extras(0, extras.offset, noise, axis, *affine)
-    if out is not None:
-        check_writable(
-            view_of(out), view_of(x), {"noise": noise, "scale": scale, "zero_point": zero_point}
-        )
-    return True, x.requires_grad or any(tensor.requires_grad for tensor in others), extras
 
 
 def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:

@@ -6,6 +6,7 @@ import struct
 import subprocess
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 from qfast._backends import cpu, prepare
@@ -43,6 +44,13 @@ class _Kernel:
     def contiguous(self, src, dst, count, key, offset, fresh):
         dims = [(count, self.src_bytes, self.dst_bytes, 1, 0, count)]
         self.strided((dims, src, dst, (0, 0, 0, key, offset), (0, 0, 0, 0)), fresh)
+
+    def walk(self, dims, blocks):
+        def run(src, dst, key, offset, scale, zero_point, fresh):
+            scales = (scale, zero_point, blocks, 0)
+            self.strided((dims, src, dst, (0, 0, 0, key, offset), scales), fresh)
+
+        return SimpleNamespace(run=run)
 
     def strided(self, operands, fresh):
         dims, src, dst, noise, scales = operands

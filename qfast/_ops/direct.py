@@ -1,0 +1,101 @@
+"""Rounds a plain tensor with no operator, where nothing but autograd needs to see the call.
+
+torch's dispatcher costs many times more than rounding a small tensor does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qref._formats import Scaled
+
+from .._backends.call import NO_EXTRAS, Call, Extras
+from .._backends.memory import check_writable, view_of
+from .._torch import bare_apply, increment_versions, is_plain
+from .affine import checked_numbers, checked_values
+from .operator import check_tensors
+from .randomness import draw_key
+
+
+class DirectStraightThrough(torch.autograd.Function):
+    """The derivative is 1. With a `setup_context`, torch would inspect `forward` on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, how: tuple[Call, torch.dtype, Extras]) -> Tensor:
+        call, dtype, extras = how
+        return call.round(x, dtype, extras)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        # Autograd itself casts the gradient to the input's dtype.
+        return gradients[0], None
+
+
+_tracked = bare_apply(DirectStraightThrough)
+
+
+def round_directly(
+    call: Call,
+    x: Tensor,
+    dtype: torch.dtype,
+    generator: torch.Generator | None,
+    seed: int | None,
+    extras: Extras,
+    out: Tensor | None,
+) -> Tensor | None:
+    """`quantize` for a plain tensor. It checks the operands in `extras`, and draws the random key.
+
+    If an operand needs the operator after all, it gives None, and has drawn nothing.
+    """
+    # Every block fits the last axis of a matrix.
+    simple = extras is NO_EXTRAS and (call.elementwise or x.ndim > 1)
+    if not (simple and (out is None or _plainly_writable(out, x))):
+        checked = _checked(call, x, extras, out)
+        if checked is None:
+            return None
+        extras = checked
+    if call.stochastic and extras.noise is None:
+        extras = Extras(draw_key(generator, seed, call.device), *extras[1:])
+    if (x.requires_grad or (out is not None and out.requires_grad)) and torch.is_grad_enabled():
+        result: Tensor = _tracked(x, (call, dtype, extras))
+        return result if out is None else out.copy_(result)
+    if out is not None:
+        increment_versions((out,))
+    return call.round(x, dtype, extras, out)
+
+
+def _plainly_writable(out: Tensor, x: Tensor) -> bool:
+    """The common case, which needs none of the general checks."""
+    if not (is_plain(out) and out.is_contiguous() and x.is_contiguous()):
+        return False
+    gap = out.data_ptr() - x.data_ptr()
+    return gap >= x.nbytes or -gap >= out.nbytes or (gap == 0 and x.itemsize == out.itemsize)
+
+
+def _checked(call: Call, x: Tensor, extras: Extras, out: Tensor | None) -> Extras | None:
+    """The operands as a kernel takes them, or None if the operator must see one."""
+    _, offset, noise, axis, scale, zero_point, _ = extras
+    fmt, ndim = call.options.fmt, x.ndim
+    tensors: dict[str, Any] = {}
+    # `quantize` leaves the scale and the zero point as numbers only if neither is a tensor.
+    affine_tensors = isinstance(zero_point if scale is None else scale, Tensor)
+    fits = type(axis) is int and -ndim <= axis < ndim and (ndim > 1 or not isinstance(fmt, Scaled))
+    if noise is not None or affine_tensors or not fits:
+        check_tensors(fmt, x, noise, axis, scale, zero_point)
+        named = {"noise": noise, "scale": scale, "zero_point": zero_point}
+        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+        if not all(map(is_plain, tensors.values())):
+            return None
+    if out is not None and not is_plain(out):
+        return None
+    if scale is not None or zero_point is not None:
+        check: Any = checked_values if affine_tensors else checked_numbers
+        affine = check(fmt, x.dtype is torch.float64, scale, zero_point)
+        extras = Extras(0, offset, noise, axis, *affine)
+    if out is not None and (tensors or not _plainly_writable(out, x)):
+        check_writable(view_of(out), view_of(x), tensors)
+    # Only the operator has the gradient of a scale.
+    if "scale" in tensors and tensors["scale"].requires_grad and torch.is_grad_enabled():
+        return None
+    return extras
