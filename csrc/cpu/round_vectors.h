@@ -1,8 +1,8 @@
 // The loop that takes a run through the rounding core.
 #pragma once
 
+#include "core/by_addition.h"
 #include "core/round.h"
-#include "cpu/by_addition.h"
 #include "cpu/transfer.h"
 
 namespace qfast::QFAST_ISA {
