@@ -1,6 +1,7 @@
 """What is timed, and the targets. The targets are for 2 threads."""
 
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row
         *_modes(quick),
         *_dtypes(quick),
         *_scaled(quick),
+        *_scaled_bfloat16(),
         *_allocating(),
         *surveys.layouts(quick),
         *_peers(),
@@ -86,9 +88,23 @@ def _scaled(quick: bool) -> Iterator[Row]:
         yield row("e4m3 128 x 128", fp8("(128,128)"), None)
         yield row("nf4 in blocks of 64", "scaled(nf4,64,scale=float32,rule=absmax)", None)
         yield row("uint8, given scale", "uint8", None, scale=0.02, zero_point=128)
-        for size in (256, 65536):
-            values = ",".join(str(8 * (i / size) - 4) for i in range(size))
-            yield row(f"a table of {size}", f"table([{values}])", None)
+        for size, bound in ((256, 2.5), (65536, 6)):
+            # Even steps are the easiest to search, so there are uneven ones too.
+            even = [8 * (i / size) - 4 for i in range(size)]
+            uneven = [NormalDist().inv_cdf((i + 0.5) / size) for i in range(size)]
+            yield row(f"a table of {size}", f"table({even})", bound)
+            yield row(f"a table of {size} normal quantiles", f"table({uneven})", bound)
+
+
+def _scaled_bfloat16() -> Iterator[Row]:
+    section = "4096 x 4096 bfloat16, out="
+    for fmt, bound in (("mxfp8", 1.3), ("mxfp4", 1.3), ("nvfp4", 2.2)):
+        run = ours(fmt, allocates=False)
+        for name, versus in (
+            (fmt, Versus("copy_", rounding.copy, bound)),
+            (f"{fmt}, beside float32", Versus("float32", run, 1, dtype=torch.float32)),
+        ):
+            yield Row(section, name, run, LARGE, versus, torch.bfloat16)
 
 
 def _scaled_peers() -> Iterator[Row]:
@@ -102,13 +118,13 @@ def _scaled_peers() -> Iterator[Row]:
 
 
 def _codes() -> Iterator[Row]:
-    for function, fmt in (
-        ("encode", "e4m3"),
-        ("decode", "e4m3"),
-        ("pack", "mxfp4"),
-        ("unpack", "mxfp4"),
+    for function, fmt, bound in (
+        ("encode", "e4m3", None),
+        ("decode", "e4m3", None),
+        ("pack", "mxfp4", 1.5),
+        ("unpack", "mxfp4", None),
     ):
-        versus = Versus("quantize", ours(fmt))
+        versus = Versus("quantize", ours(fmt), bound)
         yield Row(
             "2^20 float32, codes",
             f"{function} {fmt}",
@@ -192,5 +208,12 @@ def gpu_rows(quick: bool) -> Iterator[Row]:
 
 
 def _small() -> Iterator[Row]:
-    versus = Versus("torch", peers.torch_round_trip("e4m3"), at_most=1.5)
-    yield Row("64 float32, allocating", "e4m3 nearest_even", ours("e4m3"), SMALL, versus)
+    def row(name: str, run: Work, versus: Versus) -> Row:
+        return Row("64 float32, allocating", name, run, SMALL, versus)
+
+    plain, cast = ours("e4m3"), peers.torch_round_trip("e4m3")
+    yield row("e4m3 nearest_even", plain, Versus("torch", cast, 1.5))
+    yield row("e4m3, needing a gradient", rounding.tracked(plain), Versus("torch", cast, 2.5))
+    yield row("e4m3, scale=0.5", ours("e4m3", scale=0.5), Versus("no scale", plain, 2))
+    for fmt in ("mxfp8", "nvfp4"):
+        yield row(fmt, rounding.viewed(ours(fmt), lambda x: x.view(2, 32)), Versus("e4m3", plain))

@@ -48,6 +48,11 @@ def viewed(work: Work, of_input: View, of_output: View | None = None) -> Work:
     return lambda x, out: work(of_input(x), (of_output or of_input)(out))
 
 
+def tracked(work: Work) -> Work:
+    """On an input that needs a gradient."""
+    return lambda x, out: work(x.detach().requires_grad_(), out)
+
+
 def on_backend(name: str, work: Work) -> Work:
     def prepare(x: Tensor, out: Tensor) -> Call:
         call = work(x, out)
