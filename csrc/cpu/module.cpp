@@ -21,15 +21,21 @@ const Kernels& usable_kernels(const std::string& name) {
   throw std::invalid_argument("this machine cannot run the build '" + name + "'");
 }
 
+// The operands of a call that has no given noise, and keeps no scales.
+Operands seeded(uintptr_t src, uintptr_t dst, uint64_t key, uint64_t offset, uintptr_t scale,
+                uintptr_t zero_point, int64_t blocks, bool fresh) {
+  const Noise noise{nullptr, 0, false, key, offset};
+  const Scales scales{pointer(scale), pointer(scale), pointer(zero_point)};
+  return {pointer(src), pointer(dst), noise, scales, blocks, nullptr, fresh};
+}
+
 // A kernel with its dimensions already sorted and merged. Python keeps one for each shape that it
 // meets, since passing the dimensions again would cost more than rounding a small tensor does.
 struct Walk {
   void run(uintptr_t src, uintptr_t dst, uint64_t key, uint64_t offset, uintptr_t scale,
            uintptr_t zero_point, bool fresh) const {
-    const Noise noise{nullptr, 0, false, key, offset};
-    const Scales scales{pointer(scale), pointer(scale), pointer(zero_point)};
     qfast::run(kernels, plan, layout,
-               {pointer(src), pointer(dst), noise, scales, blocks, nullptr, fresh});
+               seeded(src, dst, key, offset, scale, zero_point, blocks, fresh));
   }
 
   const Kernels& kernels;
@@ -44,11 +50,11 @@ class Kernel {
   Kernel(const std::string& build, const nb::bytes& plan)
       : kernels_(usable_kernels(build)), plan_(plan.c_str(), plan.size()) {}
 
-  void contiguous(uintptr_t src, uintptr_t dst, int64_t count, uint64_t key, uint64_t offset,
-                  bool fresh) const {
+  // Any scale and zero point serve every element.
+  void contiguous(int64_t count, uintptr_t src, uintptr_t dst, uint64_t key, uint64_t offset,
+                  uintptr_t scale, uintptr_t zero_point, bool fresh) const {
     const Layout layout(count, {plan_.input_bytes(), plan_.output_bytes(), 1, 0});
-    const Noise noise{nullptr, 0, false, key, offset};
-    run(kernels_, plan_, layout, {pointer(src), pointer(dst), noise, {}, 0, nullptr, fresh});
+    run(kernels_, plan_, layout, seeded(src, dst, key, offset, scale, zero_point, 0, fresh));
   }
 
   bool strided(const Arguments& arguments, bool fresh) const {

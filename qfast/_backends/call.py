@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qref._formats import STOCHASTIC_MODES
+from qref._formats import STOCHASTIC_MODES, Scaled
 
 from .._plan.dtypes import FLOAT64, signed_dtype
 from .._plan.plan import Plan
@@ -47,6 +47,8 @@ class Call(ABC):
         self.options, self.plan, self.backend, self.device = options, plan, backend, device
         self.stochastic = options.rounding in STOCHASTIC_MODES
         self.elementwise = plan.scaling.rule == Rule.none
+        # Any other block fits the last axis of every tensor.
+        self.tiled = isinstance(options.fmt, Scaled) and isinstance(options.fmt.block, tuple)
         self._typecode = "d" if plan.working == FLOAT64 else "f"
         self.load()
 
@@ -89,7 +91,7 @@ class Call(ABC):
         if scale is None:
             return []
         if not isinstance(scale, Tensor):
-            numbers = self.given_numbers(extras)
+            numbers = self.given_numbers(scale, zero_point)
             bits = np.frombuffer(numbers, f"i{numbers.itemsize}").tolist()
             return [self._filled(each, signed_dtype(numbers.itemsize)) for each in bits]
         arrays = [to_bits(scale) if scale.is_floating_point() else scale]
@@ -100,9 +102,8 @@ class Call(ABC):
             arrays = torch.broadcast_tensors(*arrays)
         return [each.contiguous() for each in arrays]
 
-    def given_numbers(self, extras: Extras) -> "array[float]":
+    def given_numbers(self, scale: float, zero_point: object) -> "array[float]":
         """A scale that is a number, and any zero point after it, in the working dtype."""
-        scale, zero_point = extras.scale, extras.zero_point
         numbers: Any = (scale,) if zero_point is None else (scale, zero_point)
         return array(self._typecode, numbers)
 

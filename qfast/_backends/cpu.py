@@ -37,23 +37,24 @@ class CpuCall(CompiledCall):
             self.run(x, out, extras, fresh)
             return out
         key = _on_host(key) if self.stochastic else 0
-        if self.elementwise and x.is_contiguous() and (fresh or out.is_contiguous()):
-            self._kernel.contiguous(x.data_ptr(), out.data_ptr(), x.numel(), key, offset, fresh)
-            return out
         given: tuple[int, ...] | None = None
         scale_at = zero_point_at = 0
         if type(scale) is float:
-            numbers, given = self.given_numbers(extras), ()
+            numbers, given = self.given_numbers(scale, zero_point), ()
             scale_at = numbers.buffer_info()[0]
             zero_point_at = 0 if zero_point is None else scale_at + numbers.itemsize
         elif scale is not None:
             arrays = self.given_scales(extras, self._bits_of)
             given = arrays[0].shape
             scale_at, zero_point_at, *_ = *map(Tensor.data_ptr, arrays), 0
-        if walk := _walk(
-            self, x.shape, x.stride(), out.stride(), x.itemsize, out.itemsize, axis, given
-        ):
-            walk.run(x.data_ptr(), out.data_ptr(), key, offset, scale_at, zero_point_at, fresh)
+        src, dst = x.data_ptr(), out.data_ptr()
+        uniform = self.elementwise or given == ()
+        if uniform and x.is_contiguous() and (fresh or out.is_contiguous()):
+            count = x.numel()
+            self._kernel.contiguous(count, src, dst, key, offset, scale_at, zero_point_at, fresh)
+            return out
+        if walk := _walk(self, x.shape, x.stride(), out.stride(), x.dtype, out.dtype, axis, given):
+            walk.run(src, dst, key, offset, scale_at, zero_point_at, fresh)
         return out
 
     def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool:
@@ -92,13 +93,13 @@ def _walk(
     shape: tuple[int, ...],
     src: tuple[int, ...],
     dst: tuple[int, ...],
-    src_itemsize: int,
-    dst_itemsize: int,
+    src_dtype: torch.dtype,
+    dst_dtype: torch.dtype,
     axis: int,
     given: tuple[int, ...] | None,
 ) -> "Walk | None":
     """The call's kernel, ready for tensors with these strides, or None if they are empty."""
     if 0 in shape:
         return None
-    strides = (in_bytes(src, src_itemsize), in_bytes(dst, dst_itemsize), None)
+    strides = (in_bytes(src, src_dtype.itemsize), in_bytes(dst, dst_dtype.itemsize), None)
     return call._kernel.walk(*dims_of(call, shape, strides, axis, given, False))

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qref._formats import Scaled
-
 from .._backends.call import NO_EXTRAS, Call, Extras
 from .._backends.memory import check_writable, view_of
 from .._torch import bare_apply, increment_versions, is_plain
-from .affine import checked_numbers, checked_values
+from .affine import checked_values
 from .operator import check_tensors
-from .randomness import draw_key
+from .randomness import draw_key_unobserved
 
 
 class DirectStraightThrough(torch.autograd.Function):
@@ -46,17 +44,18 @@ def round_directly(
 ) -> Tensor | None:
     """`quantize` for a plain tensor. It checks the operands in `extras`, and draws the random key.
 
-    If an operand needs the operator after all, it gives None, and has drawn nothing.
+    A scale and a zero point that are numbers must come from `checked_numbers`. If an operand needs
+    the operator after all, it gives None, and has drawn nothing.
     """
-    # Every block fits the last axis of a matrix.
-    simple = extras is NO_EXTRAS and (call.elementwise or x.ndim > 1)
+    simple = (extras is NO_EXTRAS and not call.tiled) or _plainly_valid(call, x, extras)
     if not (simple and (out is None or _plainly_writable(out, x))):
         checked = _checked(call, x, extras, out)
         if checked is None:
             return None
         extras = checked
     if call.stochastic and extras.noise is None:
-        extras = Extras(draw_key(generator, seed, call.device), *extras[1:])
+        key = draw_key_unobserved(generator, seed, call.device)
+        extras = Extras(key) if extras is NO_EXTRAS else Extras(key, *extras[1:])
     if (x.requires_grad or (out is not None and out.requires_grad)) and torch.is_grad_enabled():
         result: Tensor = _tracked(x, (call, dtype, extras))
         return result if out is None else out.copy_(result)
@@ -65,8 +64,20 @@ def round_directly(
     return call.round(x, dtype, extras, out)
 
 
-def _plainly_writable(out: Tensor, x: Tensor) -> bool:
+def _plainly_valid(call: Call, x: Tensor, extras: Extras) -> bool:
     """The common case, which needs none of the general checks."""
+    _, _, noise, axis, scale, zero_point, _ = extras
+    ndim = x.ndim
+    return (
+        noise is None
+        and (type(scale) is float or (scale is None and zero_point is None))
+        and type(axis) is int
+        and (-ndim <= axis < ndim or axis == -1)
+        and (ndim > 1 or not call.tiled)
+    )
+
+
+def _plainly_writable(out: Tensor, x: Tensor) -> bool:
     if not (is_plain(out) and out.is_contiguous() and x.is_contiguous()):
         return False
     gap = out.data_ptr() - x.data_ptr()
@@ -76,24 +87,17 @@ def _plainly_writable(out: Tensor, x: Tensor) -> bool:
 def _checked(call: Call, x: Tensor, extras: Extras, out: Tensor | None) -> Extras | None:
     """The operands as a kernel takes them, or None if the operator must see one."""
     _, offset, noise, axis, scale, zero_point, _ = extras
-    fmt, ndim = call.options.fmt, x.ndim
-    tensors: dict[str, Any] = {}
-    # `quantize` leaves the scale and the zero point as numbers only if neither is a tensor.
-    affine_tensors = isinstance(zero_point if scale is None else scale, Tensor)
-    fits = type(axis) is int and -ndim <= axis < ndim and (ndim > 1 or not isinstance(fmt, Scaled))
-    if noise is not None or affine_tensors or not fits:
-        check_tensors(fmt, x, noise, axis, scale, zero_point)
-        named = {"noise": noise, "scale": scale, "zero_point": zero_point}
-        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-        if not all(map(is_plain, tensors.values())):
-            return None
-    if out is not None and not is_plain(out):
+    named = {"noise": noise, "scale": scale, "zero_point": zero_point}
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    if not _plainly_valid(call, x, extras):
+        check_tensors(call.options.fmt, x, noise, axis, scale, zero_point)
+    if not all(map(is_plain, tensors.values())) or (out is not None and not is_plain(out)):
         return None
-    if scale is not None or zero_point is not None:
-        check: Any = checked_values if affine_tensors else checked_numbers
-        affine = check(fmt, x.dtype is torch.float64, scale, zero_point)
+    if "scale" in tensors or "zero_point" in tensors:
+        given = tensors.get("scale"), tensors.get("zero_point")
+        affine = checked_values(call.options.fmt, x.dtype is torch.float64, *given)
         extras = Extras(0, offset, noise, axis, *affine)
-    if out is not None and (tensors or not _plainly_writable(out, x)):
+    if out is not None:
         check_writable(view_of(out), view_of(x), tensors)
     # Only the operator has the gradient of a scale.
     if "scale" in tensors and tensors["scale"].requires_grad and torch.is_grad_enabled():

@@ -15,7 +15,7 @@ from .._backends.choice import CPU
 from .._backends.prepare import checked_plan, prepare, task_for
 from .._plan.dtypes import FormatSpec, dtype_name, get_format
 from .._torch import base_of, is_plain, transforms_active, unobserved
-from .affine import are_ordinary_numbers, as_tensor
+from .affine import are_ordinary_numbers, as_tensor, checked_numbers
 from .arrays import round_array
 from .direct import round_directly
 from .operator import Arguments, StraightThrough, check_tensors, quantize_op
@@ -86,7 +86,8 @@ def quantize(
         seed, offset = check_sources(generator, seed, offset, noise, device)
 
     task = task_for(scale, zero_point)
-    if task is not None and not (direct and are_ordinary_numbers(scale, zero_point)):
+    numbers = task is not None and direct and are_ordinary_numbers(scale, zero_point)
+    if task is not None and not numbers:
         scale = as_tensor("scale", scale, device)
         zero_point = as_tensor("zero_point", zero_point, device)
 
@@ -102,6 +103,9 @@ def quantize(
 
     if direct:
         call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task, device)
+        if numbers:
+            wide = source is torch.float64
+            scale, zero_point = checked_numbers(call.options.fmt, wide, scale, zero_point)
         extras = NO_EXTRAS
         if task is not None or noise is not None or offset or type(axis) is not int or axis != -1:
             extras = Extras(0, offset, noise, axis, scale, zero_point)

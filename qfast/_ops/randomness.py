@@ -1,14 +1,19 @@
 """Where a stochastic rounding gets its random bits."""
 
+import threading
 from typing import Any
 
 import torch
 
 from qref._formats import check_seed
 
+from .._backends.choice import CPU
 from .._plan.dtypes import dtype_name
 
 INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
+_KEYS = (-(1 << 63), (1 << 63) - 1)
+_this_thread = threading.local()
 
 
 def check_sources(
@@ -42,8 +47,8 @@ def key_tensor(
         signed = seed - (1 << 64) if seed >> 63 else seed
         return torch.full((), signed, dtype=torch.int64, device=device)
     if generator is None:
-        return torch.randint(-(1 << 63), (1 << 63) - 1, (), device=device)
-    return torch.randint(-(1 << 63), (1 << 63) - 1, (), device=device, generator=generator)
+        return torch.randint(*_KEYS, (), device=device)
+    return torch.randint(*_KEYS, (), device=device, generator=generator)
 
 
 def draw_key(
@@ -51,3 +56,18 @@ def draw_key(
 ) -> int | torch.Tensor:
     """A key that is drawn stays on its device."""
     return key_tensor(generator, None, device) if seed is None else seed
+
+
+def draw_key_unobserved(
+    generator: torch.Generator | None, seed: int | None, device: torch.device
+) -> int | torch.Tensor:
+    """The key of `draw_key`, in half the time on the CPU. Only for use while `unobserved`."""
+    if seed is not None or device != CPU:
+        return draw_key(generator, seed, device)
+    try:
+        kept = _this_thread.key
+    except AttributeError:
+        with torch.inference_mode(False):
+            kept = _this_thread.key = torch.empty((), dtype=torch.int64, device=CPU)
+    key: int = kept.random_(*_KEYS, generator=generator).item()
+    return key % (1 << 64)

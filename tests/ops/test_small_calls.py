@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
@@ -70,6 +71,26 @@ def test_a_mode_still_sees_the_operator_and_the_same_key_is_drawn(mode):
         results.append(torch.cat([y, torch.rand(1)]))
     assert torch.ops.qfast.quantize.default in watcher.seen
     assert_same_bits(*results)
+
+
+def test_each_thread_draws_the_keys_of_its_own_generator():
+    x = normal(40)
+
+    def results(seed):
+        generator = torch.Generator().manual_seed(seed)
+        for step in range(200):
+            # A thread's first call must leave nothing behind that only this mode can use.
+            with torch.inference_mode(step == 0):
+                y = qfast.quantize(x, "e2m1", "stochastic", generator=generator)
+            yield y
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(list, map(results, range(4))))
+    for seed, each in enumerate(found):
+        generator = torch.Generator().manual_seed(seed)
+        keys = torch.randint(-(2**63), 2**63 - 1, (200,), generator=generator).tolist()
+        expected = [qfast.quantize(x, "e2m1", "stochastic", seed=key % 2**64) for key in keys]
+        assert_same_bits(torch.stack(each), torch.stack(expected))
 
 
 @pytest.mark.parametrize("name", ["x", "noise", "out"])
@@ -142,9 +163,10 @@ SCALES += [2**60 + 2**36 + 1, Fraction(1, 3)]
 )
 def test_a_scale_that_is_a_number_equals_qref(backend, dtype, fmt, zero_point):
     for scale in SCALES if backend != "portable" else SCALES[4:7]:
-        x = (normal(3, 7).double() * float(scale)).to(dtype).T
-        got = qfast.quantize(x, fmt, scale=scale, zero_point=zero_point)
-        assert_same_bits(got, reference(x, fmt, scale=float(scale), zero_point=zero_point))
+        x = (normal(3, 7).double() * float(scale)).to(dtype)
+        expected = reference(x, fmt, scale=float(scale), zero_point=zero_point)
+        assert_same_bits(qfast.quantize(x, fmt, scale=scale, zero_point=zero_point), expected)
+        assert_same_bits(qfast.quantize(x.T, fmt, scale=scale, zero_point=zero_point), expected.T)
 
 
 @pytest.mark.parametrize("tracked", [False, True])
@@ -172,8 +194,9 @@ def test_a_truth_value_is_no_number_and_an_axis_is_still_checked():
     for axis in (2, -3):
         with pytest.raises(ValueError, match="axis"):
             qfast.quantize(normal(2, 2), "mxfp4", axis=axis)
-    with pytest.raises(ValueError, match="2 dimensions"):
-        qfast.quantize(normal(4), "scaled(e2m1,(2,2))", axis=0)
+    for axis in (0, -1):
+        with pytest.raises(ValueError, match="2 dimensions"):
+            qfast.quantize(normal(4), "scaled(e2m1,(2,2))", axis=axis)
 
 
 @pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])

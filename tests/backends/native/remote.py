@@ -41,9 +41,9 @@ class _Kernel:
         self.dst_bytes = output_codes or _ITEMSIZES[output]
         self.scale_bytes = _ITEMSIZES[staged]
 
-    def contiguous(self, src, dst, count, key, offset, fresh):
+    def contiguous(self, count, *operands):
         dims = [(count, self.src_bytes, self.dst_bytes, 1, 0, count)]
-        self.strided((dims, src, dst, (0, 0, 0, key, offset), (0, 0, 0, 0)), fresh)
+        self.walk(dims, 0).run(*operands)
 
     def walk(self, dims, blocks):
         def run(src, dst, key, offset, scale, zero_point, fresh):
