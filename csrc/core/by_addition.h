@@ -48,17 +48,17 @@ class ByAddition {
     return bit_cast<V>((as_real(capped) + large) - large) | (capped & signed_zero_);
   }
 
- private:
-  using C = Working<V>;
-
-  // The large number is one and a half times a power of two, so that it serves both signs.
-  static constexpr uint64_t half = C::smallest_normal / 2;
-
   // The exponent field at which the working dtype's step is the grid's finest.
   static QFAST_INLINE uint64_t base(const Constants<uint64_t>& k) { return C::bits - k.kept_base; }
   static QFAST_INLINE uint64_t fewest_dropped(const Constants<uint64_t>& k) {
     return C::bits - k.kept_limit;
   }
+
+ private:
+  using C = Working<V>;
+
+  // The large number is one and a half times a power of two, so that it serves both signs.
+  static constexpr uint64_t half = C::smallest_normal / 2;
 
   const BySign<V> cap_;
   const V signed_zero_, least_, above_;

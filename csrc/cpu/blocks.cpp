@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/stage.h"
+#include "cpu/tiling.h"
 
 namespace qfast {
 namespace {
@@ -17,7 +18,9 @@ constexpr int64_t largest_panel = 1 << 17;
 class BlockArrays {
  public:
   BlockArrays(const Job& job, int64_t count)
-      : job_(job), bytes_(whole_granules(count) * bytes_of(job.plan.staged)), words_(bytes_ / 2) {}
+      : job_(job),
+        bytes_(whole_granules(count) * bytes_of(job.plan.staged)),
+        words_(bytes_ / 2 + granule) {}
 
   BlockScales arrays() {
     char* first = reinterpret_cast<char*>(words_.data());
@@ -88,13 +91,13 @@ void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, 
 
 // Each thread finds maxima of its own, so the more blocks there are, the fewer threads are worth
 // it.
-void find_maxima(const Job& job, int64_t blocks, bool finite_only, char* maxima) {
-  const int64_t bytes = bytes_of(job.plan.staged);
+void find_maxima(const Job& job, char* maxima) {
+  const int64_t blocks = job.blocks, bytes = bytes_of(job.plan.staged);
   std::mutex merging;
   for_ranges(job.layout.count(), std::max(parallel_grain, 8 * blocks),
              [&](int64_t begin, int64_t end) {
                std::vector<char> own(blocks * bytes);
-               raise_maxima(job, begin, end, finite_only, own.data());
+               raise_maxima(job, begin, end, false, own.data());
                const std::lock_guard<std::mutex> lock(merging);
                raise_each(bytes, own.data(), blocks, maxima, 1);
              });
@@ -105,13 +108,21 @@ Job with_layout(const Job& job, const Layout& layout) {
           job.stream, job.prefetch_bytes, job.refused, job.byte_values};
 }
 
-uint64_t find_tensor_amax(const Job& job) {
+uint64_t find_tensor_amax(const Job& job, const Tiling& tiling) {
   const Rule rule = job.plan.scaling.rule;
   uint64_t amax = 0;  // little-endian, so a float32 fills its low half
-  if (rule == Rule::two_level || rule == Rule::two_level_torchao) {
-    const Layout whole = job.layout.as_one_block();
-    find_maxima(with_layout(job, whole), 1, true, reinterpret_cast<char*>(&amax));
-  }
+  if (rule != Rule::two_level && rule != Rule::two_level_torchao) return amax;
+  std::mutex merging;
+  for_ranges(job.layout.count(), parallel_grain, [&](int64_t begin, int64_t end) {
+    const std::optional<uint32_t> quick = tiling.maximum(job, begin, end);
+    uint64_t own = quick.value_or(0);
+    if (!quick) {
+      const Layout whole = job.layout.as_one_block();
+      raise_maxima(with_layout(job, whole), begin, end, true, reinterpret_cast<char*>(&own));
+    }
+    const std::lock_guard<std::mutex> lock(merging);
+    amax = std::max(amax, own);
+  });
   return amax;
 }
 
@@ -126,23 +137,28 @@ void copy_as_float64(DType working, const char* src, char* dst, int64_t count) {
   }
 }
 
-// Reads the input twice. It serves blocks too large for a panel, and callers who keep the scales.
+// Hands the caller `count` blocks' scales, as blocks `first` and on.
+void keep_scales(const Job& job, const BlockScales& arrays, int64_t first, int64_t count,
+                 uint64_t tensor_scale) {
+  const auto keep = [&](int64_t at, const void* values, int64_t length) {
+    copy_as_float64(job.plan.staged, static_cast<const char*>(values), job.block_scales + 8 * at,
+                    length);
+  };
+  keep(first, arrays.amax, count);
+  keep(job.blocks + first, arrays.scale, count);
+  if (first == 0) keep(2 * job.blocks, &tensor_scale, 1);
+}
+
+// Reads the input twice. It serves blocks too large for a panel, and scales that are kept in
+// another order than the panels'.
 void round_in_two_passes(Job job, uint64_t tensor_amax) {
   BlockArrays blocks(job, job.blocks);
   const BlockScales arrays = blocks.arrays();
-  find_maxima(job, job.blocks, false, arrays.amax);
+  find_maxima(job, arrays.amax);
   {
     const DefaultFloatingPoint guard(true);
     const uint64_t tensor_scale = blocks.choose(tensor_amax);
-    if (job.block_scales) {
-      const auto keep = [&](int64_t first, const void* values, int64_t count) {
-        copy_as_float64(job.plan.staged, static_cast<const char*>(values),
-                        job.block_scales + 8 * first, count);
-      };
-      keep(0, arrays.amax, job.blocks);
-      keep(job.blocks, arrays.scale, job.blocks);
-      keep(2 * job.blocks, &tensor_scale, 1);
-    }
+    if (job.block_scales) keep_scales(job, arrays, 0, job.blocks, tensor_scale);
   }
   job.scales = {arrays.before, arrays.after};
   round_all(job);
@@ -187,8 +203,8 @@ class Panels {
   int64_t elements_ = 1, blocks_ = 1, count_ = 1;
 };
 
-void round_panels(const Job& job, const Panels& panels, uint64_t tensor_amax, int64_t begin,
-                  int64_t end) {
+void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, uint64_t tensor_amax,
+                  int64_t begin, int64_t end) {
   const DefaultFloatingPoint guard(true);
   BlockArrays blocks(job, panels.blocks());
   Layout box = job.layout;
@@ -201,10 +217,19 @@ void round_panels(const Job& job, const Panels& panels, uint64_t tensor_amax, in
     part.noise = job.noise.from(at.noise);
     // The next panel comes in from memory while this one is rounded.
     part.prefetch_bytes = panels.locate(panel + 1, nullptr).src - at.src;
-    blocks.clear_maxima();
-    raise_maxima(part, 0, box.count(), false, blocks.arrays().amax);
-    blocks.choose(tensor_amax);
-    round_range(part, 0, box.count());
+    const bool tiled = tiling.fits(box);
+    if (tiled) {
+      tiling.find_maxima(part, blocks.arrays().amax);
+    } else {
+      blocks.clear_maxima();
+      raise_maxima(part, 0, box.count(), false, blocks.arrays().amax);
+    }
+    const uint64_t tensor_scale = blocks.choose(tensor_amax);
+    if (job.block_scales) {
+      const int64_t length = box[0].block, first = at.src / job.plan.input_bytes() / length;
+      keep_scales(job, blocks.arrays(), first, box.count() / length, tensor_scale);
+    }
+    tiled ? tiling.round(part, blocks.arrays()) : round_range(part, 0, box.count());
   }
   if (job.stream) job.kernels.fence();
 }
@@ -212,14 +237,16 @@ void round_panels(const Job& job, const Panels& panels, uint64_t tensor_amax, in
 }  // namespace
 
 void round_blocks(const Job& job) {
-  const uint64_t tensor_amax = find_tensor_amax(job);
+  const Tiling tiling(job);
+  const uint64_t tensor_amax = find_tensor_amax(job, tiling);
   const Panels panels(job.layout);
-  if (job.block_scales || panels.elements() > largest_panel) {
+  const bool in_order = tiling.in_one_row() && job.layout.scales_in_order();
+  if ((job.block_scales && !in_order) || panels.elements() > largest_panel) {
     return round_in_two_passes(job, tensor_amax);
   }
   const int64_t grain = std::max<int64_t>(parallel_grain / panels.elements(), 1);
   parallel_for(panels.count(), grain, [&](int64_t begin, int64_t end) {
-    round_panels(job, panels, tensor_amax, begin, end);
+    round_panels(job, panels, tiling, tensor_amax, begin, end);
   });
 }
 

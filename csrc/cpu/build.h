@@ -11,6 +11,7 @@ RoundLoop choose_round_loop(Shape shape, Mode mode, DType dtype);
 TableLoop choose_table_loop(Mode mode, DType working);
 const ScaleLoops& choose_scale_loops(DType working);
 FusedLoop choose_fused_loop(Mode mode, bool divides, int shift);
+const TileLoops* choose_tile_loops(const Plan& plan);
 bool encode_all(const Coding& coding, DType working, char* values, char* codes, int64_t code_bytes,
                 int64_t count);
 bool decode_all(const Coding& coding, const Table& table, const char* codes, int64_t code_bytes,

@@ -6,6 +6,7 @@
 #include "call/matrices.h"
 #include "core/constants.h"
 #include "core/dispatch.h"
+#include "cpu/tiles.h"
 
 namespace qfast {
 
@@ -77,6 +78,8 @@ struct Kernels {
   const ScaleLoops& (*scale_loops)(DType working);
   // For float32 and a grid, with no guard or zero point. Null for a mode that has none.
   FusedLoop (*fused_loop)(Mode mode, bool divides, int shift);
+  // Null for a plan that they cannot serve.
+  const TileLoops* (*tile_loops)(const Plan& plan);
   // Between values and codes of `code_bytes` each. `encode` overwrites its values, and `decode`
   // gives float64. They return false if an element was refused, and give it code 0 or NaN.
   bool (*encode)(const Coding& coding, DType working, char* values, char* codes, int64_t code_bytes,

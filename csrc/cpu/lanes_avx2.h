@@ -65,7 +65,9 @@ QFAST_INLINE V64 load_words(const void* src) {
   return V64(_mm256_cvtepu32_epi64(load<__m128i>(src)));
 }
 
-QFAST_INLINE __m128i pack_float16(V32 x) { return _mm256_cvtps_ph(__m256(x), _MM_FROUND_TO_ZERO); }
+QFAST_INLINE __m128i pack_float16(V32 x) {
+  return _mm256_cvtps_ph(__m256(x), _MM_FROUND_TO_NEAREST_INT);
+}
 QFAST_INLINE __m128i pack_bfloat16(V32 x) {
   const __m256i high = __m256i(x >> 16);
   return _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1));
@@ -75,10 +77,17 @@ QFAST_INLINE __m128i pack_words(V64 x) {
   return _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(__m256i(x), __m256i(low_words)));
 }
 
-QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
-  const V32 even = V32(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));
-  const V32 odd = V32(_mm256_shuffle_ps(__m256(a), __m256(b), 0xDD));
-  return V32(_mm256_permute4x64_epi64(__m256i(max(even, odd)), 0xD8));
+QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[4]) {
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(x[0]), __m256i(x[1])),
+                                            _mm256_packus_epi32(__m256i(x[2]), __m256i(x[3])));
+  store(dst, _mm256_permutevar8x32_epi32(bytes, __m256i(V32{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+template <class V>
+QFAST_INLINE V max_of_pairs(V a, V b) {
+  const V even = V(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));
+  const V odd = V(_mm256_shuffle_ps(__m256(a), __m256(b), 0xDD));
+  return V(_mm256_permute4x64_epi64(__m256i(max_of(even, odd)), 0xD8));
 }
 
 using PhiloxLanes = V32;

@@ -64,16 +64,24 @@ QFAST_INLINE V64 load_words(const void* src) {
   return V64(_mm512_cvtepu32_epi64(load<__m256i>(src)));
 }
 
-QFAST_INLINE __m256i pack_float16(V32 x) { return _mm512_cvtps_ph(__m512(x), _MM_FROUND_TO_ZERO); }
+QFAST_INLINE __m256i pack_float16(V32 x) {
+  return _mm512_cvtps_ph(__m512(x), _MM_FROUND_TO_NEAREST_INT);
+}
 QFAST_INLINE __m256i pack_bfloat16(V32 x) { return _mm512_cvtepi32_epi16(__m512i(x >> 16)); }
 QFAST_INLINE __m256i pack_words(V64 x) { return _mm512_cvtepi64_epi32(__m512i(x)); }
 
-QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
+QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[2]) {
+  store(dst, _mm512_cvtepi32_epi8(__m512i(x[0])));
+  store(dst + 16, _mm512_cvtepi32_epi8(__m512i(x[1])));
+}
+
+template <class V>
+QFAST_INLINE V max_of_pairs(V a, V b) {
   const V32 even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   const auto pick = [=](V32 lanes) {
-    return V32(_mm512_permutex2var_epi32(__m512i(a), __m512i(lanes), __m512i(b)));
+    return V(_mm512_permutex2var_epi32(__m512i(a), __m512i(lanes), __m512i(b)));
   };
-  return max(pick(even), pick(even + 1));
+  return max_of(pick(even), pick(even + 1));
 }
 
 using PhiloxLanes = V64;

@@ -50,7 +50,16 @@ QFAST_INLINE float16x4_t pack_float16(V32 x) { return vcvt_f16_f32(float32x4_t(x
 QFAST_INLINE uint16x4_t pack_bfloat16(V32 x) { return vshrn_n_u32(x, 16); }
 QFAST_INLINE uint32x2_t pack_words(V64 x) { return vmovn_u64(uint64x2_t(x)); }
 
-QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) { return vpmaxq_u32(a, b); }
+QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[8]) {
+  const auto halves = [&](int i) { return vuzp1q_u16(uint16x8_t(x[i]), uint16x8_t(x[i + 1])); };
+  store(dst, vuzp1q_u8(uint8x16_t(halves(0)), uint8x16_t(halves(2))));
+  store(dst + 16, vuzp1q_u8(uint8x16_t(halves(4)), uint8x16_t(halves(6))));
+}
+
+template <class V>
+QFAST_INLINE V max_of_pairs(V a, V b) {
+  return max_of(V(vuzp1q_u32(V32(a), V32(b))), V(vuzp2q_u32(V32(a), V32(b))));
+}
 
 using PhiloxLanes = V32;
 constexpr int philox_ways = 4;

@@ -22,7 +22,7 @@ QFAST_INLINE LanesOf<dtype> load_working(const char* src) {
   }
 }
 
-// The dtype holds every value that it is given, so packing never rounds.
+// A bfloat16 is cut short. A float16 is rounded to nearest, in the default environment.
 template <DType dtype>
 QFAST_INLINE auto pack_working(LanesOf<dtype> x) {
   if constexpr (dtype == DType::float16) {

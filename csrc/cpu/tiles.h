@@ -1,0 +1,39 @@
+// The loops for block formats as models use them: whole blocks in dense rows, rounded to a grid.
+// They read and write the tensor's own dtype. Whether an element may need the slow path, a guard or
+// a clamp is asked once for each block, and such blocks are left to the general loops.
+#pragma once
+
+#include <cstdint>
+
+#include "call/plan.h"
+
+namespace qfast {
+
+// A row is a multiple of this many elements, which is two vectors in the widest build.
+constexpr int64_t tile_granule = 32;
+
+// One row of blocks of 2^shift elements each. Or, with a shift of 0, rows whose columns are blocks.
+struct Tile {
+  const char* src;
+  char* dst;
+  int64_t count;  // of a row
+  int shift;
+  int64_t rows, src_step, dst_step;
+  const uint32_t* words;  // a random word for each element, row after row
+  bool stream;
+  int64_t prefetch_bytes;  // how far ahead of the input to prefetch
+};
+
+// Each array has a float32 for each block, and a granule of room beyond.
+struct TileLoops {
+  void (*find_maxima)(const Tile& tile, char* amax);
+  // The largest magnitude of one row.
+  uint32_t (*maximum)(const char* src, int64_t count);
+  // Whether `round` is right for all of these blocks.
+  bool (*are_ordinary)(const Plan& plan, const char* amax, const char* before, const char* after,
+                       int64_t count);
+  // It writes codes if the plan does.
+  void (*round)(const Plan& plan, const Tile& tile, const char* before, const char* after);
+};
+
+}  // namespace qfast
