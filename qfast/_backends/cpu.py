@@ -1,7 +1,6 @@
 """The compiled kernels for the CPU."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,9 +10,6 @@ from .call import Dense, Extras
 from .compiled import CompiledCall, dims_of
 from .loader import native
 from .memory import in_bytes
-
-if TYPE_CHECKING:
-    from .._native import Walk
 
 _PRODUCTS_AT_A_TIME = 1 << 24  # for each thread
 
@@ -97,7 +93,7 @@ def _walk(
     dst_dtype: torch.dtype,
     axis: int,
     given: tuple[int, ...] | None,
-) -> "Walk | None":
+) -> "native.Walk | None":
     """The call's kernel, ready for tensors with these strides, or None if they are empty."""
     if 0 in shape:
         return None

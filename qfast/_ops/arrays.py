@@ -91,7 +91,7 @@ def _check_masks(call: Call, x: NDArray[Any] | np.generic, noise: Any, out: Any)
         )
 
 
-def _unused_filled(values: torch.Tensor | None, mask: Any, neutral: int) -> torch.Tensor | None:
+def _unused_filled(values: Any, mask: Any, neutral: int) -> torch.Tensor | None:
     """Puts `neutral` for NaN in a scale or zero point, if only masked inputs would meet that NaN.
 
     `as_tensor` has made each masked value a NaN. A per-row scale that was computed from a masked

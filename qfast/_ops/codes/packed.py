@@ -240,7 +240,7 @@ def pack(
 
     data = tensor.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
     call.pack_bits(codes, fmt.bits, data)
-    parts = {"scale": extras.scale, "zero_point": extras.zero_point}
+    parts: dict[str, Any] = {"scale": extras.scale, "zero_point": extras.zero_point}
     if isinstance(fmt, Scaled):
         precision = torch.promote_types(tensor.dtype, torch.float32)
         parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
