@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qfast._backends.call import NO_EXTRAS, Extras
 from qfast._backends.choice import CPU
@@ -80,7 +81,9 @@ class Cast:
 
     def __call__(self, x: Tensor, **overrides: Any) -> Tensor:
         """Round `x`. Any keyword argument of `quantize` takes the place of the cast's own."""
-        return quantize(x, **self._arguments() | overrides)
+        if overrides:
+            return quantize(x, **self._arguments() | overrides)
+        return quantize(x, **self._arguments())
 
     def _into(self, x: Tensor, out: Tensor | None, seed: int | None = None) -> Tensor:
         """Rounds into `out`, or into a new tensor if that is None. It records no gradient.
@@ -92,6 +95,8 @@ class Cast:
         like = x if out is None else out
         plain = simple and is_plain(x) and (like is x or is_plain(like))
         if not (plain and like.is_contiguous() and unobserved()):
+            if out is None and seed is None and self.dtype is None:
+                return self(x)
             return self(x, out=out, dtype=like.dtype, seed=seed)
         dtype, device, extras = like.dtype, x.device, NO_EXTRAS
         call = prepare(
@@ -119,6 +124,9 @@ class Cast:
     def _with(self, option: str, value: Any) -> "Cast":
         """A copy with one option replaced. It skips `__init__`, whose checks cannot be traced."""
         cast = object.__new__(Cast)
+        if not is_dynamo_compiling():
+            vars(cast).update(vars(self), **{option: value})
+            return cast
         for name, each in (self._arguments() | {option: value}).items():
             object.__setattr__(cast, name, each)
         return cast

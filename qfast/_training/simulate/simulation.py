@@ -10,6 +10,7 @@ from .frames.attachment import assignment_of
 from .modules.calls import survey
 from .modules.membership import dismiss, enrol
 from .modules.scope import lock
+from .operands.cache import WeightCache, can_cache
 from .policies.coverage import Coverage, coverage_of
 from .policies.policy import Policies
 from .policies.rules import Assignment, Rules, is_opaque, label, match
@@ -51,6 +52,10 @@ class Simulation:
                 ]
                 for module in mine:
                     dismiss(module)
+                # A checkpoint that is recomputed later must not fill the cache again.
+                self._rules.cache = None
+                for _, own in self._members():
+                    own.repeats.clear()
             return bool(mine)
 
     def _members(self) -> list[tuple[Module | None, Assignment]]:
@@ -89,7 +94,9 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     return {"_model": model, "_rules": rules, "_final": state["_final"], "members": members}
 
 
-def simulate(model: Module, policies: Policies, *, strict: bool = False) -> Simulation:
+def simulate(
+    model: Module, policies: Policies, *, strict: bool = False, cache_weights: bool = False
+) -> Simulation:
     """Round the operators that run inside `model`, from now until the result is removed.
 
     `policies` maps patterns to a `Policy`, or to None for no rounding. A pattern is a glob over the
@@ -98,9 +105,22 @@ def simulate(model: Module, policies: Policies, *, strict: bool = False) -> Simu
 
     With `strict`, a product that no policy covers raises ValueError when it runs, unless its policy
     skips it or is None. So does a pattern whose casts round nothing, which otherwise warns.
+
+    With `cache_weights`, the forward pass rounds each parameter once and keeps the copy. That is
+    dropped when torch can see that the parameter changed. The caller promises not to change it in
+    any other way, such as in place through `.data`.
     """
     patterns, matched = match(model, policies)
     rules = Rules(patterns, strict)
+    if not isinstance(cache_weights, bool):
+        raise TypeError(f"cache_weights must be True or False, got {cache_weights!r}")
+    if cache_weights:
+        if not any(rule.policy and can_cache(rule.policy.weight) for rule in matched.values()):
+            raise ValueError(
+                "cache_weights=True would keep nothing: no policy has a `weight` cast that is "
+                "deterministic, with any scale on the CPU. Leave cache_weights out"
+            )
+        rules.cache = WeightCache()
     with lock:
         for name, module in model.named_modules():
             if (own := assignment_of(module)) and not own.is_removed:

@@ -16,7 +16,8 @@ from qfast._torch import (
     with_side_effects,
 )
 
-from ..policies.rules import Assignment, label
+from ..operands.cache import WeightCache
+from ..policies.rules import Assignment, label, warn
 from .attachment import Attachment, attachment_of
 from .held import hold_all
 from .listener import Listener
@@ -38,7 +39,7 @@ class Frame:
     ) -> None:
         """`outer` is the caller's frame. `runner` is `run_in`, from modules/interceptor.py."""
         self.module, self.assignment, self.outer = module, assignment, outer
-        self._held, self._runner = held, runner
+        self.table, self._runner = held, runner  # code that may be compiled calls `held` for it
         self.policy = None if assignment is None else assignment.policy
         self.listener: Listener | None = None if outer is None else outer.listener
         self.listener_name: str = ""
@@ -73,7 +74,7 @@ class Frame:
 
     def held(self) -> Held:
         if self.traced or not is_dynamo_compiling():
-            return self._held
+            return self.table
         held = self.traced_table()
         if first_in_this_graph("own tensors"):
             with_side_effects(hold_all, held, list(self.module.modules()))
@@ -91,6 +92,14 @@ class Frame:
 
     def origin(self, x: Tensor) -> Origin:
         return origin_of(x, self.held())
+
+    def cache(self) -> WeightCache | None:
+        if self.assignment is None or self.assignment.rules.cache is None:
+            return None
+        if is_dynamo_compiling():
+            warn("cache_weights=True has no effect in compiled code. Use round_weights there")
+            return None
+        return self.assignment.rules.cache
 
     def label(self) -> str:
         name = self.listener_name if self.assignment is None else self.assignment.name

@@ -6,8 +6,10 @@ table, keyed by the tensors' memory.
 """
 
 from collections import OrderedDict
+from types import EllipsisType, NoneType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
@@ -32,6 +34,10 @@ _MOVES = """__get__ __getitem__ bfloat16 clone contiguous double flatten float h
     reshape squeeze t transpose type unflatten unsqueeze view"""
 _REARRANGING = (*_LIKE_ANOTHER, *_MOVES.split())
 _MULTIPLY = ("mul", "mul_", "multiply", "__mul__", "__rmul__")
+# The usual types of arguments and results that neither are tensors nor hold any.
+NOT_TENSORS = frozenset(
+    (int, float, bool, str, slice, NoneType, EllipsisType, torch.Size, torch.dtype, torch.device)
+)
 
 
 class Origin:
@@ -75,6 +81,22 @@ def origin_of(x: Tensor, held: Held) -> Origin:
     return Origin(WEIGHT, (x,)) if is_parameter(x) else OF_ACTIVATION
 
 
+def only_activations(values: Any, held: Held) -> bool:
+    """A quick test for eager code: there are tensors among `values`, and each is an activation.
+    False may also mean that it could not tell."""
+    found = False
+    for value in values:
+        kind = type(value)
+        if kind in NOT_TENSORS:
+            continue
+        for x in value if kind is tuple or kind is list else (value,):
+            if type(x) is Tensor and not hasattr(x, _MARK) and x not in held:
+                found = True
+            elif type(x) not in NOT_TENSORS:
+                return False
+    return found
+
+
 def mark(x: Tensor, origin: Origin, held: Held) -> None:
     if is_parameter(x):
         return
@@ -105,9 +127,14 @@ def is_in_place(name: str) -> bool:
     return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
+def ignores_values(name: str) -> bool:
+    """Whether the function takes only a shape, a dtype or the like from its tensors."""
+    return name.startswith("new_") or name.endswith("_like") or name == "zero_"
+
+
 def inputs_of(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors whose values reach a call's result."""
-    if name.startswith("new_") or name.endswith("_like") or name == "zero_":
+    if ignores_values(name):
         return []
     inputs = tensors_in(args)
     if kwargs:

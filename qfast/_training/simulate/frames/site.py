@@ -191,7 +191,7 @@ class Site:
         policy = self.policy_for(op, weights)
         if policy is None and listener is None:
             return None
-        product = Product(geometry, native, roles, policy or UNSIMULATED)
+        product = Product(geometry, native, roles, policy or UNSIMULATED, self.frame.cache())
         if policy is not None:
             self._note_product(op, product, a, bias, names or roles)
             if policy.weight is None:

@@ -37,6 +37,14 @@ def enter(
     kwargs: dict[str, Any],
 ) -> Any:
     """Calls `function` as the module's forward. `opener` names the kind of wrapper that asks."""
+    if attachment is not None and not is_dynamo_compiling():
+        mode, inner = _open_again(module, attachment, opener)
+        if mode is not None:
+            try:
+                mode.frame = inner
+                return function(*args, **kwargs)
+            finally:
+                mode.frame = inner.outer
     frame = None if attachment is None else _open(module, attachment, opener, args, kwargs)
     if frame is None:
         return function(*args, **kwargs)
@@ -61,6 +69,22 @@ def run_hooks(
     result = run_in(frame, call, *args, **kwargs)
     _close(frame)
     return result
+
+
+@never_compiled_alone(calls=True)
+def _open_again(module: Module, attachment: Attachment, opener: str) -> tuple[Any, Any]:
+    """The mode and a new frame, for the usual eager call: of an inner module that has run before,
+    and has no listener of its own. That needs no `_close`. Any other call gets a pair of None."""
+    assignment = attachment.assignment
+    if assignment is None or not assignment.has_run or attachment.replays:
+        return None, None
+    mode = active_mode()
+    if mode is None or attachment.listener is not None or (outer := mode.frame).module is module:
+        return None, None
+    hold(outer.table, module)
+    frame = Frame(module, assignment, outer, outer.table, run_in)
+    frame.opener = opener
+    return mode, frame
 
 
 @never_compiled_alone(calls=True)
@@ -97,12 +121,16 @@ def _close(frame: Frame) -> None:
     if assignment is None or hooks_follow:
         return
     assignment.record.add(RAN)
+    if not (is_dynamo_compiling() or assignment.is_root):
+        assignment.has_run = True
     if assignment.rule is not None:
         with_side_effects(setattr, assignment.rule, "ran", True)
     if assignment.is_root:
         assignment.rules.check()
         if assignment.rules.strict and not is_dynamo_compiling():
             _warn_of_unrounded(module, assignment.rules)
+        if assignment.rules.cache is not None and not is_dynamo_compiling():
+            assignment.rules.cache.check()
 
 
 def _warn_of_unrounded(model: Module, rules: Rules) -> None:

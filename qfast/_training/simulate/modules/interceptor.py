@@ -1,11 +1,12 @@
 """The torch function mode that sees each operator of a simulated or observed module."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear
 
 from qfast._torch import (
     TracedMode,
@@ -20,6 +21,7 @@ from qfast._torch import (
 from ..frames import origins
 from ..frames.frame import Frame
 from ..frames.site import Site
+from ..operators import repeats
 from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
 from ..policies import names
 from ..policies.record import USED
@@ -30,26 +32,35 @@ _FACTORIES = ("arange", "eye", "rand", "randn", "ones_like", "empty_like", "full
 _CHECKPOINT = "tag_activation_checkpoint"  # the operator that the compiler makes of a checkpoint
 
 
-@cache
-def _by_name(namespace: str, name: str) -> tuple[str, str, bool]:
-    name = name.partition(".")[0]  # an operator of torch.ops has its overload after a dot
-    foreign = namespace not in ("aten", "higher_order")
-    name = f"{namespace}::{name}" if foreign else name
-    is_product = names.is_product(name)
-    if name in HANDLERS or is_product:
-        return name, name if name in HANDLERS else OPAQUE, is_product
-    return name, FOREIGN if foreign and namespace not in _HARMLESS else "", False
+# A function's name; the key of its handler, if it has one; whether it is a product; and whether
+# activations alone make its result one, with nothing else to follow.
+_Description = tuple[str, str, bool, bool]
 
 
-@evaluated_while_tracing
-def _describe(function: Any) -> tuple[str, str, bool]:
-    """Its name, the key of its handler if it has one, and whether it is a product."""
+@lru_cache(maxsize=2048)
+def _derive(function: Any) -> _Description:
     name = getattr(function, "__name__", "")
     namespace = getattr(function, "namespace", None)
     if not isinstance(namespace, str):  # all of an operator's overloads, or a plain function
         module = getattr(function, "__module__", None) or ""
         namespace = module.rpartition(".")[2] if ".ops." in f"{module.replace('_', '')}" else "aten"
-    return _by_name(namespace, name)
+    name = name.partition(".")[0]  # an operator of torch.ops has its overload after a dot
+    foreign = namespace not in ("aten", "higher_order")
+    name = f"{namespace}::{name}" if foreign else name
+    is_product = names.is_product(name)
+    if name in HANDLERS or is_product:
+        key = name if name in HANDLERS else OPAQUE
+    else:
+        key = FOREIGN if foreign and namespace not in _HARMLESS else ""
+    return name, key, is_product, not (origins.is_in_place(name) or origins.ignores_values(name))
+
+
+@evaluated_while_tracing
+def _describe(function: Any) -> _Description:
+    try:
+        return _derive(function)
+    except TypeError:  # it cannot be hashed
+        return _derive.__wrapped__(function)
 
 
 def is_needed(name: str) -> bool:
@@ -63,23 +74,47 @@ class Interceptor(TracedMode):
 
     @never_compiled_alone(calls=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, frame = kwargs or {}, self.frame
-        name, key, is_product = _describe(func)
+        frame = self.frame
         if is_dynamo_compiling():
-            if name == "unflatten" and not kwargs:
-                func = torch.unflatten  # under a mode, the compiler cannot follow the method
-            if in_traced_backward():
-                return func(*args, **kwargs)
-            if name == _CHECKPOINT:
-                return func(partial(run_in, frame, args[0]), *args[1:], **kwargs)
-        elif frame.assignment is not None and name in frame.assignment.passed_over:
-            key = ""
-        if key:
-            result = handle(key, Site(frame, name, func, args, kwargs), is_product)
+            return _traced(frame, func, args, kwargs or {})
+        form = repeats.form_of(frame, args) if func is linear and not kwargs else None
+        if form is not None and (result := repeats.repeat(frame, form, args)) is not None:
+            return result
+        try:
+            name, key, is_product, only_reads = _derive(func)
+        except TypeError:
+            name, key, is_product, only_reads = _describe(func)
+        if key and (frame.assignment is None or name not in frame.assignment.passed_over):
+            result = handle(key, Site(frame, name, func, args, kwargs or {}), is_product)
         else:
-            result = func(*args, **kwargs)
-        _follow(frame, name, is_product, func, args, kwargs, result)
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        # Most calls give a size or the like, or take only activations.
+        if only_reads:
+            if type(result) in origins.NOT_TENSORS:
+                return result
+            values = args if not kwargs else () if "out" in kwargs else (*args, *kwargs.values())
+            if origins.only_activations(values, frame.table):
+                return result
+        _follow(frame, name, is_product, func, args, kwargs or {}, result)
+        if form is not None:
+            repeats.remember(frame, form, args)
         return result
+
+
+def _traced(frame: Frame, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, key, is_product, _ = _describe(func)
+    if name == "unflatten" and not kwargs:
+        func = torch.unflatten  # under a mode, the compiler cannot follow the method
+    if in_traced_backward():
+        return func(*args, **kwargs)
+    if name == _CHECKPOINT:
+        return func(partial(run_in, frame, args[0]), *args[1:], **kwargs)
+    if key:
+        result = handle(key, Site(frame, name, func, args, kwargs), is_product)
+    else:
+        result = func(*args, **kwargs)
+    _follow(frame, name, is_product, func, args, kwargs, result)
+    return result
 
 
 def _follow(
@@ -93,7 +128,7 @@ def _follow(
     known = [origins.origin_of(x, held) for x in inputs]
     writes = origins.is_in_place(name) or kwargs.get("out") is not None
     if len(known) == 1 and known[0] is origins.OF_ACTIVATION and not writes:
-        return  # the commonest case
+        return
     origin = origins.combined(name, is_product, inputs, known)
     if origin.kind < origins.SELECTED:
         for i, each in enumerate(known):

@@ -53,6 +53,8 @@ def dismiss(module: Module) -> None:
     with lock:
         if (own := assignment_of(module)) is not None:
             own.rules.removed.append(weakref.ref(module))
+            if own.rules.cache is not None:
+                own.rules.cache.clear()
         if attachment_of(module) is not None:
             _assign(module, None)
 

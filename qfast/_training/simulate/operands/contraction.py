@@ -3,59 +3,102 @@
 from __future__ import annotations  # the compiler cannot evaluate inner functions' annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .geometry import C, Geometry, Lowered, others
-from .layout import Dims
+from .layout import Axes, Dims, permutation
+from .memo import memoized
 
 Labels = list[str]
+AllLabels = tuple[tuple[str, ...], ...]
+
+
+class _Matrices(NamedTuple):
+    """Makes an operand a stack of matrices. `_Lowering` says what a place is."""
+
+    order: Axes  # the permutation that comes first
+    runs: list[Axes]  # for each dimension of the stack, the places of the sizes that it merges
+
+    def of(self, x: Tensor, sizes: list[int]) -> Tensor:
+        shape = [math.prod([sizes[place] for place in run]) for run in self.runs]
+        return (x.permute(self.order) if self.order else x).reshape(shape)
+
+
+class _Lowering(NamedTuple):
+    """How to write one pass as a matrix product. A place is an index into a list of the first
+    operand's sizes, then the second's, then a 1."""
+
+    first: int
+    second: int
+    left: _Matrices
+    right: _Matrices
+    unmerged: Axes  # the place of each size of the product, once its rows and columns are split
+    order: Axes  # the permutation that then gives the result's order
+    result: Axes  # the place of each size of the result
+
+
+@memoized
+def _dims(labels: AllLabels, operand: int, made: int) -> Dims:
+    own, other, result = labels[operand], labels[3 - operand - made], labels[made]
+    summed = [d for d, label in enumerate(own) if label in other and label not in result]
+    kept = [d for d, label in enumerate(own) if label not in other]
+    return Dims(tuple(summed), tuple(kept))
+
+
+@memoized
+def _lowering(labels: AllLabels, made: int) -> _Lowering:
+    result, (first, second) = labels[made], others(made)
+    free = [x for x in result if (x in labels[first]) != (x in labels[second])]
+    if free and free[0] in labels[second]:  # so that the result needs no transposing
+        first, second = second, first
+    u, v = labels[first], labels[second]
+    batch = [label for label in result if label in u and label in v]
+    rows, columns = [x for x in free if x in u], [x for x in free if x in v]
+    summed = [label for label in u if label in v and label not in result]
+    have, places = batch + rows + columns, {label: i for i, label in enumerate(u + v)}
+
+    def matrices(own: tuple[str, ...], sides: list[Labels]) -> _Matrices:
+        used = batch + sides[0] + sides[1]
+        order = [own.index(label) for label in used + [x for x in own if x not in used]]
+        runs = [[label] for label in batch] + sides
+        return _Matrices(permutation(order), [tuple([places[x] for x in run]) for run in runs])
+
+    return _Lowering(
+        first,
+        second,
+        matrices(u, [rows, summed]),
+        matrices(v, [summed, columns]),
+        tuple([places[label] for label in have]),
+        permutation([have.index(label) for label in result if label in have]),
+        tuple([places.get(label, -1) for label in result]),
+    )
 
 
 class Contraction(Geometry):
-    def __init__(self, labels: list[Labels]) -> None:
+    def __init__(self, labels: Sequence[Sequence[str]]) -> None:
         """`labels` has those of a, b and the result c."""
-        self.labels = labels
+        self.labels: AllLabels = tuple([tuple(each) for each in labels])
 
     def description(self) -> tuple[Any, ...]:
-        return (tuple([tuple(each) for each in self.labels]),)
+        return (self.labels,)
 
     def dims(self, operand: int, made: int) -> Dims:
-        own, other, result = (
-            self.labels[operand],
-            self.labels[3 - operand - made],
-            self.labels[made],
-        )
-        summed = [d for d, label in enumerate(own) if label in other and label not in result]
-        kept = [d for d, label in enumerate(own) if label not in other]
-        return Dims(tuple(summed), tuple(kept))
+        return _dims(self.labels, operand, made)
 
     def lower(self, made: int, tensors: list[Tensor]) -> Lowered:
-        result, (first, second) = self.labels[made], others(made)
-        free = [x for x in result if (x in self.labels[first]) != (x in self.labels[second])]
-        if free and free[0] in self.labels[second]:  # so that the result needs no transposing
-            first, second = second, first
-        u, v = self.labels[first], self.labels[second]
-        size = dict(zip(u + v, [*tensors[first].shape, *tensors[second].shape], strict=True))
-        batch = [label for label in result if label in u and label in v]
-        rows, columns = [x for x in free if x in u], [x for x in free if x in v]
-        summed = [label for label in u if label in v and label not in result]
-
-        def matrices(x: Tensor, own: Labels, runs: list[Labels]) -> Tensor:
-            used = batch + runs[0] + runs[1]
-            order = [own.index(label) for label in used + [x for x in own if x not in used]]
-            sides = [math.prod([size[label] for label in run]) for run in runs]
-            return x.permute(order).reshape([size[label] for label in batch] + sides)
+        how = _lowering(self.labels, made)
+        first, second = tensors[how.first], tensors[how.second]
+        sizes = [*first.shape, *second.shape, 1]
 
         def finish(y: Tensor) -> Tensor:
-            have = batch + rows + columns
-            y = y.reshape([size[label] for label in have])
-            y = y.permute([have.index(label) for label in result if label in have])
-            return y.reshape([size.get(label, 1) for label in result])
+            if how.order:
+                y = y.reshape([sizes[place] for place in how.unmerged]).permute(how.order)
+            return y.reshape([sizes[place] for place in how.result])
 
-        left = matrices(tensors[first], u, [rows, summed])
-        return Lowered(left, matrices(tensors[second], v, [summed, columns]), first, finish)
+        return Lowered(how.left.of(first, sizes), how.right.of(second, sizes), how.first, finish)
 
     def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         """The forward pass, where none of torch's functions has these labels."""
@@ -86,9 +129,10 @@ def _leading(count: int) -> Labels:
     return [f"{count - d}" for d in range(count)]
 
 
-def linear_labels(x: Tensor, weight: Tensor) -> list[Labels]:
-    tokens, features = _leading(x.ndim - 1), ["out"] * (weight.ndim - 1)
-    return [[*tokens, "in"], [*features, "in"], tokens + features]
+@memoized
+def linear_geometry(input_ndim: int, weight_ndim: int) -> Contraction:
+    tokens, features = _leading(input_ndim - 1), ["out"] * (weight_ndim - 1)
+    return Contraction([[*tokens, "in"], [*features, "in"], tokens + features])
 
 
 def matmul_labels(a: Tensor, b: Tensor) -> list[Labels]:

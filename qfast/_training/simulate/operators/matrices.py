@@ -15,11 +15,10 @@ from ..frames.attachment import assignment_of, attachment_of
 from ..frames.site import Roles, Site, is_dense_float
 from ..operands import jagged
 from ..operands.contraction import (
-    Contraction,
     Labels,
     contraction,
     einsum_labels,
-    linear_labels,
+    linear_geometry,
     matmul_labels,
     tensordot_labels,
     vecdot_labels,
@@ -76,7 +75,7 @@ def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None
         site.frame = site.frame.inside(layer, assignment_of(layer) or site.frame.assignment)
         site.frame.listen(attachment_of(layer))
     x = input.values() if input.is_nested and jagged.has_dense_rows(input) else input
-    geometry, roles = Contraction(linear_labels(x, weight)), site.layer_roles(input, weight)
+    geometry, roles = linear_geometry(x.ndim, weight.ndim), site.layer_roles(input, weight)
     y = site.product("linear", geometry, functional.linear, x, weight, bias, roles)
     return y if y is None or x is input else jagged.from_values(y, input)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..frames.site import Site, is_dense_float
-from ..operands.contraction import contraction, linear_labels
+from ..operands.contraction import linear_geometry
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -16,7 +16,7 @@ State = list[Tensor]  # the hidden state, and an LSTM's cell state
 
 
 def _linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    geometry = contraction(x, weight, linear_labels(x, weight))
+    geometry = linear_geometry(x.ndim, weight.ndim)
     return site.product("recurrent", geometry, functional.linear, x, weight, bias)
 
 

@@ -15,6 +15,7 @@ from torch.nn import Module
 from qfast._torch import evaluated_while_tracing, with_side_effects
 from qfast._training.text_table import printable
 
+from ..operands.cache import WeightCache
 from .policy import Policies, Policy
 from .record import Record
 
@@ -54,6 +55,7 @@ class Rules:
 
     # Enrols a module that was added after `simulate`. modules/membership.py sets it.
     adopt: "ClassVar[Callable[[Module, Assignment, str], None]]"
+    cache: WeightCache | None = None  # only with `cache_weights`
 
     def __init__(self, rules: list[Rule], strict: bool) -> None:
         self.rules, self.strict = rules, strict
@@ -96,6 +98,14 @@ class Assignment:
         self.record = Record()
         # Functions other than products that are already recorded as left out, to skip next time.
         self.passed_over: set[str] = set()
+        self.repeats: dict[tuple[Any, ...], Any] = {}  # see operators/repeats.py
+        self.has_run = False  # eagerly. It stays false for the root, whose every call is checked
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"repeats": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"repeats": {}, "has_run": False} | state)  # older pickles lack these
 
 
 def is_opaque(module: Module, rule: Rule | None) -> bool:

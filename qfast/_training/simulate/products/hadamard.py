@@ -5,11 +5,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qfast._torch import evaluated_while_tracing
+from qfast._torch import evaluated_while_tracing, is_plain, kept_on, unobserved
 
 from .precision import in_full_precision
 
 _WORD = 32
+_FEWEST_TRIED = 1024  # elements. Two orders of summing could agree by chance on a few
 
 
 @lru_cache(maxsize=64)
@@ -39,11 +40,51 @@ def signed_hadamard(size: int, seed: int, device: torch.device | str) -> Tensor:
     return matrix * (1 - 2 * bits).to(torch.int8)
 
 
-def rotate(x: Tensor, signs: Tensor) -> Tensor:
+def rotate(x: Tensor, size: int, seed: int) -> Tensor:
     """Along the last dimension, padded with zeros to whole blocks. It keeps dot products."""
-    size = len(signs)
-    x = torch.nn.functional.pad(
-        x.to(torch.promote_types(x.dtype, torch.float32)), (0, -x.shape[-1] % size)
-    )
-    blocks, rotation = x.unflatten(-1, (-1, size)), signs.to(x) * size**-0.5
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    eager = not torch.compiler.is_compiling() and is_plain(x) and unobserved()
+    if not eager or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _by_rows(x, _rotation(size, seed, x.dtype, x.device))
+    rotation = _kept_rotation(size, seed, x.dtype, x.device)
+    # The usual operand is a transposed matrix, with a row in memory for each token.
+    usual = x.is_cpu and x.ndim == 2 and x.stride() == (1, len(x)) and x.shape[1] % size == 0
+    exact = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    if usual and exact and _agree(x.shape, size, x.dtype, torch.get_num_threads()):
+        return _by_blocks(x, rotation)
+    return _by_rows(x, rotation)
+
+
+def _rotation(size: int, seed: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    return signed_hadamard(size, seed, device).to(dtype) * size**-0.5
+
+
+@lru_cache(maxsize=8)
+def _kept_rotation(size: int, seed: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return kept_on(device, _rotation(size, seed, dtype, "cpu").numpy())
+
+
+def _by_rows(x: Tensor, rotation: Tensor) -> Tensor:
+    size = len(rotation)
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
     return in_full_precision("matmul", torch.matmul, blocks, rotation).flatten(-2)
+
+
+def _by_blocks(x: Tensor, rotation: Tensor) -> Tensor:
+    """One product for each block of columns. For a transposed matrix that is ten times faster than
+    one for each row, whose elements torch must gather."""
+    blocks = x.unflatten(1, (-1, len(rotation))).transpose(0, 1)
+    rotated = in_full_precision("matmul", torch.matmul, blocks, rotation)
+    return rotated.transpose(0, 1).contiguous().view(x.shape)
+
+
+@lru_cache(maxsize=1024)
+def _agree(shape: torch.Size, size: int, dtype: torch.dtype, threads: int) -> bool:
+    """Whether both ways give the same bits. BLAS may choose the order of a sum by the shapes and
+    the number of threads, and never by the values, so one trial on random values tells."""
+    if shape.numel() < _FEWEST_TRIED:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    x = torch.empty(shape[::-1], dtype=dtype, device="cpu").normal_(generator=generator).T
+    rotation = _rotation(size, 0, dtype, "cpu")
+    return torch.equal(_by_blocks(x, rotation), _by_rows(x, rotation))

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from qfast._ops.tracing import is_tracing
-from qfast._torch import is_plain, unobserved
+from qfast._torch import bare_apply, is_plain, unobserved
 from qfast._training.casts.cast import Cast, is_stochastic
 from qfast._training.casts.gradients import round_gradient
 from qref._formats import Scaled
 
+from ..operands.cache import WeightCache
 from ..operands.contraction import Contraction, matmul_labels
 from ..operands.geometry import A, B, C, Geometry, others
 from ..operands.layout import round_operand
 from ..policies.policy import Policy
-from .hadamard import rotate, signed_hadamard
+from .hadamard import rotate
 from .precision import in_full_precision, is_reduced, result_dtype
 from .summed import summed
 
@@ -29,6 +30,7 @@ class Product(NamedTuple):
     native: Callable[..., Tensor]  # of a, b and any bias
     roles: tuple[str, str]  # of a and b: "input" or "weight"
     policy: Policy
+    cache: WeightCache | None = None
 
     def cast(self, operand: int) -> Cast | None:
         return (
@@ -57,7 +59,14 @@ class Product(NamedTuple):
         cast = self.cast(operand)
         if cast is None:
             return x
-        return round_operand(cast, x, (geometry or self.geometry).dims(operand, made), operand == C)
+        dims, cache = (geometry or self.geometry).dims(operand, made), self._cache(operand, made)
+        if cache is not None:
+            return cache.get(round_operand, cast, x, dims)
+        return round_operand(cast, x, dims, operand == C)
+
+    def _cache(self, operand: int, made: int) -> WeightCache | None:
+        """The backward pass has blocks along another axis, which would take a second copy."""
+        return self.cache if made == C and self.roles[operand] == "weight" else None
 
     def forward(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         if self.policy is UNSIMULATED:
@@ -101,7 +110,8 @@ class Product(NamedTuple):
         """`shared` is the gradient, if it has been rounded."""
         casts = [self.cast(A), self.cast(B), self.cast(C)]
         if self.policy.accumulator is not None:
-            return summed(self.policy.accumulator, geometry, made, tensors, casts, dtype)
+            caches = [self._cache(A, made), self._cache(B, made), None]
+            return summed(self.policy.accumulator, geometry, made, tensors, casts, caches, dtype)
         rounded = list(tensors)
         for i in others(made):
             given = shared if i == C else None
@@ -109,21 +119,22 @@ class Product(NamedTuple):
         return in_full_precision(
             geometry.kernel,
             lambda *each: geometry.gradient(made, list(each)),
-            *[x.to(dtype) for x in rounded],
+            *[x if x.dtype == dtype else x.to(dtype) for x in rounded],
         )
 
     def _rotated_pass(self, made: int, tensors: list[Tensor]) -> Tensor:
         left, right, first, finish = self.geometry.lower(made, tensors)
         second, policy = sum(others(made)) - first, self.policy
-        signs = signed_hadamard(policy.hadamard or 1, policy.hadamard_seed, left.device)
-        rotated = list(tensors)
-        rotated[first], rotated[second] = rotate(left, signs), rotate(right.mT, signs).mT
+        rotated, which = list(tensors), (policy.hadamard or 1, policy.hadamard_seed)
+        rotated[first], rotated[second] = rotate(left, *which), rotate(right.mT, *which).mT
         labels = matmul_labels(left, right)
         by_tensor = [labels[0 if i == first else 1 if i == second else 2] for i in (A, B, C)]
         return finish(self._pass(Contraction(by_tensor), made, rotated, tensors[C].dtype, None))
 
 
 class _Rounded(torch.autograd.Function):
+    """In the form that torch.func needs."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -147,6 +158,21 @@ class _Rounded(torch.autograd.Function):
         return *ctx.product.backward(a, b, bias, gradients[0], ctx.needs_input_grad), None
 
 
+class _RoundedEagerly(torch.autograd.Function):
+    """The same with no `setup_context`, for which torch inspects `forward` on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        y = _Rounded.forward(a, b, bias, product)
+        _Rounded.setup_context(ctx, (a, b, bias, product), y)
+        return y
+
+    backward = staticmethod(_Rounded.backward)
+
+
+_apply_eagerly = bare_apply(_RoundedEagerly)
+
+
 class _RoundedResult(torch.autograd.Function):
     """Rounds a result in place, and its gradient. Nothing else may refer to that result."""
 
@@ -164,6 +190,8 @@ def run_product(
     product: Product, a: Tensor, b: Tensor, bias: Tensor | None, output: Cast | None
 ) -> Tensor:
     """The result, rounded by `output`."""
+    if output is None and not torch.is_grad_enabled():
+        return product.forward(a, b, bias)
     eager = not torch.compiler.is_compiling() and is_plain(a) and is_plain(b) and unobserved()
     grad_output = None
     # A trace cannot hold a Python function. Its gradient is then straight-through.
@@ -172,7 +200,10 @@ def run_product(
     elif product.needs_no_passes(a) and (eager or product.cast(C) is None):
         y, grad_output = product.forward(a, b, bias), product.cast(C)
     else:  # the compiler refuses one tensor in two places
-        y = _Rounded.apply(a, b.view_as(b) if a is b else b, bias, product)
+        bare = eager and (bias is None or is_plain(bias))
+        y = (_apply_eagerly if bare else _Rounded.apply)(
+            a, b.view_as(b) if a is b else b, bias, product
+        )
     if output is not None and not (eager and output.scale is None):
         if grad_output is not None:  # applied first, so a learned scale's gradient is unrounded
             y = _RoundedResult.apply(y, None, grad_output)

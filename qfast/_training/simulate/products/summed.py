@@ -1,5 +1,6 @@
 """One pass of a product, summed by a policy's accumulator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from qfast._plan.dtypes import dtype_name, get_format
 from qfast._training.casts.cast import Cast
 from qref._formats import Accumulator, AnyAccumulator, display_name
 
+from ..operands.cache import WeightCache
 from ..operands.geometry import C, Geometry, others
 from ..operands.layout import round_operand
 from .unscaled import Unscaled, element_format, split
@@ -21,17 +23,25 @@ def summed(
     made: int,
     tensors: list[Tensor],
     casts: list[Cast | None],
+    caches: list[WeightCache | None],
     dtype: torch.dtype,
 ) -> Tensor:
-    """`tensors` are the unrounded a, b and gradient of c, and `casts` has the cast of each."""
+    """`tensors` are the unrounded a, b and gradient of c. Each may have a cast and a cache."""
     pair, rounded = others(made), list(tensors)
+
+    def prepared(rounding: Callable[..., Any], i: int) -> Any:
+        cast, cache, dims = casts[i], caches[i], geometry.dims(i, made)
+        if cast is None or cache is None:
+            return rounding(cast, tensors[i], dims, i == C)
+        return cache.get(rounding, cast, tensors[i], dims)
+
     if isinstance(how, Accumulator):
         for i in pair:
-            rounded[i] = round_operand(casts[i], tensors[i], geometry.dims(i, made), i == C)
+            rounded[i] = prepared(round_operand, i)
         left, right, _, finish = geometry.lower(made, rounded)
         return finish(run_described(left, right, describe(how, "", ""), dtype))
 
-    parts = {i: split(casts[i], tensors[i], geometry.dims(i, made), i == C) for i in pair}
+    parts = {i: prepared(split, i) for i in pair}
     for i in pair:
         rounded[i] = parts[i].elements
     left, right, first, finish = geometry.lower(made, rounded)

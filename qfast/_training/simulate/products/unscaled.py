@@ -36,7 +36,7 @@ def element_format(cast: Cast) -> Format:
     return cast.fmt.element if isinstance(cast.fmt, Scaled) else cast.fmt
 
 
-def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool) -> Unscaled:
+def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -> Unscaled:
     if cast is None or not (isinstance(cast.fmt, Scaled) or cast.scale is not None):
         return Unscaled(round_operand(cast, x, dims, is_gradient), None, None)
     wide = torch.promote_types(x.dtype, torch.float32)

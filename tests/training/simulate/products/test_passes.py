@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import qfast
 from qfast import Cast, Policy, quantize, simulate
+from qfast._training.simulate.products import hadamard
 from qfast._training.simulate.products.hadamard import signed_hadamard
 
 from ....support.helpers import assert_same_bits, normal
@@ -221,6 +222,28 @@ def test_the_rotation_comes_before_the_rounding_and_follows_its_seed():
         assert_equal([dw], [along(g.T @ rotation, 1) @ along(x.T @ rotation, 1).T])
         results.append(dw)
     assert [torch.equal(results[0], other) for other in results[1:]] == [True, False]
+
+
+@pytest.mark.parametrize("size", [2, 16, 32, 256])
+@pytest.mark.parametrize("shape", [(256, 1), (256, 40), (512, 256)])
+@torch.no_grad()
+def test_a_transposed_matrix_is_rotated_as_torch_multiplies_it(size, shape):
+    x, rotation = normal(*shape, seed=7).T, signed_hadamard(size, 3, "cpu") * size**-0.5
+    expected = (x.unflatten(1, (-1, size)) @ rotation).flatten(1)
+    assert_same_bits(hadamard.rotate(x, size, 3), expected)
+
+
+@torch.no_grad()
+def test_a_quicker_rotation_that_sums_in_another_order_is_not_used(monkeypatch):
+    x = normal(64, 48).T
+    expected = hadamard.rotate(x, 16, 0)
+    monkeypatch.setattr(hadamard, "_agree", hadamard._agree.__wrapped__)
+    monkeypatch.setattr(
+        hadamard,
+        "_by_blocks",
+        lambda x, matrix: hadamard._by_rows(x.double(), matrix.double()).float(),
+    )
+    assert_same_bits(hadamard.rotate(x, 16, 0), expected)
 
 
 def test_each_pass_draws_afresh():

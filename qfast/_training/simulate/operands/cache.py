@@ -1,0 +1,168 @@
+"""`WeightCache`: keeps each parameter's rounded copy until the parameter changes."""
+
+import ctypes
+import math
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from qfast._backends.choice import CPU
+from qfast._ops.affine import as_tensor
+from qfast._torch import base_of, is_plain, not_compiled, raw_stream, unobserved, version_of
+from qfast._training.casts.cast import Cast, is_stochastic
+
+from .layout import Dims
+
+Rounded = TypeVar("Rounded")
+
+_SAMPLED = 32
+
+
+def can_cache(cast: Cast | None) -> bool:
+    """Whether its results can be reused. Reading a scale on a device would wait for that device."""
+    if cast is None or is_stochastic(cast):
+        return False
+    given = (x for x in (cast.scale, cast.zero_point) if isinstance(x, Tensor))
+    return all(is_plain(x) and x.is_cpu for x in given)
+
+
+class _Copies:
+    """The rounded parts of one parameter, which together have no more elements than it does.
+
+    It refers to neither the parameter nor its memory, so that both can be freed.
+    """
+
+    def __init__(self, parameter: Tensor) -> None:
+        # The dict identifies the parameter. An id can be reused, and `swap_tensors` refuses a
+        # tensor that has a weak reference.
+        self.identity, self.version = vars(parameter), version_of(parameter)
+        self.room = parameter.numel()
+        self.parts: dict[tuple[Any, ...], _Part] = {}
+
+
+class _Part:
+    """A rounded operand, and the values that it came from which no version counter guards."""
+
+    def __init__(self, cast: Cast, x: Tensor) -> None:
+        self.cast = cast  # kept alive, since the part is found by the cast's id
+        self.sample = _sample_of(x)
+        self.seen = self.look()
+        self.rounded: Any = None
+
+    def look(self) -> tuple[Any, ...]:
+        """Call it only while the operand is at the address that it had."""
+        cast = self.cast
+        return self.sample.tobytes(), _values(cast.scale), _values(cast.zero_point)
+
+
+class WeightCache:
+    def __init__(self) -> None:
+        # By storage, and then by the parameter's offset in it.
+        self._copies: WeakKeyDictionary[Any, dict[Any, _Copies]] = WeakKeyDictionary()
+        self._has_kept = self._has_refused = self._has_warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle starts empty."""
+        return WeightCache, ()
+
+    def clear(self) -> None:
+        self._copies.clear()
+
+    def check(self) -> None:
+        """Warns once if weights have been rounded, and none could be kept."""
+        if self._has_refused and not (self._has_kept or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                "cache_weights=True has kept nothing. It keeps only parameters and views of them, "
+                "unless they were made under torch.inference_mode(), or a tracer is running",
+                stacklevel=2,
+            )
+
+    def get(
+        self, rounding: Callable[[Cast, Tensor, Dims], Rounded], cast: Cast, x: Tensor, dims: Dims
+    ) -> Rounded:
+        """`rounding(cast, x, dims)`, from an earlier call if possible. Nobody may write to it."""
+        parameter = base_of(x)
+        if not _is_followed(parameter, x):
+            self._has_refused = True
+            return rounding(cast, x, dims)
+        storage, offset = x.untyped_storage(), parameter.storage_offset()
+        in_storage = self._copies.get(storage) or self._copies.setdefault(storage, {})
+        copies = in_storage.get(offset)
+        same = copies is not None and copies.identity is vars(parameter)
+        if copies is None or not same or copies.version != version_of(parameter):
+            copies = in_storage[offset] = _Copies(parameter)
+        # Another stream might read a copy before it was written.
+        stream = raw_stream(x.device) if x.is_cuda else None
+        key = (x.data_ptr(), x.shape, x.stride(), x.dtype, rounding, id(cast), dims, stream)
+        part = copies.parts.get(key)
+        if part is not None:
+            if part.look() == part.seen:
+                return part.rounded
+            copies = in_storage[offset] = _Copies(parameter)
+        if not (0 < x.numel() <= copies.room and can_cache(cast)):
+            self._has_refused = True
+            return rounding(cast, x, dims)
+        _follow_optimizers().add(self)
+        part = _Part(cast, x)
+        part.rounded = rounding(cast, x, dims)
+        copies.parts[key], self._has_kept = part, True
+        copies.room -= x.numel()
+        return part.rounded
+
+
+def _is_followed(parameter: Tensor, x: Tensor) -> bool:
+    """Whether torch counts the writes to `x`, and nothing is recording the steps that round it."""
+    if type(parameter) is not Parameter or not is_plain(x) or x.is_inference():
+        return False
+    captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return unobserved() and not (captured or torch.is_grad_enabled())
+
+
+def _sample_of(x: Tensor) -> Any:
+    """A few elements spread over a CPU tensor, as an array that does not keep its memory alive.
+
+    torch does not count a write through `.data`, which is how PEFT merges an adapter. The sample
+    shows one that changes most elements.
+    """
+    if not x.is_cpu:
+        return np.empty(0)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    memory = (ctypes.c_char * (span * x.itemsize)).from_address(x.data_ptr())
+    step = max(span // _SAMPLED, 1)
+    while math.gcd(step, span) > 1:  # or they might all be in one column
+        step += 1
+    return np.frombuffer(memory, f"u{x.itemsize}")[::step]
+
+
+def _values(given: Any) -> Any:
+    """A scale or a zero point as it is now. A tensor or an array may be changed in place."""
+    if given is None or isinstance(given, int | float):
+        return given
+    x: Any = as_tensor("scale", given, CPU)
+    return x.shape, x.detach().double().numpy().tobytes()
+
+
+@cache
+def _follow_optimizers() -> "WeakSet[WeightCache]":
+    """The caches that any optimizer's step empties, from now on.
+
+    Fused optimizers leave version counters alone, and sharded ones update other tensors than those
+    that the model multiplies by.
+    """
+    caches: WeakSet[WeightCache] = WeakSet()
+
+    def clear_all(*_: object) -> None:
+        for each in list(caches):
+            each.clear()
+
+    register_optimizer_step_post_hook(not_compiled(clear_all))
+    return caches
