@@ -116,7 +116,7 @@ def _measure(
 
 def _excuse(row: Row, quick: bool) -> str | None:
     """Why a row will not run."""
-    if row.peer and not find_spec(row.peer):
+    if (package := row.peer or row.needs) and not find_spec(package):
         return "missing: not installed"
     if quick and row.peer in COMPILING:
         return "skipped: it compiles at import, which --quick does not wait for"

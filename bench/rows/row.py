@@ -34,7 +34,8 @@ class Row:
     elements: int
     versus: Versus
     dtype: torch.dtype = torch.float32
-    peer: str | None = None  # the package that it needs
+    peer: str | None = None  # the package that it times
+    needs: str | None = None  # a package that one of qfast's own rows cannot run without
     device: str = "cpu"
     threads: int | None = None  # if it is for another number than the run's
     streams: bool = True  # whether it reads and writes each element once, as a copy does

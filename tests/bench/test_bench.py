@@ -7,9 +7,11 @@ import os
 import pytest
 import torch
 
+import qfast
 from qfast._cli import main
 from qfast.bench import command, launch
 from qfast.bench.rows import targets
+from qfast.bench.work import layers
 from qfast.bench.work.calls import SEED
 
 pytest.importorskip("pytest_benchmark")
@@ -86,6 +88,13 @@ def test_each_kind_of_check_can_fail(text):
     check, result = checks(next(row for row in targets.rows(quick=False) if text in row.id))
     assert check(result).all()
     assert not check(result + 1 if result.dtype == torch.uint8 else result * 1.1).all()
+
+
+def test_the_check_of_a_simulated_layer_can_fail():
+    layer = torch.nn.Linear(32, 8)
+    assert not layers.multiplies_by_rounded_weight(layer, "nvfp4").all()
+    with qfast.simulate(layer, qfast.Policy("nvfp4", "nvfp4")):
+        assert layers.multiplies_by_rounded_weight(layer, "nvfp4").all()
 
 
 def test_each_row_has_a_name_of_its_own():
