@@ -99,7 +99,8 @@ def test_the_cuda_module_loads_on_first_use_and_needs_no_library(built, tmp_path
 @needs_nvcc
 def test_no_kernel_spills_registers(built):
     kernels = re.findall(r"Compiling entry function '(\w+)'", built[1])
-    for name in ("dense", "general", "matmul", "maxima", "choice", "regroup", "parcel"):
+    rounding = ("lean", "dense", "general", "amax", "maxima", "choice")
+    for name in (*rounding, "matmul", "tensor_core", "regroup", "parcel"):
         assert any(f"{name}_kernel" in kernel for kernel in kernels)
     spills = re.findall(r"(\d+) bytes spill stores", built[1])
     assert len(spills) >= len(kernels)
@@ -107,7 +108,7 @@ def test_no_kernel_spills_registers(built):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("file", ["dense", "general", "maxima"])
+@pytest.mark.parametrize("file", ["lean", "dense", "general", "maxima"])
 def test_each_kernel_has_128_bit_accesses(built, file):
     listings = [text for name, text in built[2].items() if name.startswith(file)]
     kernels = [entry for text in listings for entry in text.split(".entry ")[1:]]

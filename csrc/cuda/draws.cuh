@@ -15,11 +15,24 @@ struct Randomness {
   QFAST_DEVICE uint64_t current_key() const { return key ? *key : noise.key; }
 };
 
+// Philox runs in 64-bit lanes, of which nvcc keeps the low halves, for the sake of this multiply.
+// After the 32-bit lanes' own, ptxas spends an instruction on adding zero to the high word.
+template <>
+QFAST_INLINE Product<uint64_t> multiply(uint64_t x, uint32_t factor) {
+  Product<uint32_t> product = multiply(static_cast<uint32_t>(x), factor);
+#ifdef __CUDA_ARCH__
+  asm("{.reg .u64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide;}"
+      : "=r"(product.low), "=r"(product.high)
+      : "r"(static_cast<uint32_t>(x)), "r"(factor));
+#endif
+  return {product.high, product.low};
+}
+
 QFAST_DEVICE PhiloxWords<uint32_t> words_around(uint64_t key, uint64_t index) {
-  PhiloxWords<uint32_t> words[] = {
-      {static_cast<uint32_t>(index >> 2), static_cast<uint32_t>(index >> 34), 0, 0}};
-  philox(words, PhiloxKeys<uint32_t>(key));
-  return words[0];
+  PhiloxWords<uint64_t> words[] = {{index >> 2, index >> 34, 0, 0}};
+  philox(words, PhiloxKeys<uint64_t>(key));
+  const auto low = [](uint64_t word) { return static_cast<uint32_t>(word); };
+  return {low(words[0].w0), low(words[0].w1), low(words[0].w2), low(words[0].w3)};
 }
 
 QFAST_CALLED uint32_t word_at(uint64_t key, uint64_t index) {

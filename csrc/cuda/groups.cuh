@@ -75,10 +75,10 @@ class Tile {
 template <bool across>
 constexpr int blocks_in_tile = across ? pack_size : 1;
 
-template <class V, int blocks>
-QFAST_DEVICE void raise_to(Pack<V, blocks>& amax, const Pack<V, pack_size>& x, bool finite_only) {
+template <class V, int blocks, int n>
+QFAST_DEVICE void raise_to(Pack<V, blocks>& amax, const Pack<V, n>& x, bool finite_only) {
   QFAST_UNROLL
-  for (int j = 0; j < pack_size; ++j) {
+  for (int j = 0; j < n; ++j) {
     const V a = x.at[j] & (Working<V>::sign - 1);
     amax.at[j % blocks] =
         max(amax.at[j % blocks], finite_only && a >= Working<V>::infinity ? V{} : a);

@@ -21,6 +21,12 @@ bool is_dense(const Job& job) {
          job.layout.ndim() == 1 && stride.src == bytes && stride.dst == bytes;
 }
 
+// The job has no blocks to find scales for.
+void round_elements(const Job& job) {
+  if (is_lean(job)) return round_lean(job, nullptr);
+  is_dense(job) ? round_dense(job) : round_tiles(job, Tiles::of_packs(job.layout), nullptr);
+}
+
 // Scratch memory holds the tensor's amax. For two passes, each block's amax and factors follow.
 void round_blocks(const Job& job) {
   const Tiles tiles = Tiles::of_blocks(job.layout);
@@ -30,16 +36,17 @@ void round_blocks(const Job& job) {
     check(cudaMemsetAsync(job.scratch, 0, bytes + (tiles.hold_blocks ? 0 : array), job.stream));
   }
   char* tensor_amax = two_level ? job.scratch : nullptr;
-  if (two_level) raise_maxima(job, Tiles::of_blocks(job.layout.as_one_block()), true, tensor_amax);
+  if (two_level) raise_tensor_amax(job, true, tensor_amax);
+  if (is_lean(job)) return round_lean(job, tensor_amax);
   if (tiles.hold_blocks) return round_tiles(job, tiles, tensor_amax);
 
   char *maxima = job.scratch + bytes, *before = maxima + array, *after = before + array;
-  raise_maxima(job, tiles, false, maxima);
+  job.blocks == 1 ? raise_tensor_amax(job, false, maxima) : raise_maxima(job, tiles, false, maxima);
   choose_factors(job, maxima, tensor_amax, before, after);
   Job scaled = job;
   scaled.scales = {before, after};
   scaled.blocks = 0;
-  round_tiles(scaled, Tiles::of_packs(job.layout), nullptr);
+  round_elements(scaled);
 }
 
 }  // namespace
@@ -53,8 +60,7 @@ int64_t scratch_bytes(const Program& plan, const Layout& layout, int64_t blocks)
 void run(const Job& job) {
   if (job.layout.count() == 0) return;
   check_memory(job);
-  if (job.blocks > 0) return round_blocks(job);
-  is_dense(job) ? round_dense(job) : round_tiles(job, Tiles::of_packs(job.layout), nullptr);
+  job.blocks > 0 ? round_blocks(job) : round_elements(job);
 }
 
 }  // namespace qfast::gpu

@@ -11,6 +11,7 @@ namespace qfast::gpu {
 
 constexpr int warp = 32;
 constexpr int threads = 256;  // in every thread block
+constexpr int vector_bytes = 16;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

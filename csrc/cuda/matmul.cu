@@ -2,7 +2,7 @@
 #include "core/summation.h"
 #include "core/table.h"
 #include "cuda/draws.cuh"
-#include "cuda/job.h"
+#include "cuda/kernels.h"
 #include "cuda/rounding.cuh"
 
 namespace qfast::gpu {
@@ -95,6 +95,8 @@ __global__ __launch_bounds__(threads,
 
 void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key,
             cudaStream_t stream) {
+  if (suits_tensor_core_tiles(summing, matrices))
+    return multiply_in_tiles(summing, matrices, stream);
   launch(summing.exact ? matmul_kernel<true> : matmul_kernel<false>, matrices.count(),
          MatmulArguments{summing, matrices, key}, stream);
 }

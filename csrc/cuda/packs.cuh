@@ -12,13 +12,13 @@
 #define QFAST_DEVICE __device__ __forceinline__
 #ifdef __CUDACC__
 #define QFAST_CALLED static __device__ __noinline__
+#define QFAST_ROLLED _Pragma("unroll 1")
 #else
 #define QFAST_CALLED inline
+#define QFAST_ROLLED
 #endif
 
 namespace qfast::gpu {
-
-constexpr int vector_bytes = 16;
 
 QFAST_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * threads + threadIdx.x; }
 

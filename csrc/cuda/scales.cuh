@@ -1,4 +1,4 @@
-// From a block's amax to its factors.
+// From a block's amax to its factors, and what they do to a pack.
 #pragma once
 
 #include "core/round.h"
@@ -46,6 +46,31 @@ struct Chooser {
   V* kept;
   int64_t blocks;
 };
+
+// Before the rounding. There is one factor, or one for each element.
+template <class V, int n, int blocks>
+QFAST_DEVICE void scale_down(Pack<V, n>& x, const Pack<V, blocks>& before, const Scaling& scaling) {
+  const ScaleArithmetic<V> w{scaling.single != 0};
+  Pack<V, n> q;
+  if (scaling.divides()) {
+    q = each(x, [&](V v, int j) { return w.div(v, before.at[j % blocks]); });
+  } else {
+    q = each(x, [&](V v, int j) { return w.mul(v, before.at[j % blocks]); });
+  }
+  const V least = scaling.rule == Rule::power_of_two;
+  if (scaling.guarded) q = each(q, [&](V v, int j) { return guard_quotient(v, x.at[j], least); });
+  x = q;
+}
+
+// After it.
+template <class V, int n, int blocks>
+QFAST_DEVICE void scale_up(Pack<V, n>& x, const Pack<V, blocks>& after, const Scaling& scaling) {
+  const ScaleArithmetic<V> w{scaling.single != 0};
+  x = each(x, [&](V q, int j) {
+    const V y = clamp(w.mul(w.settle(as_real(q)), after.at[j % blocks]), V(scaling.largest));
+    return as_real(y) == as_real(y) ? y : splat<V>(Working<V>::nan);
+  });
+}
 
 // Calls `use` with a zero of the plan's lane type.
 template <class Use>

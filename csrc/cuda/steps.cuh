@@ -83,19 +83,7 @@ class Steps {
     const bool scaled = scaling_.rule != Rule::none;
     const bool divides = scaled && !(wide && input_code_bytes_);
     const bool multiplies = scaled && !(wide && output_code_bytes_);
-    const ScaleArithmetic<V> w{scaling_.single != 0};
-    if (divides) {
-      Values q;
-      if (scaling_.divides()) {
-        q = each(x, [&](V v, int j) { return w.div(v, before.at[j % blocks]); });
-      } else {
-        q = each(x, [&](V v, int j) { return w.mul(v, before.at[j % blocks]); });
-      }
-      const V least = scaling_.rule == Rule::power_of_two;
-      if (scaling_.guarded)
-        q = each(q, [&](V v, int j) { return guard_quotient(v, x.at[j], least); });
-      x = q;
-    }
+    if (divides) scale_down(x, before, scaling_);
     round_elements(x, place);
     if (zero_point_) {
       const auto zero = read_scales<blocks>(zero_point_, place.at.scale, place.count);
@@ -110,12 +98,7 @@ class Steps {
       }
       if (multiplies) shift(-1);
     }
-    if (multiplies) {
-      x = each(x, [&](V q, int j) {
-        const V y = clamp(w.mul(w.settle(as_real(q)), after.at[j % blocks]), V(scaling_.largest));
-        return as_real(y) == as_real(y) ? y : splat<V>(Working<V>::nan);
-      });
-    }
+    if (multiplies) scale_up(x, after, scaling_);
     if (stores_) round_pack<Mode::nearest_even, Mode::nearest_even>(x, {}, storing_);
     write_pack(x, place);
   }

@@ -13,7 +13,7 @@ from qfast._backends.choice import cuda_unavailable
 from qfast._backends.portable import boxes
 
 from ..support.helpers import DTYPES, assert_same_bits, normal
-from .cuda import emulation
+from .cuda import emulation, hard_inputs
 
 
 class Target(NamedTuple):
@@ -249,3 +249,106 @@ def test_matmul(target, how):
     options = {"c": normal(19), "seed": 3, "dtype": torch.float32}
     got = target.call(qfast.matmul, a, b=b, accumulator=how, **options)
     assert_same_bits(got.cpu(), qfast.matmul(a, b, how, **options))
+
+
+only_cuda = pytest.mark.parametrize("target", ["cuda"], indirect=True)
+lean_dtypes = pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+lean_modes = pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])
+
+
+def check_lean(target, x, fmt, rounding, **options):
+    """NaN's bits count too."""
+    options = {"seed": 7, "offset": 2**34 - 4000} | options
+    with emulation.launching("Lean"):
+        got = target.call(qfast.quantize, x, fmt, rounding, **options)
+    assert torch.equal(raw(got), raw(qfast.quantize(x, fmt, rounding, **options))), (fmt, options)
+
+
+@only_cuda
+@lean_dtypes
+@lean_modes
+def test_lean_kernels_on_every_pattern(target, dtype, rounding):
+    x = hard_inputs.patterns(dtype)
+    # bfloat16's own arithmetic serves 5 mantissa bits, and not 6.
+    formats = ["e4m3", "e5m2", "e2m1", "int4", "uint4", qfast.Float(4, 5), qfast.Float(4, 6)]
+    for fmt in (*formats, qfast.Float(4, 3, specials="fnuz")):
+        check_lean(target, x, fmt, rounding)
+    check_lean(target, x, "e4m3", rounding, overflow="nan", random_bits=2)
+
+
+@only_cuda
+def test_lean_kernels_on_the_edge_of_a_draw(target):
+    x = hard_inputs.on_the_edge_of_their_draws(8192, seed=7)
+    for fmt, step in (("int8", 1), ("e4m3", -(2**-9))):
+        check_lean(target, x * step, fmt, "stochastic", offset=0)
+
+
+@only_cuda
+@lean_dtypes
+@lean_modes
+def test_lean_kernels_with_blocks(target, dtype, rounding):
+    x = hard_inputs.mixed_patterns(dtype)
+    by_absmax = qfast.Scaled("e4m3", 128, scale="float32", rule="absmax")
+    for fmt in ("mxfp8_e4m3", "mxfp4", "mxint8", qfast.Scaled("e5m2", 64, rule="ceil"), by_absmax):
+        check_lean(target, x, fmt, rounding)
+    for rule in ("two_level", "two_level_torchao"):
+        fmt = qfast.Scaled("e2m1", 16, scale="e4m3", rule=rule)
+        # The tensor's scale leaves room for only its largest blocks.
+        for part in (x[:4096], x[28672:36864], x[-8192:]):
+            check_lean(target, part, fmt, rounding)
+
+
+@only_cuda
+@lean_dtypes
+def test_the_tensors_amax_is_found_anywhere(target, dtype):
+    by_tensor = qfast.Scaled("e4m3", "tensor", scale="float32", rule="absmax")
+    for index, at in enumerate((0, 5, 4099, 16383, 16384, 20014)):
+        x = normal(20016, dtype=dtype)
+        x[at] = -100
+        check_lean(target, x, by_tensor, "nearest_even")
+        x[at ^ 1] = (torch.nan, torch.inf)[index % 2]
+        for fmt in ("nvfp4", by_tensor):
+            with emulation.launching("RunAmax"):
+                target.check(x, fmt, "nearest_even")
+
+
+@only_cuda
+@lean_dtypes
+@lean_modes
+def test_lean_kernels_divide_exactly(target, dtype, rounding):
+    scale, fine = hard_inputs.scales(512), qfast.Float(6, 21)
+    values = normal(512, 8) * normal(512, 8, seed=1).mul(4).exp()
+    for fmt, one_bit_more in (("e4m3", qfast.Float(5, 4)), (fine, qfast.Float(6, 22))):
+        # Half of these quotients are ties, or would be but for their last bit.
+        x = hard_inputs.nudged(qfast.quantize(values, one_bit_more) * scale).to(dtype)
+        check_lean(target, x, fmt, rounding, scale=scale.repeat(3, 1))
+    for number in (0.3, 3e-39, 1e36):
+        check_lean(target, hard_inputs.patterns(dtype), "e5m2", rounding, scale=number)
+
+
+@only_cuda
+@pytest.mark.parametrize(
+    "how",
+    [
+        qfast.tensor_core("h100", "float16"),
+        qfast.tensor_core("h100", "float16", "float16"),
+        qfast.tensor_core("h100", "e5m2", promote=64),
+        qfast.tensor_core("a100", "bfloat16"),
+        qfast.TensorCore("float32", 5, 40, rounding="toward_negative", promote=12),
+    ],
+    ids=["h100", "to float16", "fp8", "a100", "odd"],
+)
+def test_tiles_of_a_tensor_cores_blocks(target, how):
+    def operand(*shape, seed):
+        x = normal(*shape, seed=seed) * normal(*shape, seed=seed + 1).mul(2).exp()
+        x[..., 0, :], x[..., 1, ::2] = -0.0, 0
+        x[..., 2, :] *= how.inputs[0].smallest_normal
+        x[..., 3, :] *= how.inputs[0].max / 64
+        x[..., 4, 40], x[..., 5, 7] = torch.inf, torch.nan
+        return qfast.quantize(x, how.inputs[0])
+
+    a, b = operand(2, 1, 35, 77, seed=0), operand(2, 41, 77, seed=2).mT
+    for options in ({}, {"c": qfast.quantize(normal(35, 41), how.output)}):
+        with emulation.launching("CoreProduct"):
+            got = target.call(qfast.matmul, a, b=b, accumulator=how, **options)
+        assert_same_bits(got.cpu(), qfast.matmul(a, b, how, **options))

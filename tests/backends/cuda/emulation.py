@@ -40,6 +40,18 @@ def capturing():
         controls.set_capturing(False)
 
 
+@contextmanager
+def launching(argument):
+    """Requires a kernel whose argument is of this type. Only the emulator can tell."""
+    if controls:
+        controls.take_launches.restype = ctypes.c_char_p
+        controls.take_launches()
+    yield
+    if controls:
+        launches = controls.take_launches().decode()
+        assert argument in launches, launches
+
+
 def install():
     spec = importlib.util.spec_from_file_location("_cuda_native", MODULE)
     module, backend_for = importlib.util.module_from_spec(spec), prepare.backend_for

@@ -78,6 +78,19 @@ def test_a_table_is_not_kept_from_a_graphs_first_run(monkeypatch):
     assert_same_bits(call.round(x, x.dtype, Extras()), qfast.quantize(x, fmt))
 
 
+@pytest.mark.parametrize(("start", "end", "offset"), [(1, 65, 0), (0, 63, 0), (0, 64, 2)])
+def test_parts_of_a_vector_or_of_a_counter_are_left_to_other_kernels(start, end, offset):
+    x, options = normal(65)[start:end], {"seed": 1, "offset": offset}
+    expected = qfast.quantize(x, "e4m3", "stochastic", **options)
+    with (
+        pytest.raises(AssertionError, match="Dense"),
+        qfast.use_backend("cuda"),
+        emulation.launching("Lean"),
+    ):
+        got = qfast.quantize(x, "e4m3", "stochastic", **options)
+    assert_same_bits(got, expected)
+
+
 def test_offsets_past_32_bits():
     memory = torch.empty(2**31 + 64, dtype=torch.bfloat16)  # only two of its pages are touched
     x = memory.as_strided((2, 64), (2**31, 1)).copy_(normal(2, 64))

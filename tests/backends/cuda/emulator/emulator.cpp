@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <string>
+#include <utility>
 #include <vector>
 
 dim3 threadIdx, blockIdx;
@@ -42,6 +44,7 @@ unsigned unstarted, end_of_warp;
 uintptr_t current_stream = 0;
 bool capturing = false;
 std::vector<std::function<void()>> graph;
+std::string launches;
 
 void require(bool condition, const char* what) {
   if (condition) return;
@@ -141,11 +144,21 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& th
   for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block();
 }
 
-uint64_t shuffle(unsigned mask, uint64_t value, int lane_mask) {
-  require(mask == ~0u && lane_mask < static_cast<int>(warp), "a shuffle that is not emulated");
+uint64_t shuffle(unsigned mask, uint64_t value, unsigned lane) {
+  require(mask == ~0u && lane < warp, "a shuffle that is not emulated");
   block[threadIdx.x].offered = value;
   wait(State::at_shuffle);
-  return block[threadIdx.x ^ lane_mask].published;
+  return block[threadIdx.x / warp * warp + lane].published;
+}
+
+void note_launch(const std::type_info& argument) { launches.append(argument.name()).append(" "); }
+
+float directed_fma(int direction, float a, float b, float c) {
+  volatile float x = a;  // keeps the operation between the two changes of direction
+  std::fesetround(direction);
+  x = std::fma(x, b, c);
+  std::fesetround(FE_TONEAREST);
+  return x;
 }
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
@@ -161,6 +174,13 @@ extern "C" __attribute__((visibility("default"))) void accept_only_stream(uintpt
 
 extern "C" __attribute__((visibility("default"))) void set_capturing(bool on) {
   if ((capturing = on)) graph.clear();
+}
+
+// The mangled type of each kernel's argument, since the last call.
+extern "C" __attribute__((visibility("default"))) const char* take_launches() {
+  static std::string taken;
+  taken = std::exchange(launches, {});
+  return taken.c_str();
 }
 
 extern "C" __attribute__((visibility("default"))) void replay() {
