@@ -83,11 +83,14 @@ QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[4]) {
   store(dst, _mm256_permutevar8x32_epi32(bytes, __m256i(V32{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
-template <class V>
+// Only the last step crosses between the halves of a vector, which is slow.
+template <int blocks, class V>
 QFAST_INLINE V max_of_pairs(V a, V b) {
-  const V even = V(_mm256_shuffle_ps(__m256(a), __m256(b), 0x88));
-  const V odd = V(_mm256_shuffle_ps(__m256(a), __m256(b), 0xDD));
-  return V(_mm256_permute4x64_epi64(__m256i(max_of(even, odd)), 0xD8));
+  const __m256 x = __m256(a), y = __m256(b);
+  if constexpr (blocks == 8) {
+    return max_of(V(_mm256_blend_ps(x, y, 0xF0)), V(_mm256_permute2f128_ps(x, y, 0x21)));
+  }
+  return max_of(V(_mm256_shuffle_ps(x, y, 0x88)), V(_mm256_shuffle_ps(x, y, 0xDD)));
 }
 
 using PhiloxLanes = V32;

@@ -75,7 +75,7 @@ QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[2]) {
   store(dst + 16, _mm512_cvtepi32_epi8(__m512i(x[1])));
 }
 
-template <class V>
+template <int blocks, class V>
 QFAST_INLINE V max_of_pairs(V a, V b) {
   const V32 even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   const auto pick = [=](V32 lanes) {

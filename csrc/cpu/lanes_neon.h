@@ -56,7 +56,7 @@ QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[8]) {
   store(dst + 16, vuzp1q_u8(uint8x16_t(halves(4)), uint8x16_t(halves(6))));
 }
 
-template <class V>
+template <int blocks, class V>
 QFAST_INLINE V max_of_pairs(V a, V b) {
   return max_of(V(vuzp1q_u32(V32(a), V32(b))), V(vuzp2q_u32(V32(a), V32(b))));
 }

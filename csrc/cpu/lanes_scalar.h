@@ -25,7 +25,10 @@ QFAST_INLINE uint16_t pack_bfloat16(V32 x) { return static_cast<uint16_t>(x >> 1
 QFAST_INLINE uint32_t pack_words(V64 x) { return static_cast<uint32_t>(x); }
 
 // The larger of each two neighbouring lanes, of `a` and then of `b`.
-QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) { return max(a, b); }
+template <int blocks>
+QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
+  return max(a, b);
+}
 
 using PhiloxLanes = V32;
 constexpr int philox_ways = 2;

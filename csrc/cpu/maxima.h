@@ -41,7 +41,7 @@ QFAST_INLINE Word<V> maximum_of(const char* src, int64_t count) {
   return largest;
 }
 
-// `blocks` blocks of whole vectors. Each takes lanes / blocks neighbouring lanes of the result, and
+// `blocks` blocks of whole vectors. Each takes lanes / blocks lanes of the result, and
 // its maximum is among them. Folding pairs of blocks shares out the work of crossing lanes.
 template <int blocks, class V>
 QFAST_INLINE V fold_blocks(const char* src, int64_t block_bytes) {
@@ -52,8 +52,9 @@ QFAST_INLINE V fold_blocks(const char* src, int64_t block_bytes) {
     }
     return largest;
   } else {
-    return max_of_pairs(fold_blocks<blocks / 2, V>(src, block_bytes),
-                        fold_blocks<blocks / 2, V>(src + blocks / 2 * block_bytes, block_bytes));
+    return max_of_pairs<blocks>(
+        fold_blocks<blocks / 2, V>(src, block_bytes),
+        fold_blocks<blocks / 2, V>(src + blocks / 2 * block_bytes, block_bytes));
   }
 }
 

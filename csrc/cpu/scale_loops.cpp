@@ -63,9 +63,9 @@ void shift(const Spread& zero_point, bool subtracts, char* data, int64_t count) 
 }
 
 template <class V>
-uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
-                const Table& scale_table, uint64_t tensor_amax, const BlockScales& blocks,
-                int64_t count) {
+QFAST_INLINE uint64_t choose_by_rule(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
+                                     const Table& scale_table, uint64_t tensor_amax,
+                                     const BlockScales blocks, int64_t count) {
   const ScaleRule<V> rule(scaling, tensor_amax);
   const int64_t end = count * sizeof(Word<V>);
   for (int64_t at = 0; at < end; at += sizeof(V)) {
@@ -86,6 +86,18 @@ uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
   }
   const V tensor_scale = rule.tensor_scale();
   return load<Word<V>>(&tensor_scale);
+}
+
+// Each rule gets loops of its own.
+template <class V>
+uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
+                const Table& scale_table, uint64_t tensor_amax, const BlockScales& blocks,
+                int64_t count) {
+  return with_constant<Rule::power_of_two, Rule::two_level_torchao>(scaling.rule, [&](auto rule) {
+    Scaling known = scaling;
+    known.rule = decltype(rule)::value;
+    return choose_by_rule<V>(known, to_scale, scale_table, tensor_amax, blocks, count);
+  });
 }
 
 template <class V>

@@ -19,13 +19,16 @@ QFAST_INLINE V32 factor_at(const char* factors, int64_t block) {
   return splat<V32>(load<uint32_t>(factors + 4 * block));
 }
 
-// Its top half is the nearest bfloat16.
-QFAST_INLINE V32 nearest_bfloat16(V32 x) { return x + 0x7FFF + (x >> 16 & 1); }
+// Veltkamp's splitting, which takes ties to even. `x` is zero or normal, and far from overflow.
+QFAST_INLINE V32 nearest_bfloat16(V32 x) {
+  const auto spread = as_real(x) * 65537.0f;
+  return V32(spread + (as_real(x) - spread));
+}
 
 bool are_ordinary(const Plan& plan, const char* amax, const char* before, const char* after,
                   int64_t count) {
   const Constants<uint64_t>& k = plan.rounding.constants;
-  // `fold_scales` adds numbers up to 2^24 times a result.
+  // The loops reach numbers up to 2^24 times a result.
   uint64_t limit = min<uint64_t>(plan.scaling.largest, C::infinity - (25u << C::man_bits));
   if (plan.stores) limit = min<uint64_t>(limit, plan.storing.constants.cap.positive);
   const V32 furthest = splat<V32>(max<uint64_t>(k.cap.positive, k.cap.negative ^ C::sign));
@@ -92,7 +95,7 @@ void round_in_order(const Plan& plan, const Tile tile, const char* before, const
         }
         if (stores) {
           QFAST_UNROLL
-          for (V32& each : y) each = nearest_bfloat16(each);
+          for (V32& each : y) each = nearest_bfloat16(each) | (each & 0x80000000);
         }
         if (!tile.stream)
           prefetch<tile_granule * bytes<dtype>>(address_ahead(dst + i * bytes<dtype>));
@@ -123,60 +126,83 @@ QFAST_INLINE V32 add_and_take(V32 x, V32 large) {
   return V32((as_real(x) + as_real(large)) - as_real(large));
 }
 
-// Two bfloat16s to a lane. `change(magnitudes, first, second)` takes two entries for each block.
-template <class Change>
-QFAST_INLINE void change_pairs(const Tile tile, const char* first, const char* second,
-                               Change change) {
+// The next loops hold two bfloat16s to a lane. This is the block's entry for such a vector, which
+// in the widest build may span two blocks.
+QFAST_INLINE V32 entry_of(const char* entries, int shift, int64_t i) {
+  const V32 first = factor_at(entries, i >> shift);
+  if constexpr (lanes <= 8) return first;
+  return lane_numbers() < 8 ? first : factor_at(entries, (i + 16) >> shift);
+}
+
+// Stores `magnitudes(x, i)` for each vector x of the row, with the signs of x.
+template <class Magnitudes>
+QFAST_INLINE void store_pairs(const Tile tile, Magnitudes magnitudes) {
   for_granules<2>(tile, [&](const char* src, char* dst, int64_t i, int64_t) QFAST_INLINE_LAMBDA {
     V32 y[tile_granule / 2 / lanes];
     QFAST_UNROLL
     for (int j = 0; j < tile_granule; j += 2 * lanes) {
-      const auto entry = [&](const char* entries) QFAST_INLINE_LAMBDA {
-        const V32 low = factor_of<false>(entries, tile.shift, i, j);
-        if constexpr (lanes <= 8) return low;
-        return lane_numbers() < 8 ? low : factor_of<false>(entries, tile.shift, i, j + 16);
-      };
-      const V32 x = load<V32>(src + 2 * j), magnitudes = x & 0x7FFF7FFF;
-      y[j / 2 / lanes] = change(magnitudes, entry(first), entry(second)) | (x ^ magnitudes);
+      const V32 x = load<V32>(src + 2 * j);
+      y[j / 2 / lanes] = magnitudes(x, i + j) | (x & 0x80008000);
     }
     if (!tile.stream) prefetch<2 * tile_granule>(address_ahead(dst + 2 * i));
     store_all<DType::float32>(dst + 2 * i, y, tile.stream);
   });
 }
 
+// Calls `step(piece, at)` for pieces of a row of bfloat16s. `at` is the offset of their entries.
+template <class Step>
+QFAST_INLINE void for_pieces(Tile tile, int64_t size, Step step) {
+  for (int64_t done = 0, count = tile.count; done < count; done += size) {
+    tile.count = count - done < size ? count - done : size;
+    step(tile, 4 * (done >> tile.shift));
+    tile.src += 2 * size;
+    tile.dst += 2 * size;
+  }
+}
+
+// In one loop the chain of dependent steps would be too long for the processor to overlap.
 void round_pairs(const Plan& plan, const Tile& tile, const char* before, const char* after) {
   const LargeNumber large(plan.rounding.constants);
-  change_pairs(tile, before, after, [&](V32 magnitudes, V32 b, V32 a) QFAST_INLINE_LAMBDA {
-    const auto round = [&](V32 x) QFAST_INLINE_LAMBDA {
-      x = min(w.mul(x, b), large.cap);
-      return nearest_bfloat16(w.mul(add_and_take(x, large(x)), a));
-    };
-    return round(magnitudes << 16) >> 16 | (round(magnitudes & 0xFFFF0000) & 0xFFFF0000);
+  V32 rounded[longest_tile_block / lanes];
+  for_pieces(tile, longest_tile_block, [&](const Tile piece, int64_t at) QFAST_INLINE_LAMBDA {
+    for (uint64_t i = 0; i < uint64_t(piece.count); i += 2 * lanes) {
+      const V32 x = load<V32>(piece.src + 2 * i), factor = entry_of(before + at, piece.shift, i);
+      const auto round = [&](V32 magnitude) QFAST_INLINE_LAMBDA {
+        const V32 capped = min(w.mul(magnitude, factor), large.cap);
+        return add_and_take(capped, large(capped));
+      };
+      rounded[i / lanes] = round(x << 16 & 0x7FFF0000);
+      rounded[i / lanes + 1] = round(x & 0x7FFF0000);
+    }
+    store_pairs(piece, [&](V32, uint64_t i) QFAST_INLINE_LAMBDA {
+      const V32 factor = entry_of(after + at, piece.shift, i);
+      return nearest_bfloat16(w.mul(rounded[i / lanes], factor)) >> 16 |
+             nearest_bfloat16(w.mul(rounded[i / lanes + 1], factor));
+    });
   });
 }
 
 // A power of two moves the grid instead of the elements, and then only the additions need 32 bits.
-void fold_scales(const Plan& plan, Tile tile, const char* after) {
+void fold_scales(const Plan& plan, const Tile& tile, const char* after) {
   const LargeNumber large(plan.rounding.constants);
   const auto twice = [](V32 x) { return x | x >> 16; };
   const V16 above = V16(twice(large.above));
-  constexpr int64_t most = 256;
-  alignas(64) char caps[4 * most], leasts[4 * most];
-  for (int64_t left = tile.count; left > 0; left -= tile.count, after += 4 * most) {
-    tile.count = left < most << tile.shift ? left : most << tile.shift;
-    for (int64_t at = 0; at < 4 * tile.count >> tile.shift; at += sizeof(V32)) {
-      store(caps + at, twice(w.mul(large.cap, load<V32>(after + at))));
-      store(leasts + at, twice(w.mul(large.least, load<V32>(after + at))));
+  constexpr int64_t blocks = 256;
+  alignas(64) char caps[4 * blocks], leasts[4 * blocks];
+  for_pieces(tile, blocks << tile.shift, [&](const Tile piece, int64_t first) QFAST_INLINE_LAMBDA {
+    for (int64_t at = 0; at < 4 * (piece.count >> piece.shift); at += sizeof(V32)) {
+      const V32 scale = load<V32>(after + first + at);
+      store(caps + at, twice(w.mul(large.cap, scale)));
+      store(leasts + at, twice(w.mul(large.least, scale)));
     }
-    change_pairs(tile, caps, leasts, [&](V32 magnitudes, V32 cap, V32 least) QFAST_INLINE_LAMBDA {
-      const V32 x = V32(min_of(V16(magnitudes), V16(cap)));
-      const V32 both = V32(max_of(V16(x & 0x7F807F80) + above, V16(least)));
-      // The low one is harmless below the high one: it adds an even number of steps, and few.
+    store_pairs(piece, [&](V32 x, int64_t i) QFAST_INLINE_LAMBDA {
+      x = V32(min_of(V16(x & 0x7FFF7FFF), V16(entry_of(caps, piece.shift, i))));
+      const V16 least = V16(entry_of(leasts, piece.shift, i));
+      const V32 both = V32(max_of(V16(x & 0x7F807F80) + above, least));
+      // The low number is harmless below the high one: it adds an even count of steps, and few.
       return add_and_take(x << 16, both << 16) >> 16 | add_and_take(x & 0xFFFF0000, both);
     });
-    tile.src += 2 * tile.count;
-    tile.dst += 2 * tile.count;
-  }
+  });
 }
 
 // The sum's low bits count steps, and the large number's exponent counts binades.

@@ -35,14 +35,14 @@ struct TileMaxima {
     }
   }
 
-  // Each of `count` vectors comes down to lanes / count neighbouring lanes.
+  // Each of `count` vectors comes down to lanes / count lanes.
   template <int count, class Vector>
   static QFAST_INLINE Magnitudes fold(int first, Vector vector) {
     if constexpr (count == 1) {
       return vector(first);
     } else {
-      return max_of_pairs(fold<count / 2>(first, vector),
-                          fold<count / 2>(first + count / 2, vector));
+      return max_of_pairs<count>(fold<count / 2>(first, vector),
+                                 fold<count / 2>(first + count / 2, vector));
     }
   }
 
@@ -104,9 +104,10 @@ struct TileMaxima {
 
   static uint32_t of_row(const char* row, int64_t count) {
     Magnitudes largest{};
-    for (int64_t i = 0; i < count; i += tile_granule) {
+    // Backward: what was written last may still be in the cache, and rounding starts at the front.
+    for (int64_t i = count - tile_granule; i >= 0; i -= tile_granule) {
       const char* src = row + i * bytes<dtype>;
-      prefetch<tile_granule * bytes<dtype>>(address_ahead(src));
+      prefetch<tile_granule * bytes<dtype>>(reinterpret_cast<uintptr_t>(src) - prefetch_distance);
       largest = max_of(largest, read(src, tile_granule / per_vector, sizeof(V32)));
     }
     const V32 each = widen(largest);

@@ -12,6 +12,9 @@ namespace qfast {
 // A row is a multiple of this many elements, which is two vectors in the widest build.
 constexpr int64_t tile_granule = 32;
 
+// A block along a row has a power of two of elements, within these limits.
+constexpr int64_t shortest_tile_block = 16, longest_tile_block = 512;
+
 // One row of blocks of 2^shift elements each. Or, with a shift of 0, rows whose columns are blocks.
 struct Tile {
   const char* src;

@@ -3,8 +3,7 @@
 namespace qfast {
 namespace {
 
-// A chunk is a whole number of such blocks.
-constexpr int least_shift = 4, greatest_shift = 9;
+static_assert(chunk % longest_tile_block == 0);
 
 // With fewer rows to a block, a panel's rows would be longer than a chunk.
 constexpr int64_t fewest_rows = 4;
@@ -26,7 +25,8 @@ Tiling::Tiling(const Job& job) : loops_(job.kernels.tile_loops(job.plan)) {
   bool in_one_row = row.size % row.block == 0 && layout.is_dense(&Offsets::src, src_bytes) &&
                     layout.is_dense(&Offsets::dst, dst_bytes);
   for (int d = 1; d < layout.ndim(); ++d) in_one_row &= layout[d].block == 1;
-  for (int shift = least_shift; in_one_row && shift <= greatest_shift; ++shift) {
+  if (!in_one_row || row.block < shortest_tile_block) return;
+  for (int shift = 0; 1 << shift <= longest_tile_block; ++shift) {
     if (row.block == 1 << shift) shift_ = shift;
   }
 }
@@ -71,10 +71,8 @@ void Tiling::find_maxima(const Job& panel, char* amax) const {
 void Tiling::round(const Job& panel, const BlockScales& blocks) const {
   const Layout& box = panel.layout;
   const Program& plan = panel.plan;
-  std::optional<NoiseReader> noise;
-  if (is_stochastic(plan.rounding.mode)) {
-    noise.emplace(panel.kernels, panel.noise, box, plan.random_bits);
-  }
+  const bool draws = is_stochastic(plan.rounding.mode);
+  NoiseReader noise(panel.kernels, panel.noise, box, plan.random_bits);
   // Returns false, and writes nothing, if a block is not ordinary.
   const auto round_tile = [&](int64_t begin, int64_t end) {
     const auto scales_at = [&](int64_t position) {
@@ -87,11 +85,11 @@ void Tiling::round(const Job& panel, const BlockScales& blocks) const {
                               in_one_row() ? (end - begin) >> shift_ : box[0].size)) {
       return false;
     }
-    const int64_t most = !noise ? end - begin : in_one_row() ? chunk : chunk - chunk % box[0].size;
+    const int64_t most = !draws ? end - begin : in_one_row() ? chunk : chunk - chunk % box[0].size;
     for (int64_t at = begin; at < end; at += most) {
       const int64_t count = std::min(most, end - at), scales = scales_at(at);
       Tile tile = tile_at(panel, at, count);
-      if (noise) tile.words = noise->read(Cursor(box, at), count);
+      if (draws) tile.words = noise.read(Cursor(box, at), count);
       loops_->round(plan, tile, blocks.before + scales, blocks.after + scales);
     }
     return true;
