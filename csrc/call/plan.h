@@ -32,6 +32,9 @@ class Program : public Plan {
   Program(const Program&) = delete;
 
   bool has_table() const { return element_table.exists(); }
+  bool has_tensor_scale() const {
+    return scaling.rule == Rule::two_level || scaling.rule == Rule::two_level_torchao;
+  }
   int64_t input_bytes() const { return input_code_bytes ? input_code_bytes : bytes_of(input); }
   int64_t output_bytes() const { return output_code_bytes ? output_code_bytes : bytes_of(output); }
 

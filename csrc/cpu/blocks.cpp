@@ -3,45 +3,15 @@
 #include <mutex>
 #include <vector>
 
+#include "cpu/block_arrays.h"
 #include "cpu/stage.h"
 #include "cpu/tiling.h"
 
 namespace qfast {
 namespace {
 
-// A panel is a box of whole blocks that goes through all three steps while it is in the cache.
-constexpr int64_t panel_elements = 4 * chunk;
 constexpr int64_t shortest_panel_run = 1024;
 constexpr int64_t largest_panel = 1 << 17;
-
-// Room for blocks' values in the working dtype's dtype.
-class BlockArrays {
- public:
-  BlockArrays(const Job& job, int64_t count)
-      : job_(job),
-        bytes_(whole_granules(count) * bytes_of(job.plan.staged)),
-        words_(bytes_ / 2 + granule) {}
-
-  BlockScales arrays() {
-    char* first = reinterpret_cast<char*>(words_.data());
-    return {first, first + bytes_, first + 2 * bytes_, first + 3 * bytes_};
-  }
-
-  void clear_maxima() { std::memset(words_.data(), 0, bytes_); }
-
-  // Returns the tensor scale.
-  uint64_t choose(uint64_t tensor_amax) {
-    const Program& plan = job_.plan;
-    return job_.kernels.scale_loops(plan.staged)
-        .choose(plan.scaling, plan.to_scale, plan.scale_table.in(plan.arrays.data()), tensor_amax,
-                arrays(), bytes_ / bytes_of(plan.staged));
-  }
-
- private:
-  const Job& job_;
-  const int64_t bytes_;
-  std::vector<uint64_t> words_;
-};
 
 template <class T>
 void raise_strided(const char* candidates, int64_t count, char* maxima, int64_t stride) {
@@ -109,9 +79,8 @@ Job with_layout(const Job& job, const Layout& layout) {
 }
 
 uint64_t find_tensor_amax(const Job& job, const Tiling& tiling) {
-  const Rule rule = job.plan.scaling.rule;
   uint64_t amax = 0;  // little-endian, so a float32 fills its low half
-  if (rule != Rule::two_level && rule != Rule::two_level_torchao) return amax;
+  if (!job.plan.has_tensor_scale()) return amax;
   std::mutex merging;
   for_ranges(job.layout.count(), parallel_grain, [&](int64_t begin, int64_t end) {
     const std::optional<uint32_t> quick = tiling.maximum(job, begin, end);
@@ -137,28 +106,23 @@ void copy_as_float64(DType working, const char* src, char* dst, int64_t count) {
   }
 }
 
-// Hands the caller `count` blocks' scales, as blocks `first` and on.
-void keep_scales(const Job& job, const BlockScales& arrays, int64_t first, int64_t count,
-                 uint64_t tensor_scale) {
-  const auto keep = [&](int64_t at, const void* values, int64_t length) {
-    copy_as_float64(job.plan.staged, static_cast<const char*>(values), job.block_scales + 8 * at,
-                    length);
-  };
-  keep(first, arrays.amax, count);
-  keep(job.blocks + first, arrays.scale, count);
-  if (first == 0) keep(2 * job.blocks, &tensor_scale, 1);
-}
-
-// Reads the input twice. It serves blocks too large for a panel, and scales that are kept in
-// another order than the panels'.
+// Reads the input twice. It serves blocks too large for a panel, and callers who keep the scales.
 void round_in_two_passes(Job job, uint64_t tensor_amax) {
-  BlockArrays blocks(job, job.blocks);
+  BlockArrays blocks(job.kernels, job.plan, job.blocks);
   const BlockScales arrays = blocks.arrays();
   find_maxima(job, arrays.amax);
   {
     const DefaultFloatingPoint guard(true);
     const uint64_t tensor_scale = blocks.choose(tensor_amax);
-    if (job.block_scales) keep_scales(job, arrays, 0, job.blocks, tensor_scale);
+    if (job.block_scales) {
+      const auto keep = [&](int64_t first, const void* values, int64_t count) {
+        copy_as_float64(job.plan.staged, static_cast<const char*>(values),
+                        job.block_scales + 8 * first, count);
+      };
+      keep(0, arrays.amax, job.blocks);
+      keep(job.blocks, arrays.scale, job.blocks);
+      keep(2 * job.blocks, &tensor_scale, 1);
+    }
   }
   job.scales = {arrays.before, arrays.after};
   round_all(job);
@@ -206,7 +170,7 @@ class Panels {
 void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, uint64_t tensor_amax,
                   int64_t begin, int64_t end) {
   const DefaultFloatingPoint guard(true);
-  BlockArrays blocks(job, panels.blocks());
+  BlockArrays blocks(job.kernels, job.plan, panels.blocks());
   Layout box = job.layout;
   Job part = with_layout(job, box);
   part.scales = {blocks.arrays().before, blocks.arrays().after};
@@ -224,11 +188,7 @@ void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, ui
       blocks.clear_maxima();
       raise_maxima(part, 0, box.count(), false, blocks.arrays().amax);
     }
-    const uint64_t tensor_scale = blocks.choose(tensor_amax);
-    if (job.block_scales) {
-      const int64_t length = box[0].block, first = at.src / job.plan.input_bytes() / length;
-      keep_scales(job, blocks.arrays(), first, box.count() / length, tensor_scale);
-    }
+    blocks.choose(tensor_amax);
     tiled ? tiling.round(part, blocks.arrays()) : round_range(part, 0, box.count());
   }
   if (job.stream) job.kernels.fence();
@@ -240,8 +200,7 @@ void round_blocks(const Job& job) {
   const Tiling tiling(job);
   const uint64_t tensor_amax = find_tensor_amax(job, tiling);
   const Panels panels(job.layout);
-  const bool in_order = tiling.in_one_row() && job.layout.scales_in_order();
-  if ((job.block_scales && !in_order) || panels.elements() > largest_panel) {
+  if (job.block_scales || panels.elements() > largest_panel) {
     return round_in_two_passes(job, tensor_amax);
   }
   const int64_t grain = std::max<int64_t>(parallel_grain / panels.elements(), 1);

@@ -7,6 +7,7 @@
 #include "cpu/bits.h"
 #include "cpu/job.h"
 #include "cpu/matmul.h"
+#include "cpu/packing.h"
 #include "cpu/system.h"
 
 namespace nb = nanobind;
@@ -59,6 +60,14 @@ class Kernel {
 
   bool strided(const Arguments& arguments, bool fresh) const {
     return run(kernels_, plan_, layout_of(arguments), operands_of(arguments, fresh));
+  }
+
+  bool pack_blocks(int64_t count, int64_t length, uintptr_t src, uintptr_t scale_codes,
+                   uintptr_t data, uintptr_t scales, uintptr_t tensor_scale) const {
+    return qfast::pack_blocks(
+        kernels_, plan_,
+        {count, length, pointer(src), pointer<uint8_t>(scale_codes), pointer<uint8_t>(data),
+         pointer<uint8_t>(scales), pointer(tensor_scale)});
   }
 
   Walk walk(const Dims& dims, int64_t blocks) const {
@@ -121,5 +130,6 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&, const nb::bytes&>())
       .def("contiguous", &Kernel::contiguous, without_gil())
       .def("strided", &Kernel::strided, without_gil())
+      .def("pack_blocks", &Kernel::pack_blocks, without_gil())
       .def("walk", &Kernel::walk, nb::keep_alive<0, 1>());
 }

@@ -11,7 +11,7 @@ constexpr int64_t fewest_rows = 4;
 }  // namespace
 
 Tiling::Tiling(const Job& job) : loops_(job.kernels.tile_loops(job.plan)) {
-  if (!loops_) return;
+  if (!loops_ || job.plan.output_code_bytes) return;
   const Layout& layout = job.layout;
   const Dim& row = layout[0];
   const int64_t src_bytes = job.plan.input_bytes(), dst_bytes = job.plan.output_bytes();
@@ -19,16 +19,20 @@ Tiling::Tiling(const Job& job) : loops_(job.kernels.tile_loops(job.plan)) {
     const bool dense_rows = row.stride.src == src_bytes && row.stride.dst == dst_bytes;
     bool columns = dense_rows && layout.ndim() > 1 && layout[1].block >= fewest_rows;
     for (int d = 2; d < layout.ndim(); ++d) columns &= layout[d].block == 1;
-    if (columns && !job.plan.output_code_bytes) shift_ = 0;
+    if (columns) shift_ = 0;
     return;
   }
   bool in_one_row = row.size % row.block == 0 && layout.is_dense(&Offsets::src, src_bytes) &&
                     layout.is_dense(&Offsets::dst, dst_bytes);
   for (int d = 1; d < layout.ndim(); ++d) in_one_row &= layout[d].block == 1;
-  if (!in_one_row || row.block < shortest_tile_block) return;
+  if (in_one_row) shift_ = shift_for(row.block);
+}
+
+int Tiling::shift_for(int64_t length) {
   for (int shift = 0; 1 << shift <= longest_tile_block; ++shift) {
-    if (row.block == 1 << shift) shift_ = shift;
+    if (length == 1 << shift && length >= shortest_tile_block) return shift;
   }
+  return -1;
 }
 
 bool Tiling::fits(const Layout& box) const {

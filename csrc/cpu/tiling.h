@@ -11,9 +11,6 @@ class Tiling {
  public:
   explicit Tiling(const Job& job);
 
-  // Whether blocks follow one another in memory, so that each panel is one run of them.
-  bool in_one_row() const { return shift_ > 0; }
-
   // Whether the next two can take this panel.
   bool fits(const Layout& box) const;
   void find_maxima(const Job& panel, char* amax) const;
@@ -22,7 +19,12 @@ class Tiling {
   // Of elements in a dense input. It has no value unless that is finite and this is the quick way.
   std::optional<uint32_t> maximum(const Job& job, int64_t begin, int64_t end) const;
 
+  // A tile's shift for blocks of this length along a row, or -1 if tiles have no such blocks.
+  static int shift_for(int64_t length);
+
  private:
+  // Whether blocks follow one another in memory, so that each panel is one run of them.
+  bool in_one_row() const { return shift_ > 0; }
   // `count` elements of the panel's walk, which are whole blocks or whole rows.
   Tile tile_at(const Job& panel, int64_t position, int64_t count) const;
   // How many of them a tile has at most.

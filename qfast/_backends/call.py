@@ -78,6 +78,13 @@ class Call(ABC):
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
         """Adds each element's products to its total. Only the call's backend and device count."""
 
+    def pack_blocks(
+        self, x: Tensor, length: int, scale_codes: NDArray[np.uint8], parts: tuple[Tensor, ...]
+    ) -> bool:
+        """Tries to fill in a `Packed`'s data, scales and any tensor scale in one pass over a
+        contiguous run of whole blocks. csrc/cpu/packing.h says when that can be done."""
+        return False
+
     def round(
         self, x: Tensor, dtype: torch.dtype, extras: Extras, out: Tensor | None = None
     ) -> Tensor:

@@ -2,7 +2,9 @@
 
 from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._plan.summing import Matrices, Summing, packed
@@ -69,6 +71,14 @@ class CpuCall(CompiledCall):
 
     def pack_bits(self, codes: Tensor, bits: int, stream: Tensor) -> None:
         native.pack_bits(codes.data_ptr(), codes.itemsize, bits, codes.numel(), stream.data_ptr())
+
+    def pack_blocks(
+        self, x: Tensor, length: int, scale_codes: NDArray[np.uint8], parts: tuple[Tensor, ...]
+    ) -> bool:
+        data, scales, tensor_scale, *_ = *map(Tensor.data_ptr, parts), 0
+        return self._kernel.pack_blocks(
+            x.numel(), length, x.data_ptr(), scale_codes.ctypes.data, data, scales, tensor_scale
+        )
 
     def unpack_bits(self, stream: Tensor, bits: int, codes: Tensor) -> None:
         native.unpack_bits(stream.data_ptr(), codes.itemsize, bits, codes.numel(), codes.data_ptr())

@@ -15,6 +15,7 @@ from qfast.conformance.subjects.subject import Subject, backend_subject
 
 from ..support.helpers import COMPILED, DTYPES, assert_same_bits, normal
 from ..support.toolchain import cmake_build, require, under_asan
+from . import test_tiles
 from .native.remote import remote_build
 from .test_layouts import transposed, views
 
@@ -111,6 +112,13 @@ def test_layouts(builds):
         for in_use in builds.values():
             with in_use():
                 assert_same_bits(qfast.quantize(x, "e2m1", "stochastic", **options), expected)
+
+
+@pytest.mark.parametrize("dtype", test_tiles.NARROW, ids=str)
+def test_whole_blocks_in_dense_rows(builds, dtype):
+    vector_builds = [in_use for name, in_use in builds.items() if name != "scalar"]
+    for fmt in (*test_tiles.FORMATS[1:3], *test_tiles.FORMATS[-4:-1]):
+        test_tiles.check_format(fmt, dtype, vector_builds)
 
 
 def test_an_output_in_another_order(builds):

@@ -3,10 +3,14 @@
 The portable backend has no such loops, and shares no code with them.
 """
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 
 import qfast
+from qfast._ops.codes import packed
 
 from ..support.helpers import COMPILED, assert_same_bits, reference
 
@@ -88,18 +92,32 @@ def check_packing(x, axis, fmt, contexts):
                 assert got[name].numpy().tobytes() == expected[name].numpy().tobytes(), name
 
 
-BUILDS = [lambda name=name: qfast.use_backend(name) for name in COMPILED]
+def check_format(fmt, dtype, contexts):
+    for x, axis in cases(dtype):
+        check_rounding(x, axis, fmt, "nearest_even", contexts)
+        if fmt in FORMATS[:3] or "absmax" in fmt:
+            check_rounding(x, axis, fmt, "stochastic", contexts)
+        if axis != -2:
+            check_packing(x, axis, fmt, contexts)
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_every_build_agrees(fmt, dtype):
-    for x, axis in cases(dtype):
-        check_rounding(x, axis, fmt, "nearest_even", BUILDS)
-        if fmt in FORMATS[:3] or "absmax" in fmt:
-            check_rounding(x, axis, fmt, "stochastic", BUILDS)
-        if axis != -2:
-            check_packing(x, axis, fmt, BUILDS)
+    check_format(fmt, dtype, [partial(qfast.use_backend, name) for name in COMPILED])
+
+
+@pytest.mark.skipif(len(COMPILED) < 2, reason="needs a vector build")
+@pytest.mark.parametrize("fmt", FORMATS[:3])
+def test_only_ordinary_blocks_are_packed_in_one_pass(fmt):
+    x = hard_rows(torch.bfloat16, [0] * 40)
+    with mock.patch.object(packed, "_in_steps", wraps=packed._in_steps) as in_steps:
+        result = qfast.pack(x, fmt)
+        assert in_steps.call_count == 0
+        assert_same_bits(qfast.Packed(**vars(result)).unpack(), qfast.quantize(x, fmt))
+        x[-1, -1] = torch.inf
+        assert_same_bits(qfast.pack(x, fmt).unpack(), qfast.quantize(x, fmt))
+        assert in_steps.call_count == 1
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)

@@ -1,8 +1,11 @@
 """The scales of a packed tensor's blocks. Their float64 values travel as bits, in int64."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qfast._backends.call import NO_EXTRAS, Extras
@@ -10,9 +13,9 @@ from qfast._backends.prepare import prepare
 from qfast._plan.dtypes import DType, kernel_dtype, signed_dtype, torch_dtype
 from qfast._plan.extent import has_zero
 from qfast._plan.plan import Task
-from qref._formats import Scaled, short_name
+from qref._formats import Format, Scaled, short_name
 
-from .elements import code_dtype
+from .elements import code_dtype, encode
 
 _EXACT = ("nearest_even", "standard", 32)
 
@@ -43,6 +46,13 @@ def kept_parts(
         call = prepare("float64", *_EXACT, torch.float64, precision, None, found.device)
         tensor_scale = call.round(found[-1], precision, NO_EXTRAS)
     return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)
+
+
+@lru_cache(maxsize=16)
+def codes_of_bfloat16(scale: Format) -> NDArray[np.uint8]:
+    """For a scale format of one byte, the code of each bfloat16 that has no sign bit."""
+    values = (np.arange(1 << 15, dtype=np.uint32) << 16).view(np.float32)
+    return np.array(encode(values, scale, check=False), np.uint8)
 
 
 def factors(

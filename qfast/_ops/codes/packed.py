@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ from qref._formats import (
 )
 
 from ..affine import check_shapes, checked_values
-from .block_scales import BlockScales, factors, kept_parts
+from .block_scales import BlockScales, codes_of_bfloat16, factors, kept_parts
 from .elements import code_dtype, decode, plain_tensor, prepare_encoding, write_codes
 
 STATE_VERSION = 1
@@ -66,7 +67,7 @@ class Packed:
             "data": (torch.uint8, (_stream_bytes(math.prod(self.shape), fmt),))
         }
         if isinstance(fmt, Scaled):
-            grid = _grid(fmt, self.shape, self.axis)
+            grid = _grid(fmt, tuple(self.shape), self.axis)
             expected["scales"] = (code_dtype(fmt.scale), grid)
             if fmt._rule._has_tensor_scale:
                 expected["tensor_scale"] = (self._precision, ())
@@ -201,6 +202,8 @@ class Packed:
 # Pickles name the public module, so that this file can move.
 Packed.__module__ = "qfast"
 
+_NO_PARTS = dict.fromkeys(field.name for field in fields(Packed))
+
 
 def pack(
     x: Tensor | NDArray[Any],
@@ -234,25 +237,58 @@ def pack(
         tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point, check
     )
     grid = _grid(fmt, tensor.shape, axis) if isinstance(fmt, Scaled) else ()
-    found = tensor.new_zeros(2 * math.prod(grid) + 1, dtype=torch.int64)
-    codes = tensor.new_empty(tensor.shape, dtype=code_dtype(fmt))
-    write_codes(call, tensor, codes, extras._replace(block_scales=found), check)
-
-    data = tensor.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
-    call.pack_bits(codes, fmt.bits, data)
-    parts: dict[str, Any] = {"scale": extras.scale, "zero_point": extras.zero_point}
-    if isinstance(fmt, Scaled):
-        precision = torch.promote_types(tensor.dtype, torch.float32)
-        parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
-    return Packed(
+    data = tensor.new_empty(_stream_bytes(tensor.numel(), fmt), dtype=torch.uint8)
+    parts = _in_one_pass(call, tensor, grid, data)
+    if parts is None:
+        parts = _in_steps(call, tensor, extras, grid, data, check)
+    # The constructor's checks are for parts from elsewhere, and cost more than a small tensor does.
+    packed = object.__new__(Packed)
+    vars(packed).update(
+        _NO_PARTS,
         format=fmt,
         shape=tuple(tensor.shape),
         axis=check_axis(axis),
         dtype=dtype,
         source_dtype=tensor.dtype,
         data=data,
-        **{name: None if part is None else part.clone() for name, part in parts.items()},
+        **parts,
     )
+    return packed
+
+
+# These two fill in `data`, and return the other tensors of the `Packed`.
+
+
+def _in_one_pass(
+    call: Call, x: Tensor, grid: tuple[int, ...], data: Tensor
+) -> dict[str, Any] | None:
+    """None unless whole blocks lie along the last axis, and the backend has a loop for them."""
+    fmt = call.options.fmt
+    if not (isinstance(fmt, Scaled) and isinstance(fmt.block, int) and fmt.scale.bits <= 8):
+        return None
+    in_rows = grid and x.numel() and x.shape == (*grid[:-1], grid[-1] * fmt.block)
+    if not (in_rows and x.is_cpu and x.is_contiguous()):
+        return None
+    parts = {"scales": x.new_empty(grid, dtype=torch.uint8)}
+    if fmt._rule._has_tensor_scale:
+        parts["tensor_scale"] = x.new_empty((), dtype=torch.float32)
+    done = call.pack_blocks(x, fmt.block, codes_of_bfloat16(fmt.scale), (data, *parts.values()))
+    return parts if done else None
+
+
+def _in_steps(
+    call: Call, x: Tensor, extras: Extras, grid: tuple[int, ...], data: Tensor, check: bool
+) -> dict[str, Any]:
+    fmt = call.options.fmt
+    found = x.new_zeros(2 * math.prod(grid) + 1, dtype=torch.int64)
+    codes = x.new_empty(x.shape, dtype=code_dtype(fmt))
+    write_codes(call, x, codes, extras._replace(block_scales=found), check)
+    call.pack_bits(codes, fmt.bits, data)
+    parts: dict[str, Any] = {"scale": extras.scale, "zero_point": extras.zero_point}
+    if isinstance(fmt, Scaled):
+        precision = torch.promote_types(x.dtype, torch.float32)
+        parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
+    return {name: part.clone() for name, part in parts.items() if part is not None}
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
@@ -263,5 +299,6 @@ def _stream_bytes(count: int, fmt: Format) -> int:
     return -(-count * fmt.bits // 8)
 
 
+@lru_cache(maxsize=256, typed=True)
 def _grid(fmt: Scaled, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return grid_shape(shape, fmt._block_shape(shape, axis))

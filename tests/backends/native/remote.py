@@ -52,6 +52,22 @@ class _Kernel:
 
         return SimpleNamespace(run=run)
 
+    def pack_blocks(self, x, length, scale_codes, parts):
+        spans = [(x.data_ptr(), x.nbytes), (scale_codes.ctypes.data, scale_codes.nbytes)]
+        spans = [*spans, *((part.data_ptr(), part.nbytes) for part in parts), (0, 0)][:5]
+        memory = (_memory(View(address, [size], [1], 1)) for address, size in spans)
+        header = [b"#", _words(0, len(self.plan)), self.plan, _words(x.numel(), length)]
+        return self.ask(b"".join([*header, *memory]), spans[2:])
+
+    def ask(self, message, written):
+        self.process.stdin.write(message)
+        self.process.stdin.flush()
+        accepted = self.process.stdout.read(1)
+        assert accepted, "the runner died: see its report on stderr"
+        for low, size in written:
+            ctypes.memmove(low, self.process.stdout.read(size), size)
+        return accepted == b"\1"
+
     def strided(self, operands, fresh):
         dims, src, dst, noise, scales = operands
         shape, src_strides, dst_strides, noise_strides, _, lengths = (
@@ -72,15 +88,13 @@ class _Kernel:
         ]
         views += [array(scale, grid), array(zero_point, grid), block_scales]
         header = _words(len(shape), *(word for dim in dims for word in dim), *noise[1:], blocks)
-        self.process.stdin.write(
-            b"".join([b"!", _words(0, len(self.plan)), self.plan, header, *map(_memory, views)])
-        )
-        self.process.stdin.flush()
-        accepted = self.process.stdout.read(1)
-        assert accepted, "the runner died: see its report on stderr"
-        for low, size in map(_span, (out, block_scales)):
-            ctypes.memmove(low, self.process.stdout.read(size), size)
-        return accepted == b"\1"
+        message = [b"!", _words(0, len(self.plan)), self.plan, header, *map(_memory, views)]
+        return self.ask(b"".join(message), map(_span, (out, block_scales)))
+
+
+def _pack_blocks(call, *operands):
+    """The tensors know their sizes, which the compiled module's addresses do not tell."""
+    return call._kernel.pack_blocks(*operands)
 
 
 def _matmul(process, build, plan, addresses, sizes, key, start, count):
@@ -114,6 +128,7 @@ def remote_build(command):
         def in_use():
             with (
                 mock.patch.object(cpu.native, "Kernel", lambda _, plan: _Kernel(process, plan)),
+                mock.patch.object(cpu.CpuCall, "pack_blocks", _pack_blocks),
                 mock.patch.object(cpu.native, "matmul", partial(_matmul, process)),
                 mock.patch.object(prepare, "_cached", prepare._derive),
             ):

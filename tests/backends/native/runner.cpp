@@ -6,6 +6,7 @@
 
 #include "cpu/job.h"
 #include "cpu/matmul.h"
+#include "cpu/packing.h"
 #include "cpu/system.h"
 
 namespace {
@@ -58,6 +59,21 @@ void serve(const qfast::Kernels& kernels) {
   std::fflush(stdout);
 }
 
+void pack(const qfast::Kernels& kernels) {
+  Memory packed;
+  const qfast::Program plan(packed.bytes.data(), packed.bytes.size());
+  const int64_t count = read_word(), length = read_word();
+  Memory src, scale_codes, data, scales, tensor_scale;
+  const auto bytes = [](Memory& memory) {
+    return reinterpret_cast<uint8_t*>(memory.first_element());
+  };
+  std::putchar(qfast::pack_blocks(kernels, plan,
+                                  {count, length, src.first_element(), bytes(scale_codes),
+                                   bytes(data), bytes(scales), tensor_scale.first_element()}));
+  for (const Memory* written : {&data, &scales, &tensor_scale}) write(written->bytes);
+  std::fflush(stdout);
+}
+
 void multiply(const qfast::Kernels& kernels) {
   Memory plan;
   const int64_t batch = read_word(), rows = read_word(), length = read_word(),
@@ -86,7 +102,7 @@ int main(int count, char** arguments) {
       std::puts(build.kernels->name);
     } else if (std::string(arguments[1]) == build.kernels->name) {
       for (int kind; (kind = std::getchar()) != EOF;)
-        (kind == '*' ? multiply : serve)(*build.kernels);
+        (kind == '*' ? multiply : kind == '#' ? pack : serve)(*build.kernels);
     }
   }
 }
