@@ -7,18 +7,21 @@ import numpy as np
 import torch
 
 import qref
-from qref import Fixed, Format, ListedFormat
+from qref import Fixed, Float, Format, ListedFormat
 from qref._formats import STOCHASTIC_MODES, overflow_rules
 
+from ..expected.answers import rounded
 from ..expected.intervals import Floats
+from ..expected.reference import stored
 from .direct import answered
-from .inputs import around, element_points, generator_for, some_codes
+from .inputs import around, element_points, every_16_bit_input, generator_for, some_codes
 from .selection import Selection
 from .suite import Case, Suite
 
 Cases = Iterator[tuple[Case, Floats]]
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_DENSE = 2048  # elements
 
 
 def listed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
@@ -43,6 +46,22 @@ def listed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
             for bits in (3, 32) if dtype == torch.float32 else (32,):
                 for noise in around_the_threshold(fmt, some.double().numpy(), bits):
                     yield answered(replace(case, x=some, random_bits=bits, noise=noise))
+
+
+def indexed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
+    """A search in a long table may start from an input's top bits. So each 16-bit pattern is tried,
+    and the first and last float32 that begin with it."""
+    if not (4 < fmt.bits <= 10 and selection.covers("nearest_even", "standard")):
+        return
+    firsts = every_16_bit_input()[1].float()
+    lasts = (firsts.view(torch.int32) | 0xFFFF).view(torch.float32)
+    tensors = [*every_16_bit_input(), torch.cat([firsts, lasts])]
+    values = rounded(
+        fmt, torch.cat([x.double() for x in tensors]).numpy(), "nearest_even", "standard"
+    )
+    for x, answers in zip(tensors, np.split(values, [1 << 16, 2 << 16]), strict=True):
+        case = Case(x, fmt, "nearest_even", "standard", x.dtype, looked_up=True)
+        yield case, stored(answers, fmt, "standard", x.dtype)
 
 
 def around_the_threshold(
@@ -101,3 +120,19 @@ def affine_cases(fmt: Format, selection: Selection) -> Cases:
         for dtype in (torch.float32, _DTYPES[random.integers(1, 4)]):
             case = Case(x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed)
             yield answered(replace(case, scale=torch.from_numpy(scale), zero_point=zero_point))
+
+
+def one_scale_cases(fmt: Format, selection: Selection) -> Cases:
+    """A narrow float's boundaries under one scale, in a dense tensor with no NaN or infinity."""
+    narrow = isinstance(fmt, Float) and fmt.bits <= 8 and 1 <= fmt.max <= 2**16
+    if not (narrow and selection.covers("nearest_even", "standard")):
+        return
+    random = generator_for(selection.seed, fmt, "one scale")
+    scale = torch.tensor(random.uniform(0.01, 0.4), dtype=torch.float32)
+    points = np.append(random.choice(element_points(fmt, 16, random), 12), [0, fmt.max * 2])
+    for dtype in (torch.float32, torch.bfloat16):
+        x = around(points * scale.item(), dtype, random, noise=0)
+        x = x[x.abs() < 2**17]
+        case, answers = answered(Case(x, fmt, "nearest_even", "standard", dtype, scale=scale))
+        order = random.integers(0, len(x), _DENSE)
+        yield replace(case, x=x[torch.from_numpy(order)]), answers[order]

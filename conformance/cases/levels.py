@@ -11,10 +11,11 @@ from qref import ListedFormat, Scaled
 from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES
 
 from ..expected.intervals import Floats
-from .blocks import block_cases
-from .codes import affine_cases, code_cases, listed_cases
+from .codes import affine_cases, code_cases, indexed_cases, listed_cases, one_scale_cases
 from .direct import ask_qref
 from .inputs import generator_for
+from .scaled.blocks import block_cases
+from .scaled.runs import run_cases
 from .selection import Selection
 from .suite import Case, Suite
 from .sums import sum_cases
@@ -33,14 +34,17 @@ def cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     """Each call, with qref's answers."""
     if isinstance(suite.fmt, Scaled):
         yield from block_cases(suite.fmt, selection)
+        yield from run_cases(suite.fmt, selection)
         return
     if isinstance(suite.fmt, ListedFormat):
         yield from listed_cases(suite.fmt, selection)
+        yield from indexed_cases(suite.fmt, selection)
     else:
         yield from _rounding_cases(suite, selection)
     yield from sum_cases(suite.fmt, selection)
     yield from code_cases(suite, selection)
     yield from affine_cases(suite.fmt, selection)
+    yield from one_scale_cases(suite.fmt, selection)
 
 
 def sweep_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
@@ -69,13 +73,14 @@ def _rounding_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, 
     for rounding, overflow in product(selection.modes(), selection.overflows(suite.fmt)):
         standard, nearest = overflow == "standard", rounding == "nearest_even"
         draws = standard and rounding in STOCHASTIC_MODES
-        # The other rules differ from the standard one only at the ends of the range.
-        for inputs in suite.full if standard else ():
-            yield from inputs.cases(rounding, overflow)
         for inputs in suite.brief:
             if inputs.x.itemsize == 2 and not (standard or nearest):
                 continue
-            for bits in (_FEW_BITS, 32) if draws else (_FEW_BITS,):
+            # The other rules differ from the standard one only at the ends of the range.
+            for full in suite.full if standard else ():
+                if full.x.dtype == inputs.x.dtype:
+                    yield from full.cases(rounding, overflow)
+            for bits in (32, _FEW_BITS) if draws else (32 if standard else _FEW_BITS,):
                 yield from starmap(_also_among_nans, inputs.cases(rounding, overflow, bits))
             if nearest:
                 yield from inputs.cases(rounding, overflow, dtype=_OTHER_DTYPE[inputs.x.dtype])
@@ -85,7 +90,7 @@ def _rounding_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, 
 
 def pick(case: Case, indices: np.typing.NDArray[np.intp]) -> Case:
     noise = None if case.noise is None else case.noise[indices]
-    return replace(case, x=case.x[torch.from_numpy(indices)], noise=noise)
+    return replace(case, x=case.x.index_select(0, torch.from_numpy(indices)), noise=noise)
 
 
 def _also_among_nans(case: Case, answers: Floats) -> tuple[Case, Floats]:

@@ -18,6 +18,9 @@ from .sweep import sweep
 # These differ from their neighbours in nothing but width.
 _LEFT_OUT = {f"{prefix}int{width}" for prefix in ("", "u") for width in (3, 5, 6, 7)} | {"uint16"}
 
+# Long enough for an indexed search, with wide gaps, and a crowd that shares its top 16 bits.
+_UNEVEN = sorted([*(-(3.0**i) for i in range(-9, 9)), 0, *(1 + i * i / 2**20 for i in range(21))])
+
 # Formats with no name, for the parameters that the named ones leave alone.
 _UNNAMED = (
     "float(4,3,specials=none)",
@@ -50,6 +53,7 @@ _UNNAMED = (
     "posit(12,4)",
     "table([-3,-1,1,1.5,100])",
     "table([0.25,1,4,16],thresholds=[0.5,2,8])",
+    f"table({_UNEVEN})",
     "codebook([0,1,-0.0,-1,3,nan,inf,-inf,0.25,-6,3])",
     "scaled(takum(5),8,scale=hif8)",
     "scaled(e2m1,8,scale=hif8,rule=two_level)",

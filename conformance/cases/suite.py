@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from qref import Format
 from qref._formats import STOCHASTIC_MODES
@@ -61,6 +62,12 @@ class Inputs:
     def values(self) -> Floats:
         return self.reference.x[self.part]
 
+    @cached_property
+    def _sides(self) -> NDArray[np.int8]:
+        """Mixed within a call, so that a subject cannot pass by always going one way."""
+        random = generator_for(self.seed, self.reference.fmt, "sides")
+        return random.integers(0, 2, len(self.x), np.int8)
+
     def cases(
         self, rounding: str, overflow: str, bits: int = 32, dtype: torch.dtype | None = None
     ) -> Iterator[tuple[Case, Floats]]:
@@ -69,8 +76,7 @@ class Inputs:
         noises: list[Integers | None] = [None]
         if rounding in STOCHASTIC_MODES:
             first_up = (1 << bits) - self.reference.chances(rounding, bits)[self.part]
-            # Sides are mixed within a call, so that a subject cannot pass by always going one way.
-            side = generator_for(self.seed, fmt, "sides").integers(0, 2, len(first_up), np.int8)
+            side = self._sides
             noises = [np.clip(first_up - below, 0, (1 << bits) - 1) for below in (side, 1 - side)]
         for noise in noises:
             answers = self.reference.results(self.part, rounding, overflow, dtype, bits, noise)

@@ -1,7 +1,6 @@
 """The intervals between a format's values, as floats. The cases and the reference share them."""
 
 import math
-from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,9 +24,11 @@ class Interval(NamedTuple):
 
 @lru_cache(maxsize=1 << 17)
 def interval_at(fmt: Tuned, magnitude: float) -> Interval:
-    exact = fmt._neighbours(Fraction(magnitude))
-    lo, step = float(exact.lo), float(exact.hi - exact.lo)
-    return Interval(exact, lo, lo + step, float(exact.boundary - exact.lo), step)
+    exact = fmt._neighbours(magnitude)
+    count, hi, boundary, exponent, _ = exact
+    n, d = (1 << exponent, 1) if exponent >= 0 else (1, 1 << -exponent)
+    lo, step = count * n / d, (hi - count) * n / d
+    return Interval(exact, lo, lo + step, (boundary - count) * n / d, step)
 
 
 def two_steps_past(fmt: Tuned, magnitude: float) -> float:

@@ -7,19 +7,21 @@ and only looks up and compares in between. The run audits a sample against `qref
 
 from bisect import bisect_left
 from fractions import Fraction
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from qref import Format
-from qref._core.exact import Exact, exact, power_of_two
+from qref._core.computed import Neighbours
+from qref._core.exact import Exact, dyadic, exact
+from qref._formats import Tuned
 from qref._rounding.modes import Draw, chances, round_unbounded, takes_hi
 from qref._rounding.overflow import apply_overflow
 from qref._rounding.store import store
 
-from .intervals import Floats, as_tuned, interval_at, two_steps_past
+from .intervals import Floats, Interval, as_tuned, interval_at, two_steps_past
 
 Integers = NDArray[np.int64]
 
@@ -41,31 +43,36 @@ class Reference:
         self.fmt = fmt = as_tuned(fmt)
         self.x, self._far = x, far
         self._negative = np.signbit(x)
-        self._special_keys = np.zeros(len(x), np.int8)
-        for key in range(-len(_SPECIALS), 0):
-            self._special_keys[same_bits(x, np.array(_SPECIALS[key]))] = key
-        self._special = self._special_keys != 0
-        self._overflowed = cache(self._apply_overflow)
-        magnitudes = np.abs(np.where(self._special, 0, x))
+        special = ~np.isfinite(x) | (x == 0)
+        self._overflowed, self._endpoint = cache(self._apply_overflow), cache(self._exact_endpoint)
+        magnitudes = np.abs(np.where(special, 0, x))
         if not far:
             above, below = (two_steps_past(fmt, abs(limit)) for limit in (fmt.max, fmt.min))
             magnitudes = np.minimum(magnitudes, np.where(self._negative, below, above))
         distinct, self._which = np.unique(magnitudes, return_inverse=True)
 
         # The intervals that hold an input are numbered. Interval i has endpoints 2i and 2i + 1.
-        self._endpoints: list[Fraction] = []
+        self._intervals: list[Neighbours] = []
         rows, counts, ordered, start = [], [], distinct.tolist(), 0
         while start < len(ordered):
             found = interval_at(fmt, ordered[start])
             end = bisect_left(ordered, found.hi, start + 1)
-            self._endpoints += found.exact[:2]
+            if found.step == 0:  # the magnitudes that have no other choice are all in a row
+                end = bisect_left(ordered, True, end, key=partial(_is_past, fmt, found))
+            self._intervals.append(found.exact)
             rows.append((*found[1:], found.exact.code % 2))
             counts.append(end - start)
             start = end
         table = np.array(rows)
-        self._endpoint_values = table[:, :2].ravel()
         interval = np.repeat(np.arange(len(rows)), counts)
-        self._lo_endpoint = 2 * interval[self._which]
+        # A key is twice an endpoint's number plus the sign bit. Those of `_SPECIALS` follow.
+        self._unbounded = np.append(np.copysign(table[:, :2, None], [1, -1]), _SPECIALS)
+        self._lo_keys = 4 * interval[self._which] + self._negative
+        for key, number in enumerate(_SPECIALS, 4 * len(rows)):
+            self._lo_keys[same_bits(x, np.array(number))] = key
+        # The overflow rule leaves a result alone if it is in range, and not zero or flushed.
+        in_range = (self._unbounded >= fmt.min) & (self._unbounded <= fmt.max)
+        self._ruled = ~in_range | (np.abs(self._unbounded) < fmt.smallest_subnormal)
 
         lo, _, half, self._step, odd = table[interval].T
         # Exact, since lo is the magnitude with low bits cleared.
@@ -100,29 +107,24 @@ class Reference:
         if noise is not None:
             up = self.chances(rounding, bits)[part] + noise >= 1 << bits
         else:
-            up = _decisions(rounding)[self._place[part]]
-        endpoints = self._lo_endpoint[part] + up
-        results = np.copysign(self._endpoint_values[endpoints], self.x[part])
+            up = _decisions(rounding).take(self._place[part])
+        keys = self._lo_keys[part] + (up.view(np.int8) << 1)
+        wanted = np.zeros(len(self._unbounded), bool)
+        wanted[keys] = True
+        results, ruled = self._unbounded.copy(), np.flatnonzero(wanted & self._ruled)
+        results[ruled] = [self._overflowed(key, rounding, overflow) for key in ruled.tolist()]
+        results[wanted] = stored(results[wanted], self.fmt, overflow, dtype)
+        return results.take(keys)
 
-        # The overflow rule leaves a result alone if it is in range, and not zero or flushed.
-        special = self._special[part]
-        tiny = np.abs(results) < self.fmt.smallest_subnormal
-        others = (tiny | (results < self.fmt.min) | (results > self.fmt.max)) & ~special
-        keys = 2 * endpoints + self._negative[part]
-        keys[special] = self._special_keys[part][special]
-        others |= special
-        distinct, which = np.unique(keys[others], return_inverse=True)
-        ends = [self._overflowed(key, rounding, overflow) for key in distinct.tolist()]
-        results[others] = np.array(ends)[which]
-        return stored(results, self.fmt, overflow, dtype)
+    def _exact_endpoint(self, key: int) -> Exact:
+        found = self._intervals[key // 4]
+        return Exact(bool(key % 2), dyadic(found.hi if key & 2 else found.lo, found.exponent))
 
     def _apply_overflow(self, key: int, rounding: str, overflow: str) -> float:
-        """A key is twice an endpoint's number plus the sign bit. A negative one indexes
-        `_SPECIALS`."""
-        if key < 0:
-            unbounded = round_unbounded(exact(_SPECIALS[key]), self.fmt, rounding, Draw())
+        if (special := key - 4 * len(self._intervals)) >= 0:
+            unbounded = round_unbounded(exact(_SPECIALS[special]), self.fmt, rounding, Draw())
         else:
-            unbounded = Exact(bool(key % 2), self._endpoints[key // 2])
+            unbounded = self._endpoint(key)
         result = apply_overflow(unbounded, self.fmt, rounding, overflow)
         try:
             return float(result)
@@ -144,6 +146,10 @@ class Reference:
         return shares, which[self._which]
 
 
+def _is_past(fmt: Tuned, interval: Interval, magnitude: float) -> bool:
+    return interval_at(fmt, magnitude) != interval
+
+
 def stored(results: Floats, fmt: Format, overflow: str, dtype: torch.dtype) -> Floats:
     """As qref stores them in `dtype`, which leaves a result alone if the dtype holds it."""
     if dtype == torch.float64:
@@ -163,8 +169,8 @@ def stored(results: Floats, fmt: Format, overflow: str, dtype: torch.dtype) -> F
 
 def same_bits(a: Floats, b: Floats) -> NDArray[np.bool_]:
     """Equal bit for bit, so that 0 is not -0. Every NaN counts as one."""
-    same: NDArray[np.bool_] = (a.view(np.int64) == b.view(np.int64)) | (np.isnan(a) & np.isnan(b))
-    return same
+    same: NDArray[np.bool_] = a.view(np.int64) == b.view(np.int64)
+    return same if same.all() else same | (np.isnan(a) & np.isnan(b))
 
 
 @cache
@@ -188,7 +194,8 @@ def _stored(fmt: Format, result: float, overflow: str, dtype: torch.dtype) -> fl
 
 @cache
 def _share(rest: float, exponent: int, step: float) -> Fraction:
-    return Fraction(rest) * power_of_two(exponent) / Fraction(step)
+    (n, d), (m, e) = rest.as_integer_ratio(), step.as_integer_ratio()
+    return Fraction(n * e << max(exponent, 0), d * m << max(-exponent, 0))
 
 
 @cache

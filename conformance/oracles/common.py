@@ -9,8 +9,8 @@ import torch
 import qref
 from qref import Format, Scaled
 
-from ..cases.block_inputs import block_rows
 from ..cases.inputs import Codes, generator_for, some_codes
+from ..cases.scaled.block_inputs import block_rows
 from ..cases.selection import Selection
 from ..cases.suite import Case, Inputs, Suite
 from ..expected.intervals import Floats

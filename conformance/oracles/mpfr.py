@@ -82,7 +82,10 @@ def _result(fmt: Float, mode: Any, compute: Callable[[Any], Any]) -> float:
 
 
 def _round(fmt: Float, mode: Any, case: Case) -> list[float]:
-    return [_apply(fmt, mode, "plus", x) for x in case.x.tolist()]
+    if fmt.subnormals is not True:
+        return [_apply(fmt, mode, "plus", x) for x in case.x.tolist()]
+    plus = _context(fmt, mode).plus
+    return [float(plus(gmpy2.mpfr(x, 53))) for x in case.x.tolist()]
 
 
 def _apply(fmt: Float, mode: Any, operation: str, *operands: float) -> float:

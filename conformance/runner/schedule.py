@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qref import Format
@@ -24,6 +25,7 @@ from ..oracles import Oracle
 from ..oracles.known.differences import explain
 from ..subjects.subject import Subject
 from ..subjects.terms import Terms
+from .batches import batched
 from .exhaustive import exhaust, pieces
 from .journal import Journal
 from .pieces import Piece
@@ -150,27 +152,34 @@ def _judge(
     subjects: list[tuple[Subject, Tally]],
     audit: Tally,
 ) -> None:
-    for case, expected in calls:
+    # A replay runs one mode and one rule, and must audit the same inputs.
+    generator = cache(partial(generator_for, suite.seed, suite.fmt, "audit"))
+    for case, expected, ends in batched(calls):
         # A block's scale or a sum has no one input, so it is shown beside its index.
         values = (
             case.x.double().numpy().ravel()
             if case.via not in ("scales", "matmul")
             else np.arange(float(expected.size))
         )
-        expected = expected.ravel()
+        detail, last = _detail(case), None
         for subject, tally in subjects:
-            if isinstance(got := subject.answer(case), Tensor):
-                comparison = _compare(case, values, expected, got.double().numpy().ravel())
-                tally.record(comparison, comparison.differs())
+            if not isinstance(got := subject.answer(case), Tensor):
+                continue
+            # The same bytes as the backend before it gave have the same verdict.
+            found = got.dtype, got.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            if found != last:
+                comparison = _compare(case, detail, values, expected, got.double().numpy().ravel())
+                last, wrong = found, comparison.differs()
+            tally.record(comparison, wrong)
         if case.looked_up:
-            labels = (suite.fmt, case.rounding, case.overflow, _detail(case))
-            indices = generator_for(suite.seed, *labels).integers(0, len(expected), _AUDITED)
+            shares = generator(case.rounding, case.overflow).random((_AUDITED, len(ends)))
+            indices = (ends - np.ceil((1 - shares) * np.diff([0, *ends]))).astype(np.intp).ravel()
             sample = pick(case, indices)
-            comparison = _compare(sample, values[indices], ask_qref(sample), expected[indices])
-            audit.record(comparison, comparison.differs())
+            audited = _compare(sample, detail, values[indices], ask_qref(sample), expected[indices])
+            audit.record(audited, audited.differs())
 
 
-def _compare(case: Case, values: Floats, expected: Floats, got: Floats) -> Comparison:
+def _compare(case: Case, detail: str, values: Floats, expected: Floats, got: Floats) -> Comparison:
     return Comparison(
         case.fmt,
         (values,),
@@ -179,7 +188,7 @@ def _compare(case: Case, values: Floats, expected: Floats, got: Floats) -> Compa
         operation=case.via,
         rounding=case.rounding,
         overflow=case.overflow,
-        detail=_detail(case),
+        detail=detail,
         noise=None if case.noise is None else case.noise.ravel(),
     )
 

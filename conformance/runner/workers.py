@@ -14,12 +14,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 8
+_LARGE_BLOCK = 31 << 20
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _function: Callable[[Any], Any]
@@ -76,6 +78,8 @@ def _start(function: Callable[[Any], Any]) -> None:
     # A worker makes millions of fractions and few cycles, so it collects only between tasks.
     gc.freeze()
     gc.disable()
+    # Once glibc has freed a block this large, it keeps smaller ones instead of faulting them in.
+    np.empty(_LARGE_BLOCK, np.uint8)
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interruption
     # A fork inherits the parent's handler, but the pool relies on SIGTERM to end a worker.

@@ -11,9 +11,9 @@ import qref
 from qref import Scaled
 from qref._formats import STOCHASTIC_MODES
 
-from ..cases.block_inputs import block_rows
-from ..cases.hard_blocks import hard_blocks
 from ..cases.inputs import generator_for, nan_codes
+from ..cases.scaled.block_inputs import block_rows
+from ..cases.scaled.hard_blocks import hard_blocks
 from ..cases.suite import Case
 from ..expected.answers import block_answers
 from ..expected.intervals import Floats

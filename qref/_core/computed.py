@@ -7,21 +7,26 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from .exact import Exact
+from .exact import Exact, compare
 from .format import MAX_LISTED_BITS, Format
 
 
 class Neighbours(NamedTuple):
-    """lo <= magnitude < hi, or lo == hi where the format leaves no choice."""
+    """lo <= magnitude < hi, or lo == hi where the format leaves no choice.
 
-    lo: Fraction
-    hi: Fraction
-    boundary: Fraction  # where rounding to nearest changes from lo to hi
+    The first three count units of 2^exponent, since integers are much quicker than fractions.
+    """
+
+    lo: int
+    hi: int
+    boundary: int  # where rounding to nearest changes from lo to hi
+    exponent: int
     code: int  # the code of lo, which says whether it is even or odd
 
 
-def halfway(lo: Fraction, step: Fraction, code: int) -> Neighbours:
-    return Neighbours(lo, lo + step, lo + step / 2, code)
+def halfway(steps: int, exponent: int, code: int) -> Neighbours:
+    """lo is so many steps of 2^exponent, and hi is one more."""
+    return Neighbours(2 * steps, 2 * steps + 2, 2 * steps + 1, exponent - 1, code)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class ComputedFormat(Format):
         """The code of the largest finite value."""
 
     @abstractmethod
-    def _neighbours(self, magnitude: Fraction) -> Neighbours:
+    def _neighbours(self, magnitude: Fraction | float) -> Neighbours:
         """A Float or a Fixed goes on past its largest value here, as if its range had no end."""
 
     @abstractmethod
@@ -49,9 +54,16 @@ class ComputedFormat(Format):
     def _encode(self, value: Exact) -> int:
         """The code of a value that has one."""
 
+    def _spans(self, x: Exact) -> bool:
+        """Whether a finite number, which is not zero, is within the range."""
+        if x.negative:
+            lowest = self._ends[1]
+            return lowest.negative and compare(x.magnitude, lowest.magnitude) <= 0
+        return compare(self._lowest, x.magnitude) <= 0 <= compare(self._highest, x.magnitude)
+
     def _only(self, code: int) -> Neighbours:
-        value = self._magnitude(code)
-        return Neighbours(value, value, value, code)
+        count, unit = self._magnitude(code).as_integer_ratio()
+        return Neighbours(count, count, count, 1 - unit.bit_length(), code)
 
     def _twos_complement(self, value: Exact) -> int:
         code = self._neighbours(value.magnitude).code

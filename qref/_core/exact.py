@@ -17,6 +17,25 @@ def power_of_two(exponent: int) -> Fraction:
     return Fraction(1 << exponent) if exponent >= 0 else Fraction(1, 1 << -exponent)
 
 
+@lru_cache(maxsize=1 << 14)
+def dyadic(count: int, exponent: int) -> Fraction:
+    """count 2^exponent."""
+    return Fraction(count << exponent) if exponent >= 0 else Fraction(count, 1 << -exponent)
+
+
+def whole_steps(magnitude: Fraction | float, exponent: int) -> int:
+    """floor(magnitude / 2^exponent)."""
+    n, d = magnitude.as_integer_ratio()
+    return n // (d << exponent) if exponent >= 0 else (n << -exponent) // d
+
+
+def compare(a: Fraction | float, b: Fraction | float) -> int:
+    """The sign of a - b. A Fraction's own operators take several times as long."""
+    (n, d), (m, e) = a.as_integer_ratio(), b.as_integer_ratio()
+    difference = n * e - m * d
+    return (difference > 0) - (difference < 0)
+
+
 class Exact(NamedTuple):
     """The sign stands apart from the magnitude, so that zero has one."""
 
@@ -45,9 +64,10 @@ class Exact(NamedTuple):
         return self._replace(negative=not self.negative)
 
     def __float__(self) -> float:
-        if self.is_nan:
+        if self.kind == "nan":
             return math.nan
-        magnitude = math.inf if self.is_infinite else float(self.magnitude)
+        n, d = self.magnitude.as_integer_ratio()
+        magnitude = math.inf if self.kind == "infinite" else n / d
         return -magnitude if self.negative else magnitude
 
 
@@ -60,11 +80,14 @@ def infinity(negative: bool) -> Exact:
 
 def finite(value: Fraction) -> Exact:
     """A rational as an exact number. Zero is +0."""
-    return Exact(value < 0, abs(value))
+    return Exact(True, -value) if value.numerator < 0 else Exact(False, value)
 
 
 def exact(x: Any) -> Exact:
     """Read an int, a float, a Fraction, an mpf or a NumPy scalar, with no rounding."""
+    if type(x) is float and math.isfinite(x):
+        n, d = x.as_integer_ratio()
+        return Exact(math.copysign(1, x) < 0, dyadic(abs(n), 1 - d.bit_length()))
     if isinstance(x, Rational):
         return finite(Fraction(int(x.numerator), int(x.denominator)))
     if hasattr(x, "_mpf_"):
@@ -104,10 +127,12 @@ def _from_mpf(x: Any) -> Exact:
     return Exact(bool(sign), int(mantissa) * power_of_two(int(exponent)))
 
 
-def floor_log2(magnitude: Fraction) -> int:
+def floor_log2(magnitude: Fraction | float) -> int:
     """The e with 2^e <= magnitude < 2^(e+1)."""
-    estimate = magnitude.numerator.bit_length() - magnitude.denominator.bit_length()
-    return estimate if magnitude >= power_of_two(estimate) else estimate - 1
+    n, d = magnitude.as_integer_ratio()
+    estimate = n.bit_length() - d.bit_length()
+    reaches = n >= d << estimate if estimate >= 0 else n << -estimate >= d
+    return estimate if reaches else estimate - 1
 
 
 def product(x: Exact, y: Exact) -> Exact:
@@ -116,7 +141,8 @@ def product(x: Exact, y: Exact) -> Exact:
     negative = x.negative != y.negative
     if x.is_infinite or y.is_infinite:
         return NAN if x.is_zero or y.is_zero else infinity(negative)
-    return Exact(negative, x.magnitude * y.magnitude)
+    (n, d), (m, e) = x.magnitude.as_integer_ratio(), y.magnitude.as_integer_ratio()
+    return Exact(negative, Fraction(n * m, d * e))
 
 
 def reciprocal(x: Exact) -> Exact:

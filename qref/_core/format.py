@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, ClassVar
 
+from .exact import Exact, finite
 from .redefinition import claim, forget
 
 # Every value of every format is a float64: below 2^1024, and a multiple of 2^-1074.
@@ -99,6 +101,11 @@ class Format(ABC):
     @property
     def _lowest(self) -> Fraction:
         raise unknown_family(self)
+
+    @cached_property
+    def _ends(self) -> tuple[Exact, Exact]:
+        """The highest value and the lowest, so that a sign bit chooses the nearer."""
+        return finite(self._highest), finite(self._lowest)
 
     @property
     def _overflow_rules(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from .._core.checks import check_bool, check_int
 from .._core.computed import ComputedFormat, Neighbours, halfway
-from .._core.exact import Exact, finite, power_of_two
+from .._core.exact import Exact, dyadic, finite, power_of_two, whole_steps
 from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
 
@@ -55,7 +55,7 @@ class Fixed(ComputedFormat, name="fixed"):
         return (1 << (self.width - self.signed)) - 1
 
     def _magnitude(self, code: int) -> Fraction:
-        return code * self._step
+        return dyadic(code, -self.frac_bits)
 
     def _codes(self) -> Iterable[int]:
         return range(self._top_code + 1 + self.signed)
@@ -71,9 +71,9 @@ class Fixed(ComputedFormat, name="fixed"):
         wrap = () if self.symmetric else ("wrap",)
         return ("standard", "saturate", "saturate_finite", "nan", *wrap, "ignore")
 
-    def _neighbours(self, magnitude: Fraction) -> Neighbours:
-        code = magnitude // self._step
-        return halfway(code * self._step, self._step, code)
+    def _neighbours(self, magnitude: Fraction | float) -> Neighbours:
+        code = whole_steps(magnitude, -self.frac_bits)
+        return halfway(code, -self.frac_bits, code)
 
     def _decode(self, code: int) -> Exact | None:
         value = self._magnitude(code if code <= self._top_code else code - (1 << self.width))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from .._core.checks import check_bool, check_choice, check_int, quote
 from .._core.computed import ComputedFormat, Neighbours, halfway
-from .._core.exact import NAN, Exact, floor_log2, infinity, power_of_two
+from .._core.exact import NAN, Exact, dyadic, floor_log2, infinity, power_of_two, whole_steps
 from .._core.format import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
 SPECIALS = ("ieee", "fn", "none", "fnuz", "p3109")
@@ -144,7 +144,7 @@ class Float(ComputedFormat, name="float"):
     def _nan_is_sign_bit(self) -> bool:
         return self.signed and self.specials in _NAN_FOR_NEGATIVE_ZERO
 
-    @property
+    @cached_property
     def _min_exponent(self) -> int:
         """The exponent of the smallest normal."""
         return (1 if self.zero else 0) - self.bias
@@ -167,9 +167,9 @@ class Float(ComputedFormat, name="float"):
         exponent, mantissa = divmod(code, 1 << self.man_bits)
         if exponent > 0 or not self.zero:
             significand = (1 << self.man_bits) + mantissa
-            return significand * power_of_two(exponent - self.bias - self.man_bits)
+            return dyadic(significand, exponent - self.bias - self.man_bits)
         if self.subnormals is True:
-            return mantissa * power_of_two(self._min_exponent - self.man_bits)
+            return dyadic(mantissa, self._min_exponent - self.man_bits)
         return Fraction(0)
 
     @cached_property
@@ -187,25 +187,23 @@ class Float(ComputedFormat, name="float"):
             self.specials == "p3109" or (self.specials, self.signed) == ("fnuz", False)
         )
 
-    def _neighbours(self, magnitude: Fraction) -> Neighbours:
-        smallest_normal = power_of_two(self._min_exponent)
-        if magnitude >= smallest_normal:
-            exponent = floor_log2(magnitude)
+    def _neighbours(self, magnitude: Fraction | float) -> Neighbours:
+        if magnitude and (binade := floor_log2(magnitude)) >= self._min_exponent:
+            exponent = binade
         elif self.subnormals is True:
             exponent = self._min_exponent
         elif self.subnormals == "flush_after" and magnitude >= self._last_to_flush:
             exponent = self._min_exponent - 1  # the overflow step flushes this lo
         elif self.zero and not self.subnormals:
-            return halfway(Fraction(0), smallest_normal, code=0)
+            return halfway(0, self._min_exponent, 0)
         else:
             return self._only(code=0)
-        step = power_of_two(exponent - self.man_bits)
-        significand = magnitude // step
+        significand = whole_steps(magnitude, exponent - self.man_bits)
         # A normal significand's leading bit adds the last 1 to the exponent field.
         code = ((exponent + self.bias - 1) << self.man_bits) + significand
-        return halfway(significand * step, step, code)
+        return halfway(significand, exponent - self.man_bits, code)
 
-    @property
+    @cached_property
     def _last_to_flush(self) -> Fraction:
         """The value below the smallest normal, if the exponent had no lower limit."""
         return power_of_two(self._min_exponent) * (1 - power_of_two(-self.man_bits - 1))

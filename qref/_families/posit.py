@@ -1,18 +1,20 @@
 """Posits, after the 2022 Posit Standard, with any `es`."""
 
-import math
 from dataclasses import dataclass
 from fractions import Fraction
 
 from .._core.checks import check_int
 from .._core.computed import ComputedFormat, Neighbours
-from .._core.exact import NAN, Exact, finite, floor_log2, power_of_two
+from .._core.exact import NAN, Exact, dyadic, finite, floor_log2, whole_steps
 
 
 def posit_magnitude(code: int, width: int, es: int) -> Fraction:
     """The value of a posit whose sign bit is clear."""
-    if code == 0:
-        return Fraction(0)
+    return dyadic(*_steps(code, width, es)) if code else Fraction(0)
+
+
+def _steps(code: int, width: int, es: int) -> tuple[int, int]:
+    """A positive posit's significand as an integer, and the exponent of its last bit."""
     bits = format(code, f"0{width - 1}b")
     # The regime is a run of equal bits, ended by the opposite bit or by the end of the code.
     run = len(bits) - len(bits.lstrip(bits[0]))
@@ -20,7 +22,7 @@ def posit_magnitude(code: int, width: int, es: int) -> Fraction:
     # Exponent bits that fall off the end are zero.
     rest = bits[run + 1 :].ljust(es, "0")
     exponent, fraction = int("0" + rest[:es], 2), rest[es:]
-    return int("1" + fraction, 2) * power_of_two((regime << es) + exponent - len(fraction))
+    return int("1" + fraction, 2), (regime << es) + exponent - len(fraction)
 
 
 @dataclass(frozen=True)
@@ -60,23 +62,26 @@ class Posit(ComputedFormat, name="posit"):
     def _magnitude(self, code: int) -> Fraction:
         return posit_magnitude(code, self.width, self.es)
 
-    def _neighbours(self, magnitude: Fraction) -> Neighbours:
-        if magnitude == 0:
+    def _neighbours(self, magnitude: Fraction | float) -> Neighbours:
+        if not magnitude:
             return self._only(code=0)
-        if magnitude * self._highest < 1:  # below minpos, which is 1 / maxpos
+        # maxpos is 2^reach, and minpos is 2^-reach.
+        scale, reach = floor_log2(magnitude), (self.width - 2) << self.es
+        if scale < -reach:
             return self._only(code=1)
-        if magnitude >= self._highest:
+        if scale >= reach:
             return self._only(self._top_code)
-        # Write the magnitude as a posit of unlimited width, and keep the bits that fit.
-        scale = floor_log2(magnitude)
+        # Write the magnitude with more than enough fraction bits, and keep the bits that fit.
         regime, exponent = divmod(scale, 1 << self.es)
         regime_bits = "1" * (regime + 1) + "0" if regime >= 0 else "0" * -regime + "1"
-        fraction = magnitude / power_of_two(scale) - 1
-        unlimited = int(regime_bits, 2) + (exponent + fraction) / (1 << self.es)
-        code = math.floor(unlimited * power_of_two(self.width - 1 - len(regime_bits)))
+        fraction = whole_steps(magnitude, scale - self.width) - (1 << self.width)
+        longer = (int(regime_bits, 2) << self.es | exponent) << self.width | fraction
+        code = longer >> (len(regime_bits) + self.es + 1)
         # The boundary is the posit, one bit wider, that lies between the two.
-        boundary = posit_magnitude(2 * code + 1, self.width + 1, self.es)
-        return Neighbours(self._magnitude(code), self._magnitude(code + 1), boundary, code)
+        points = [_steps(2 * code + i, self.width + 1, self.es) for i in range(3)]
+        unit = points[0][1] - self.width  # below the last bit of each
+        lo, boundary, hi = [steps << (last - unit) for steps, last in points]
+        return Neighbours(lo, hi, boundary, unit, code)
 
     def _decode(self, code: int) -> Exact:
         if code <= self._top_code:

@@ -1,6 +1,6 @@
 """Rounding to a format."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -127,5 +127,11 @@ def _affine(
 
 def _dtype_name(dtype: Any) -> str:
     if isinstance(dtype, np.dtype | type):
-        return str(np.dtype(dtype).name)
+        return _numpy_name(np.dtype(dtype))
     return str(dtype).removeprefix("torch.")
+
+
+@lru_cache(maxsize=64)
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes as long to work it out as a number takes to round."""
+    return str(dtype.name)

@@ -3,13 +3,15 @@
 import math
 from bisect import bisect_right
 from fractions import Fraction
+from functools import lru_cache
 
-from .._core.exact import NAN, Exact, exact, finite
+from .._core.exact import NAN, Exact, compare, exact, finite
 from .._formats import STOCHASTIC_MODES, ListedFormat
 from .modes import Draw, chances, round_unbounded
+from .precision import at_most
 from .store import STORAGE
 
-_LARGEST = STORAGE["float64"]._highest
+_LARGEST = finite(STORAGE["float64"]._highest)
 
 
 def round_listed(x: Exact, fmt: ListedFormat, rounding: str, overflow: str, draw: Draw) -> Exact:
@@ -33,14 +35,15 @@ def _infinite(x: Exact, fmt: ListedFormat) -> float:
 
 
 def _finite(x: Exact, fmt: ListedFormat, rounding: str, draw: Draw) -> float:
-    listing, value = fmt._listing, x.value
+    listing = fmt._listing
     # How many values are at or below x. The nearest float64 finds that quickly, unless it is one.
-    nearest = float(min(max(value, -_LARGEST), _LARGEST))
+    nearest = float(at_most(x, _LARGEST))
     count = bisect_right(listing.values, nearest)
     if count and listing.values[count - 1] == nearest:
-        if value == nearest:
+        side = compare(x.value, nearest)
+        if side == 0:
             return nearest
-        count -= value < nearest
+        count -= side < 0
     interval = count - 1 + listing.infinite[0]
     if interval in (-1, len(listing.points) - 1):
         return listing.values[max(count - 1, 0)]
@@ -50,7 +53,7 @@ def _finite(x: Exact, fmt: ListedFormat, rounding: str, draw: Draw) -> float:
 def _goes_up(x: Exact, fmt: ListedFormat, interval: int, rounding: str, draw: Draw) -> bool:
     listing, value = fmt._listing, x.value
     lower, upper = listing.ends(interval)
-    lo, hi = map(Fraction, listing.points[interval : interval + 2])
+    lo, hi = listing.points[interval : interval + 2]
     if not fmt.underflows_to_zero and 0 in (lower, upper):
         return lower == 0
     if rounding in STOCHASTIC_MODES:
@@ -59,11 +62,11 @@ def _goes_up(x: Exact, fmt: ListedFormat, interval: int, rounding: str, draw: Dr
         return _draws_far(value, lo, hi, rounding, draw)
     if rounding.startswith("nearest"):
         if (threshold := fmt._threshold(interval)) is not None:
-            return value > threshold
+            return compare(value, threshold) > 0
         own = listing.boundary(interval)
-        boundary = (lo + hi) / 2 if own is None else Fraction(own)
-        if value != boundary:
-            return value > boundary
+        boundary = _midpoint(lo, hi) if own is None else own
+        if side := compare(value, boundary):
+            return side > 0
     match rounding:
         case "nearest_even":
             return _lower_is_odd(fmt, interval)
@@ -81,6 +84,11 @@ def _goes_up(x: Exact, fmt: ListedFormat, interval: int, rounding: str, draw: Dr
     return (abs(upper) > abs(lower)) == (rounding == "nearest_away")
 
 
+def _midpoint(lo: float, hi: float) -> Fraction:
+    (n, d), (m, e) = lo.as_integer_ratio(), hi.as_integer_ratio()
+    return Fraction(n * e + m * d, 2 * d * e)
+
+
 def _lower_is_odd(fmt: ListedFormat, interval: int) -> bool:
     """By its code or, if both codes are odd or both even, by its place among the finite values."""
     below, above = fmt._listing.codes(interval)
@@ -88,10 +96,17 @@ def _lower_is_odd(fmt: ListedFormat, interval: int) -> bool:
     return (below if (below - above) % 2 else place) % 2 == 1
 
 
-def _draws_far(x: Fraction, near: Fraction, far: Fraction, rounding: str, draw: Draw) -> bool:
+def _draws_far(x: Fraction, near: float, far: float, rounding: str, draw: Draw) -> bool:
     """v is worked out with float64's precision. Past an infinity's place it is 0 or 1."""
-    v = _to_53_bits(_to_53_bits(min(max(x, near), far) - near) / _to_53_bits(far - near))
+    v = _share(x.as_integer_ratio(), near.as_integer_ratio(), far.as_integer_ratio())
     return chances(rounding, v, draw.bits) + draw.r >= 1 << draw.bits
+
+
+@lru_cache(maxsize=1 << 12)
+def _share(*ratios: tuple[int, int]) -> Fraction:
+    """It takes pairs of integers, since a Fraction is slow to hash."""
+    x, near, far = (Fraction(*ratio) for ratio in ratios)
+    return _to_53_bits(_to_53_bits(min(max(x, near), far) - near) / _to_53_bits(far - near))
 
 
 def _to_53_bits(value: Fraction) -> Fraction:

@@ -1,10 +1,9 @@
 """Steps 1 and 2 of rounding: the family gives two neighbours, and the mode chooses one."""
 
-import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from .._core.exact import Exact
+from .._core.exact import Exact, dyadic
 from .._formats import STOCHASTIC_MODES, Tuned
 
 
@@ -40,14 +39,14 @@ def takes_hi(rounding: str, side: int, lo_is_odd: bool, negative: bool) -> bool:
 
 def chances(rounding: str, v: Fraction, bits: int) -> int:
     """K: how many of the 2^N draws take hi, for a number that lies v of the way from lo to hi."""
-    scaled = v * (1 << bits)
+    scaled, unit = v.numerator << bits, v.denominator
     match rounding:
         case "stochastic":
-            return math.floor(scaled)
+            return scaled // unit
         case "stochastic_b":
-            return math.floor(scaled + Fraction(1, 2))
+            return (2 * scaled + unit) // (2 * unit)
         case "stochastic_c":
-            return round(scaled)  # to nearest even
+            return round(Fraction(scaled, unit))  # to nearest even
     raise ValueError(f"{rounding!r} is not a stochastic mode")
 
 
@@ -55,15 +54,17 @@ def round_unbounded(x: Exact, fmt: Tuned, rounding: str, draw: Draw) -> Exact:
     """Round as if the range had no ends. NaN and infinity are kept."""
     if x.kind != "finite":
         return x
-    lo, hi, boundary, code = fmt._neighbours(x.magnitude)
-    if lo in (x.magnitude, hi):
+    lo, hi, boundary, exponent, code = fmt._neighbours(x.magnitude)
+    n, d = x.magnitude.as_integer_ratio()
+    n, d = (n, d << exponent) if exponent >= 0 else (n << -exponent, d)  # n / d of their units
+    if n == lo * d or lo == hi:
         up = False
     elif rounding in STOCHASTIC_MODES:
-        v = (x.magnitude - lo) / (hi - lo)
+        v = Fraction(n - lo * d, (hi - lo) * d)
         up = chances(rounding, v, draw.bits) + draw.r >= 1 << draw.bits
     else:
-        side = (x.magnitude > boundary) - (x.magnitude < boundary)
+        side = (n > boundary * d) - (n < boundary * d)
         up = takes_hi(rounding, side, code % 2 == 1, x.negative)
     # -0 is not a negative number, so in an unsigned format it becomes what +0 does.
-    negative = x.negative and not (x.is_zero and fmt._lowest >= 0)
-    return Exact(negative, hi if up else lo)
+    negative = x.negative and (n > 0 or fmt._ends[1].negative)
+    return Exact(negative, x.magnitude if n == lo * d else dyadic(hi if up else lo, exponent))

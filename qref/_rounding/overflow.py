@@ -10,12 +10,12 @@ def apply_overflow(result: Exact, fmt: Tuned, rounding: str, overflow: str) -> E
         return NAN
     if result.is_zero or _flushes(result, fmt):
         return Exact(result.negative and fmt.has_negative_zero)
-    if not result.is_infinite and fmt._lowest <= result.value <= fmt._highest:
+    if not result.is_infinite and fmt._spans(result):
         return result
     if isinstance(fmt, Posit):
         return NAN  # only infinity is outside a posit's range once rounded
 
-    nearer_end = finite(fmt._lowest if result.negative else fmt._highest)
+    nearer_end = fmt._ends[result.negative]
     if isinstance(fmt, Float) and result.negative and not fmt.signed:
         inward = rounding in ("toward_zero", "toward_positive") and not result.is_infinite
         stops = overflow.startswith("saturate") or (inward and _by_p3109(fmt, overflow))

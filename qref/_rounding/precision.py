@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from .._core.exact import Exact, finite, product, reciprocal
+from .._core.exact import Exact, compare, finite, product, reciprocal
 from .modes import Draw, round_unbounded
 from .overflow import apply_overflow
 from .store import STORAGE
@@ -14,11 +14,13 @@ class Precision:
     def __init__(self, input_dtype: str) -> None:
         self.dtype = "float64" if input_dtype == "float64" else "float32"
         self._format = STORAGE[self.dtype]
-        self.largest = finite(self._format._highest)
+        self.largest = self._format._ends[0]
         self.smallest = finite(self._format._magnitude(1))
 
     def number(self, x: Exact | Fraction) -> Exact:
         x = x if isinstance(x, Exact) else finite(x)
+        if x.is_zero:
+            return x
         rounded = round_unbounded(x, self._format, "nearest_even", Draw())
         return apply_overflow(rounded, self._format, "nearest_even", "standard")
 
@@ -31,9 +33,8 @@ class Precision:
 
 def at_most(x: Exact, limit: Exact) -> Exact:
     """Limits a magnitude, infinite or not, and keeps the sign."""
-    return (
-        Exact(x.negative, limit.magnitude) if x.is_infinite or x.magnitude > limit.magnitude else x
-    )
+    above = x.is_infinite or compare(x.magnitude, limit.magnitude) > 0
+    return Exact(x.negative, limit.magnitude) if above else x
 
 
 def at_least(x: Exact, limit: Exact) -> Exact:

@@ -1,6 +1,6 @@
 """Step 4 of rounding: the result is stored in an output dtype, which may not hold it."""
 
-from .._core.exact import Exact
+from .._core.exact import Exact, compare
 from .._formats import Float, Format
 from .modes import Draw, round_unbounded
 
@@ -14,13 +14,13 @@ STORAGE = {
 
 def store(result: Exact, fmt: Format, overflow: str, dtype: str) -> Exact:
     """Round to nearest even, but never past the format's limit, and never to infinity."""
-    if result.kind != "finite":
+    if result.kind != "finite" or result.is_zero:
         return result
     storage = STORAGE[dtype]
-    limit = storage._highest
-    if overflow != "ignore":
-        limit = min(limit, abs(fmt._lowest if result.negative else fmt._highest))
+    limit, end = storage._highest, fmt._ends[result.negative].magnitude
+    if overflow != "ignore" and compare(end, limit) < 0:
+        limit = end
     nearest = round_unbounded(result, storage, "nearest_even", Draw())
-    if nearest.magnitude <= limit:
+    if compare(nearest.magnitude, limit) <= 0:
         return nearest
     return round_unbounded(Exact(result.negative, limit), storage, "toward_zero", Draw())

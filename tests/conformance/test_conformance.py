@@ -249,6 +249,58 @@ def test_a_neighbouring_format_fails(spec, wrong, monkeypatch):
     )
 
 
+def in_a_fast_loop(x, axis):
+    """Whether a kernel's loop for long dense runs of ordinary blocks would take all of `x`."""
+    sizes = x[x != 0].abs().double()
+    whole = x.ndim == 2 and x.shape[-1] % 32 == x.shape[axis] % 16 == 0 and x.numel() >= 3072
+    return whole and bool(sizes.max() < 2**16)
+
+
+def without_negative_zero(x, fmt, rounding, **options):
+    return quantize(x, fmt, rounding, **options) + 0
+
+
+def with_ties_away(x, fmt, _, **options):
+    return quantize(x, fmt, "nearest_away", **options)
+
+
+@pytest.mark.parametrize(
+    ("spec", "rounding", "dtype", "axis", "fault"),
+    [
+        ("mxfp4", "nearest_even", torch.bfloat16, -1, with_ties_away),
+        ("mxfp8", "nearest_even", torch.float16, 0, without_negative_zero),
+        ("nvfp4", "nearest_even", torch.bfloat16, 0, with_ties_away),
+        ("nvfp4", "stochastic", torch.float32, -1, FAULTS["a lost random bit"]),
+        ("mxfp4", "stochastic", torch.bfloat16, 0, FAULTS["a 32-bit offset"]),
+    ],
+)
+def test_a_fault_in_a_fast_loop_alone_fails(spec, rounding, dtype, axis, fault, monkeypatch):
+    def faulty(x, *arguments, **options):
+        chosen = (x.dtype, options.get("axis")) == (dtype, axis) and in_a_fast_loop(x, axis)
+        return (fault if chosen else quantize)(x, *arguments, **options)
+
+    monkeypatch.setattr(qfast, "quantize", faulty)
+    selection = Selection((qref.get_format(spec),), (rounding,))
+    assert Schedule(selection, [backend_subject("scalar")]).finish()[0].failed > 0
+
+
+def test_a_fault_at_the_end_of_a_tables_bucket_fails(monkeypatch):
+    def fault(x, y):
+        return y.masked_fill(x.view(torch.int32) == 0x4049FFFF, 0) if x.itemsize == 4 else y
+
+    monkeypatch.setattr(qfast, "quantize", after(fault))
+    assert main(["conformance", "--format=takum8", "--rounding=nearest", "--backend=scalar"]) == 1
+
+
+def test_each_backend_is_judged_on_its_own_results():
+    right = backend_subject("scalar")
+    wrong = right._replace(answer=lambda case: right.answer(case) + 0)
+    selection = Selection((qref.get_format("e2m1"),), ("toward_zero",))
+    tallies = Schedule(selection, [right, wrong, wrong, right]).finish()
+    assert [tally.failed > 0 for tally in tallies[:4]] == [False, True, True, False]
+    assert len({tally.cases for tally in tallies[:4]}) == 1
+
+
 @pytest.mark.parametrize(
     ("spec", "function", "fault"),
     [

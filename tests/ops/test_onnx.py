@@ -10,8 +10,8 @@ import qfast
 from qfast import Cast
 from qfast._ops.onnx import round_for_onnx
 from qfast._ops.operator import Arguments
-from qfast.conformance.cases.block_inputs import block_rows
 from qfast.conformance.cases.inputs import around, brief_inputs, element_points, every_16_bit_input
+from qfast.conformance.cases.scaled.block_inputs import block_rows
 from qfast.conformance.cases.selection import Selection
 from qfast.nn import Quantizer
 from qref._formats import ListedFormat, overflow_rules

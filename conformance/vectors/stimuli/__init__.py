@@ -12,8 +12,8 @@ import numpy as np
 
 from qref import Scaled
 
-from ...cases.hard_blocks import hard_blocks
 from ...cases.inputs import generator_for
+from ...cases.scaled.hard_blocks import hard_blocks
 from ..answers import expected
 from ..codes import Codes
 from ..operation import Operation

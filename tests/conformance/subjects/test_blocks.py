@@ -7,7 +7,7 @@ import torch
 import qref
 from qfast import pack, quantize
 from qfast.conformance import check
-from qfast.conformance.cases.block_inputs import block_rows
+from qfast.conformance.cases.scaled.block_inputs import block_rows
 from qfast.conformance.expected import reference
 from qfast.conformance.expected.answers import block_answers
 

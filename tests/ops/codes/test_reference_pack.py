@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 import qfast
 import qref
-from qfast.conformance.cases.block_inputs import block_rows
+from qfast.conformance.cases.scaled.block_inputs import block_rows
 
 from ...support import strategies
 from ...support.helpers import assert_same_bits, normal

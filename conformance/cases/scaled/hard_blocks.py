@@ -8,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 import qfast
 from qref import Format, Scaled
@@ -15,10 +16,12 @@ from qref._core.exact import exact
 from qref._rounding.precision import Precision
 from qref._scale_rules.base import Block, DefinedRule
 
-from ..expected.intervals import Floats, most_precision
-from .inputs import element_points, generator_for
+from ...expected.answers import rounded
+from ...expected.intervals import Floats, most_precision
+from ..inputs import element_points, generator_for
 
 _ELEMENTS = 1 << 16
+_ORDINARY_BINADES = 16  # that of an e4m3 scale, which is zero a little further down
 
 
 class HardBlocks(NamedTuple):
@@ -61,6 +64,22 @@ def hard_blocks(fmt: Scaled, source: Format, length: int, seed: int) -> HardBloc
     tensor_amax = np.maximum(tensor_amax, np.where(np.isfinite(rows), np.abs(rows), 0).max(1))
     order = random.permutation(len(rows))
     return HardBlocks(rows[order], tensor_amax[order])
+
+
+def ordinary_blocks(fmt: Scaled, dtype: torch.dtype, count: int, top: float, seed: int) -> Floats:
+    """Hard elements and blocks of zeros, in blocks whose amaxes are from `top` to a little less."""
+    assert isinstance(fmt.block, int)
+    maker = _MakerForDtype(fmt, dtype, generator_for(seed, fmt, dtype, top, "ordinary blocks"))
+    random, tops = maker.random, maker.snapped(np.full(count, top))
+    with np.errstate(all="ignore"):
+        amax = maker.amaxes(tops)
+        plain = maker.snapped(tops * 2.0 ** -random.uniform(0, _ORDINARY_BINADES, count))
+        least = top * 2.0 ** -(_ORDINARY_BINADES * (1 + fmt._rule._is_exact))
+        amax = np.append(tops[0], np.where(amax < least, plain, amax)[1:])
+        rows = maker.elements(amax, tops, fmt.block)
+    rows[np.arange(count), np.arange(count) % fmt.block] = amax
+    rows[random.integers(1, count, count // 32)] = 0
+    return rows * random.choice([-1.0, 1.0], rows.shape)
 
 
 class _Maker:
@@ -134,7 +153,9 @@ class _Maker:
         random, shape, top = self.random, (len(amax), length), amax[:, None]
         scale = np.array(list(map(self._scale, amax.tolist(), tensor_amax.tolist())))[:, None]
         points = np.abs(element_points(self._fmt.element, 256, random))
-        boundaries = points[qfast.quantize(points, self._fmt.element) != points]
+        boundaries = points[
+            rounded(self._fmt.element, points, "nearest_even", "standard") != points
+        ]
         points = np.concatenate([points, boundaries, boundaries])
         x = self._one_of(
             self._nudged(np.nan_to_num(random.choice(points, shape) * scale)),
@@ -161,3 +182,15 @@ class _Maker:
         return (
             1.0 if quotient.is_zero or quotient.kind != "finite" else float(amax / quotient.value)
         )
+
+
+class _MakerForDtype(_Maker):
+    """It rounds nothing with qfast, whose own faults could otherwise spoil its test."""
+
+    def __init__(self, fmt: Scaled, dtype: torch.dtype, random: np.random.Generator) -> None:
+        super().__init__(fmt, qfast.get_format(dtype), random)
+        self._dtype = dtype
+
+    def snapped(self, x: Floats) -> Floats:
+        held = torch.from_numpy(np.clip(x, -self._most, self._most)).to(self._dtype)
+        return held.double().numpy()

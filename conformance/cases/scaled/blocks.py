@@ -8,12 +8,12 @@ import torch
 from qref import Scaled, ScaleRule
 from qref._formats import STOCHASTIC_MODES
 
-from ..expected.intervals import Floats
+from ...expected.intervals import Floats
+from ..direct import answered
+from ..inputs import generator_for
+from ..selection import Selection
+from ..suite import Case
 from .block_inputs import block_length, block_rows
-from .direct import answered
-from .inputs import generator_for
-from .selection import Selection
-from .suite import Case
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -37,8 +37,12 @@ def _arrangements(
     fmt: Scaled, rows: torch.Tensor, more: bool
 ) -> Iterator[tuple[torch.Tensor, int]]:
     """Tensors whose blocks are those rows, each with its axis."""
-    if isinstance(fmt.block, tuple) or fmt.block == "tensor":
+    if fmt.block == "tensor":
         yield from ((row[None], -1) for row in rows)
+    elif isinstance(fmt.block, tuple):
+        # Side by side if they fill their tiles' width, and the last one alone.
+        fills = fmt.block[1] == rows.shape[1]
+        yield from ((row[None], -1) for row in ((rows.flatten(), rows[-1]) if fills else rows))
     else:
         yield rows, 0 if fmt.block == "channel" else -1
     if more:

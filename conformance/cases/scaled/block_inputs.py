@@ -5,7 +5,7 @@ import torch
 
 from qref import Float, Scaled, ScaleRule
 
-from .inputs import around, element_points, generator_for
+from ..inputs import around, element_points, generator_for
 
 # Most of a block's elements are zero, which qref rounds quickly. These many are not.
 _FILLED = 6
