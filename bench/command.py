@@ -120,6 +120,8 @@ def _excuse(row: Row, quick: bool) -> str | None:
         return "missing: not installed"
     if quick and row.peer in COMPILING:
         return "skipped: it compiles at import, which --quick does not wait for"
+    if quick and row.compiled:
+        return "skipped: --quick does not wait for torch.compile"
     return None
 
 
@@ -127,7 +129,16 @@ def _entry(row: Row, threads: int, outcome: Outcome) -> dict[str, Any]:
     """A row as the report stores it."""
     entry = {
         name: getattr(row, name)
-        for name in ("section", "name", "peer", "device", "elements", "series")
+        for name in (
+            "section",
+            "name",
+            "peer",
+            "device",
+            "elements",
+            "series",
+            "compiled",
+            "contest",
+        )
     }
     entry |= {"dtype": dtype_name(row.dtype), "threads": row.threads or threads}
     entry |= {"bytes": 2 * row.elements * row.dtype.itemsize if row.streams else None}

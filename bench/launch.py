@@ -67,6 +67,7 @@ def _start(settings: Settings, folder: str, sink: int) -> "subprocess.Popen[byte
     environment |= settings.as_environment()
     environment |= {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool would start up while rows are being timed
         # A peer compiles in this fresh folder, where no earlier build has left a lock file, and
         # with the ninja that is installed beside this Python.
         "TORCH_EXTENSIONS_DIR": folder,

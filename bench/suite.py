@@ -26,7 +26,7 @@ _FORMATS = list(map(as_text, _SETTINGS.formats))
 
 # A short call is repeated until a round of it lasts this long. A GPU's round is longer, since
 # it starts from an empty queue.
-_ROUND_SECONDS = {"cpu": 0.002, "cuda": 0.02}
+_ROUND_SECONDS = {"cpu": 0.002, "cuda": 0.01}
 _FEWEST_ROUNDS = 5
 
 

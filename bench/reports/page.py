@@ -13,7 +13,7 @@ from qfast._cli.reports.documents import Document
 from qfast._cli.reports.pages import render
 from qfast._cli.terminal import UsageError
 
-from . import report
+from . import headline, report
 
 
 def page(document: Document) -> str:
@@ -23,7 +23,7 @@ def page(document: Document) -> str:
         if timed:
             plots.append((section, base64.b64encode(bandwidth_plot(timed)).decode()))
     template = Path(__file__).with_name("page.html")
-    return render(template, document=document, report=report, plots=plots)
+    return render(template, document=document, report=report, headline=headline, plots=plots)
 
 
 def bandwidth_plot(entries: list[dict[str, Any]]) -> bytes:

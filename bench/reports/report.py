@@ -10,13 +10,16 @@ from rich.console import Console
 from qfast._cli.reports.documents import Document
 from qfast._cli.terminal import new_table
 
+from . import headline
+
 Entry = dict[str, Any]
 
 HEADINGS = (">ns/element", ">GB/s", ">x copy", ">Ratio", ">Spread", "to", "Check", "Target")
 LEGEND = (
     "GB/s counts one read and one write. A ratio is the row's time over the other's: the median of "
     "the rounds. Its spread is half the distance between their quartiles. Check compares a sample "
-    "of the result with qref's, bit for bit."
+    "of the result with qref's, bit for bit. The whole result of torch, torchao, ml_dtypes and "
+    "gfloat is compared with qfast's too."
 )
 
 _LONGEST_REASON = 300
@@ -40,6 +43,12 @@ def print_report(console: Console, document: Document) -> None:
     if machine["gpu"]:
         console.print(f"GPU: {machine['gpu']}")
     console.print(", ".join(f"{name} {version}" for name, version in versions.items()))
+    if lines := headline.lines(document):
+        table = new_table(headline.TITLE, *headline.HEADINGS)
+        for line in lines:
+            table.add_row(*line)
+        console.print()
+        console.print(table)
     for section, entries in sections(document):
         table = new_table(section, *HEADINGS)
         for entry in entries:
@@ -71,6 +80,8 @@ def cells(entry: Entry) -> list[str]:
     target = ""
     if entry["met"] is not None:
         bound = f"<= {entry['at_most']:.3g}" if entry["at_most"] else f">= {entry['at_least']}"
+        if (entry["device"], entry["versus"]) == ("cuda", "copy_"):  # a share of its bandwidth
+            bound = f"{1 / ratio:.1%} >= {1 / entry['at_most']:.0%}"
         target = f"{bound} {'met' if entry['met'] else 'MISSED'}"
     figure = f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.3f}"
     return [*speeds, figure, f"{(high - low) / 2 / ratio:.0%}", entry["versus"], check, target]

@@ -40,6 +40,8 @@ class Row:
     threads: int | None = None  # if it is for another number than the run's
     streams: bool = True  # whether it reads and writes each element once, as a copy does
     series: str | None = None  # its line in the plot against size
+    compiled: bool = False  # by `torch.compile`
+    contest: str | None = None  # the line of the headline that this peer competes for
 
     @property
     def id(self) -> str:
@@ -47,4 +49,6 @@ class Row:
 
     @property
     def process(self) -> str:
+        if self.compiled:
+            return "compiled"
         return self.peer if self.peer in COMPILING else "main"

@@ -16,6 +16,9 @@ from ..work import peers, rounding
 from ..work.rounding import View, ours, square, viewed
 from .row import Row, Versus
 
+FAMILIES = ("e4m3", "fixed(8,4)", "posit8")
+CONTESTED = ("e4m3", "mxfp8", "mxfp4", "nvfp4")  # in the headline
+
 _LARGE, _MEDIUM = 1 << 24, 1 << 20
 _FORMATS = ("e4m3", "e5m2", "e2m1", "fixed(8,4)", "posit8", "nf4", "mxfp8", "mxfp4", "nvfp4")
 _MODES = ("nearest_even", "stochastic")
@@ -88,15 +91,33 @@ def formats(quick: bool, threads: int) -> Iterator[Row]:
     for count, fmt, dtype in product(counts, chosen, _DTYPES[: 2 if quick else 4]):
         if quick and count != threads and dtype != torch.float32:
             continue
-        section = f"Formats, 2^20, allocating, {count} thread{'s' * (count > 1)}"
-        name, mine = f"{fmt}, {dtype_name(dtype)}", ours(fmt)
-        versus = Versus("clone", rounding.clone)
-        yield Row(section, f"{name}, qfast", mine, _MEDIUM, versus, dtype, threads=count)
-        for peer, theirs in peers.rivals(fmt, dtype).items():
-            versus = Versus("qfast", mine)
-            yield Row(
-                section, f"{name}, {peer}", theirs, _MEDIUM, versus, dtype, peer, threads=count
-            )
+        on = f"{count} thread{'s' * (count > 1)}"
+        section = f"Formats, 2^20, allocating, {on}"
+        name, versus = f"{fmt}, {dtype_name(dtype)}, qfast", Versus("clone", rounding.clone)
+        yield Row(section, name, ours(fmt), _MEDIUM, versus, dtype, threads=count)
+        # Compiling takes seconds a row, so only the headline's peers are compiled.
+        contested = ((torch.float32, 1), (torch.float32, threads), (torch.bfloat16, threads))
+        leads = fmt in CONTESTED and (dtype, count) in contested
+        rivals = peers.rivals(fmt, dtype, compiled=leads)
+        yield from contest(
+            section, fmt, dtype, rivals, _MEDIUM, on if leads else None, threads=count
+        )
+
+
+def contest(
+    section: str,
+    fmt: str,
+    dtype: torch.dtype,
+    rivals: list[peers.Rival],
+    elements: int,
+    where: str | None,
+    **fields: Any,
+) -> Iterator[Row]:
+    """Each rival beside qfast. With `where`, they compete for a line of the headline."""
+    work, versus = f"{fmt}, {dtype_name(dtype)}", Versus("qfast", ours(fmt))
+    for rival in rivals:
+        row = (section, f"{work}, {rival.name}", rival.work, elements, versus, dtype, rival.package)
+        yield Row(*row, compiled=rival.graphs > 0, contest=where and f"{work}, {where}", **fields)
 
 
 def listed(quick: bool) -> Iterator[Row]:

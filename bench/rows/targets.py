@@ -11,12 +11,11 @@ import qfast
 from ..work import peers, products, rounding
 from ..work.calls import Work
 from ..work.rounding import ours
-from . import models, surveys
+from . import gpu, models, surveys
 from .row import Row, Versus
+from .surveys import FAMILIES
 
-HUGE, LARGE, MEDIUM, SMALL = 1 << 26, 1 << 24, 1 << 20, 64
-
-_FAMILIES = ("e4m3", "fixed(8,4)", "posit8")
+LARGE, MEDIUM, SMALL = 1 << 24, 1 << 20, 64
 
 
 def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row]:
@@ -42,12 +41,12 @@ def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row
         *_products(quick),
         *_small(),
         *surveys.sizes(quick, "cpu"),
-        *((*gpu_rows(quick), *surveys.sizes(True, "cuda")) if "cuda" in qfast.backends() else ()),
+        *(gpu.rows(quick) if "cuda" in qfast.backends() else ()),
     ]
 
 
 def _modes(quick: bool) -> Iterator[Row]:
-    for fmt in _FAMILIES:
+    for fmt in FAMILIES:
         for mode in ("nearest_even", "stochastic") if quick else qfast.ROUNDING_MODES:
             versus = Versus("copy_", rounding.copy, at_most=1.6 if "stochastic" in mode else 1.25)
             run = ours(fmt, mode, allocates=False)
@@ -55,7 +54,7 @@ def _modes(quick: bool) -> Iterator[Row]:
 
 
 def _dtypes(quick: bool) -> Iterator[Row]:
-    for fmt in _FAMILIES[:1] if quick else _FAMILIES:
+    for fmt in FAMILIES[:1] if quick else FAMILIES:
         for mode in ("nearest_even",) if quick else ("nearest_even", "stochastic"):
             run = ours(fmt, mode, allocates=False)
             for dtype, bound in ((torch.float16, 1), (torch.bfloat16, 1), (torch.float64, 3)):
@@ -184,27 +183,6 @@ def _portable() -> Iterator[Row]:
     theirs = peers.qpytorch("qtorch", "e4m3")
     versus = Versus("portable", nearest, at_least=1)
     yield Row(section, "qtorch nearest", theirs, MEDIUM, versus, peer="qtorch")
-
-
-def gpu_rows(quick: bool) -> Iterator[Row]:
-    """The targets are 90% of a copy's bandwidth, and 75% for a stochastic mode."""
-
-    def row(name: str, run: Work, share: float | None, dtype: torch.dtype = torch.float32) -> Row:
-        versus = Versus("copy_", rounding.copy, share and 1 / share)
-        return Row("2^26 on the GPU, out=", name, run, HUGE, versus, dtype, device="cuda")
-
-    modes = ("nearest_even", "stochastic")
-    for fmt in _FAMILIES:
-        for mode in modes if quick else qfast.ROUNDING_MODES:
-            share = 0.75 if "stochastic" in mode else 0.9
-            yield row(f"{fmt} {mode}", ours(fmt, mode, allocates=False), share)
-    for dtype in (torch.float16, torch.bfloat16, torch.float64):
-        for fmt, mode in (*(("e4m3", mode) for mode in modes), ("mxfp4", modes[0])):
-            name = f"{fmt} {mode}, {str(dtype).removeprefix('torch.')}"
-            yield row(name, ours(fmt, mode, allocates=False), None, dtype)
-    for fmt in ("mxfp4", "nvfp4", "nf4", "scaled(e4m3,tensor,scale=float32,rule=absmax)"):
-        yield row(fmt, ours(fmt, allocates=False), None)
-    yield row("mxfp4, first axis", ours("mxfp4", allocates=False, axis=0), None)
 
 
 def _small() -> Iterator[Row]:

@@ -59,6 +59,19 @@ def rounded(x: Tensor, spec: str, rounding: str = "nearest_even", **options: Any
     return check
 
 
+def wholly_rounded(x: Tensor, spec: str) -> Check:
+    """For a peer, whose faults may be rare: the sample is qref's, and every element is qfast's."""
+
+    def check(result: Any) -> Agreement:
+        got = torch.from_numpy(result.astype(float)) if isinstance(result, np.ndarray) else result
+        got, expected = got.reshape(x.shape), qfast.quantize(x, spec)
+        same = ((got == expected) & (got.signbit() == expected.signbit())).flatten().cpu().numpy()
+        same[_sample(x.numel())] &= rounded(x, spec)(result)
+        return same
+
+    return check
+
+
 def _expected(
     x: Tensor, indices: list[int], spec: str, rounding: str, axis: int = -1, **options: Any
 ) -> Any:

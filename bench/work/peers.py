@@ -1,14 +1,14 @@
 """Other libraries' ways to round a tensor. Each is checked against what it sets out to do."""
 
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import qfast
 
-from . import checks
+from . import checks, compiling
 from .calls import Call, Work
 from .rounding import square
 
@@ -18,10 +18,24 @@ COMPILING = ("qtorch", "qtorch_plus")
 _TYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": "float4_e2m1fn"}
 
 
-def torch_round_trip(fmt: str) -> Work:
+class Rival(NamedTuple):
+    package: str
+    work: Work
+    graphs: int = 0  # that `torch.compile` makes of it
+
+    @property
+    def name(self) -> str:
+        return self.package + ("", " compiled", " compiled in two steps")[self.graphs]
+
+
+def torch_round_trip(fmt: str, graphs: int = 0) -> Work:
     def prepare(x: Tensor, out: Tensor) -> Call:
         narrow, wide = getattr(torch, _TYPES.get(fmt, fmt)), x.dtype
-        return Call(lambda: x.to(narrow).to(wide), checks.rounded(x, fmt))
+        check = checks.wholly_rounded(x, fmt)
+        if not graphs:  # small calls are divided by this, so it makes no call that it need not
+            return Call(lambda: x.to(narrow).to(wide), check)
+        steps = (lambda x: x.to(narrow), lambda y: y.to(wide))
+        return Call(compiling.round_trip(x, *steps, graphs), check)
 
     return prepare
 
@@ -33,41 +47,54 @@ def ml_dtypes_round_trip(fmt: str) -> Work:
         brain = x.dtype == torch.bfloat16
         array = x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if brain else x.numpy()
         narrow = getattr(ml_dtypes, _TYPES[fmt])
-        return Call(lambda: array.astype(narrow).astype(array.dtype), checks.rounded(x, fmt))
+        check = checks.wholly_rounded(x, fmt)
+        return Call(lambda: array.astype(narrow).astype(array.dtype), check)
 
     return prepare
 
 
-def gfloat_round(fmt: str) -> Work:
+def gfloat_round(fmt: str, graphs: int = 0) -> Work:
+    """Of a NumPy array, or if it is compiled, of the tensor."""
+
     def prepare(x: Tensor, out: Tensor) -> Call:
         import gfloat.formats
 
-        info, array = getattr(gfloat.formats, f"format_info_ocp_{fmt}"), x.numpy()
-        return Call(lambda: gfloat.round_ndarray(info, array, sat=True), checks.rounded(x, fmt))
+        info = getattr(gfloat.formats, f"format_info_ocp_{fmt}")
+        steps = (lambda x: gfloat.round_ndarray(info, x, sat=True), lambda y: y)
+        run = compiling.round_trip(x if graphs else x.numpy(), *steps, graphs)
+        return Call(run, checks.wholly_rounded(x, fmt))
 
     return prepare
 
 
-def torchao_round_trip(fmt: str) -> Work:
-    def prepare(x: Tensor, out: Tensor) -> Call:
-        from torchao.prototype.mx_formats.mx_tensor import MXTensor
+def torchao_round_trip(fmt: str, graphs: int = 0) -> Work:
+    def nvfp4(x: Tensor, out: Tensor) -> Call:
         from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
-        matrix = square(x)
+        def narrow(x: Tensor) -> Any:
+            return NVFP4Tensor.to_nvfp4(x, 16, per_tensor_amax_to_scale(x.abs().max()))
 
-        def nvfp4() -> Tensor:
-            tensor_scale = per_tensor_amax_to_scale(matrix.abs().max())
-            return NVFP4Tensor.to_nvfp4(matrix, 16, tensor_scale).dequantize(x.dtype)
+        matrix, wide = square(x), x.dtype
+        run = compiling.round_trip(matrix, narrow, lambda y: y.dequantize(wide), graphs)
+        return Call(run, checks.wholly_rounded(matrix, "nvfp4_torchao"))
 
-        if fmt == "nvfp4":
-            return Call(nvfp4, checks.rounded(matrix, "nvfp4_torchao"))
+    def mx(x: Tensor, out: Tensor) -> Call:
+        from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
+
         element = {"mxfp4": torch.float4_e2m1fn_x2, "mxfp8": torch.float8_e4m3fn}[fmt]
-        return Call(
-            lambda: MXTensor.to_mx(matrix, element, 32).dequantize(x.dtype),
-            checks.rounded(matrix, fmt),
-        )
+        matrix, wide = square(x), x.dtype
 
-    return prepare
+        def narrow(x: Tensor) -> tuple[Tensor, Tensor]:
+            scales, codes = to_mx(x, element, 32)
+            return codes, scales.view(torch.uint8)
+
+        def widen(parts: tuple[Tensor, Tensor]) -> Any:
+            return to_dtype(*parts, element, 32, wide)
+
+        run = compiling.round_trip(matrix, narrow, widen, graphs, has_e8m0=True)
+        return Call(run, checks.wholly_rounded(matrix, fmt))
+
+    return nvfp4 if fmt == "nvfp4" else mx
 
 
 def qpytorch(package: str, spec: str, rounding: str = "nearest") -> Work:
@@ -92,19 +119,19 @@ def qpytorch(package: str, spec: str, rounding: str = "nearest") -> Work:
     return prepare
 
 
-def rivals(fmt: str, dtype: torch.dtype) -> dict[str, Work]:
-    """Each package that has this format for this dtype."""
-    found = {}
+def rivals(fmt: str, dtype: torch.dtype, compiled: bool) -> list[Rival]:
+    """Each package that has this format for this dtype, and if `compiled`, each that compiles."""
+    found, ways = [], range(3 if compiled else 1)
     if fmt in ("e4m3", "e5m2"):
-        found["torch"] = torch_round_trip(fmt)
+        found += [Rival("torch", torch_round_trip(fmt, graphs), graphs) for graphs in ways]
     if fmt in _TYPES:
-        found["ml_dtypes"] = ml_dtypes_round_trip(fmt)
+        found.append(Rival("ml_dtypes", ml_dtypes_round_trip(fmt)))
     if fmt in _TYPES and dtype in (torch.float32, torch.float64):
-        found["gfloat"] = gfloat_round(fmt)
+        found += [Rival("gfloat", gfloat_round(fmt, graphs), graphs) for graphs in ways[:2]]
     if fmt in ("mxfp8", "mxfp4", "nvfp4") and dtype in (torch.float32, torch.bfloat16):
-        found["torchao"] = torchao_round_trip(fmt)
+        found += [Rival("torchao", torchao_round_trip(fmt, graphs), graphs) for graphs in ways]
     if dtype == torch.float32 and fmt in (*_TYPES, "fixed(8,4)"):
-        found["qtorch"] = qpytorch("qtorch", fmt)
+        found.append(Rival("qtorch", qpytorch("qtorch", fmt)))
     if dtype == torch.float32 and fmt in (*_TYPES, "fixed(8,4)", "posit8"):
-        found["qtorch_plus"] = qpytorch("qtorch_plus", fmt)
+        found.append(Rival("qtorch_plus", qpytorch("qtorch_plus", fmt)))
     return found

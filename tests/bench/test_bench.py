@@ -10,7 +10,7 @@ import torch
 import qfast
 from qfast._cli import main
 from qfast.bench import command, launch
-from qfast.bench.rows import targets
+from qfast.bench.rows import gpu, targets
 from qfast.bench.work import layers
 from qfast.bench.work.calls import SEED
 
@@ -79,6 +79,8 @@ def checks(row):
         "2^11 mxfp4",
         "2 threads: nvfp4, bfloat16, qfast",
         "encode e4m3",
+        "needing a gradient",
+        "scale=0.5",
         "float16 stochastic",
         "H100 e4m3",
         pytest.param("FP8, by simulate", marks=pytest.mark.slow),
@@ -98,11 +100,9 @@ def test_the_check_of_a_simulated_layer_can_fail():
 
 
 def test_each_row_has_a_name_of_its_own():
-    ids = [
-        row.id for row in (*targets.rows(quick=False, threads=4), *targets.gpu_rows(quick=False))
-    ]
+    ids = [row.id for row in (*targets.rows(quick=False, threads=4), *gpu.rows(quick=False))]
     assert len(set(ids)) == len(ids)
-    assert {row.id for row in targets.rows(quick=True)} <= set(ids)
+    assert {row.id for row in targets.rows(quick=True, threads=4)} <= set(ids)
 
 
 @pytest.mark.parametrize(
