@@ -18,7 +18,7 @@ def round_trip(
     It discards whatever was compiled before.
     """
     if graphs == 1:
-        return partial(*_compiled([lambda x: widen(narrow(x))], has_e8m0), x)
+        return partial(_compiled([lambda x: widen(narrow(x))], has_e8m0)[0], x)
     first, second = _compiled([narrow, widen], has_e8m0) if graphs else (narrow, widen)
     return lambda: second(first(x))
 
