@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
@@ -26,6 +27,7 @@ Function = Callable[..., Any]
 SomeFunction = TypeVar("SomeFunction", bound=Function)
 
 TESTED_VERSIONS = ("2.10", "2.11", "2.13", "2.14")
+_VERSION = ".".join(torch.__version__.split(".")[:2])
 
 
 def changed(behaviour: str) -> RuntimeError:
@@ -430,6 +432,13 @@ function_modes = _get_current_function_mode_stack
 modes_disabled = _C.DisableTorchFunction
 
 
+def only_mode() -> TorchFunctionMode | None:
+    """The mode that would see the next call, if there is just one."""
+    if _C._len_torch_function_stack() == 1 and _C._is_torch_function_mode_enabled():
+        return _C._get_function_stack_at(0)
+    return None
+
+
 @never_compiled_alone(calls=False)
 def run_under(mode: TorchFunctionMode, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` under `mode`. The compiler refuses a `with` block inside a checkpoint."""
@@ -444,6 +453,9 @@ def run_under(mode: TorchFunctionMode, function: Function, /, *args: Any, **kwar
 
 # `Module.__call__` and DataParallel look these methods up on the instance.
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+# None if another library has already replaced it, or if this torch may have other kinds of hook.
+_IS_TORCHS = getattr(Module._call_impl, "__globals__", None) is vars(torch_module)
+_CALL_IMPL = Module._call_impl if _IS_TORCHS and _VERSION in TESTED_VERSIONS else None
 
 
 @cache
@@ -466,6 +478,21 @@ def replica_of(module: Module) -> Module:
 
 def has_forward_hooks(module: Module) -> bool:
     return bool(module._forward_pre_hooks) or bool(module._forward_hooks)
+
+
+def only_calls_forward(module: Module) -> bool:
+    """Whether calling the module would do nothing else."""
+    return type(module)._call_impl is _CALL_IMPL and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or _C._is_tracing()
+    )
 
 
 def own_parameters(module: Module) -> dict[str, Any]:
@@ -589,7 +616,7 @@ def wrap_checkpoints(recomputing: Callable[[Function, Sequence[Any]], Function])
 
     put(wrap(originals[0], "fn"), wrap(originals[1], "run_function"))
     # A checkpoint takes a second to import the compiler, so the tested versions skip the trial.
-    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
+    if _VERSION not in TESTED_VERSIONS:
         with torch.inference_mode(False), torch.enable_grad():
             for kind in (False, True):
                 x = torch.ones(1, device="cpu", requires_grad=True)

@@ -138,7 +138,17 @@ def test_a_traced_mode_acts_once():
     assert _torch.run_under(mode, compiled, x) == 2 * x.sin()
     with mode, _torch.modes_disabled():
         assert torch.sin(x) == x.sin()
+        assert _torch.only_mode() is None
+    assert _torch.run_under(mode, _torch.only_mode) is mode
+    assert _torch.run_under(mode, _torch.run_under, Doubles(), _torch.only_mode) is None
     assert _torch.function_modes() == []
+
+
+def test_a_module_with_no_hooks_only_calls_its_forward():
+    module = torch.nn.Identity()
+    assert _torch.only_calls_forward(module) == (_torch._VERSION in _torch.TESTED_VERSIONS)
+    with module.register_full_backward_hook(print):
+        assert not _torch.only_calls_forward(module)
 
 
 @pytest.mark.slow

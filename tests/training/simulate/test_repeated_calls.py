@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
-from qfast import Cast, Policy, observe, simulate
-from qfast._training.simulate.modules import interceptor
+from qfast import Cast, Policy, Scaled, observe, simulate
+from qfast._training.simulate.modules import interceptor, routine
 
 from ...support.helpers import assert_same_bits, normal
 from .products.test_passes import passes
@@ -46,6 +47,20 @@ def hooked(model):
     return model(X)
 
 
+def with_a_buffer_as_bias(model):
+    del model.layer.bias
+    model.layer.register_buffer("bias", torch.ones(32))
+    return model(X)
+
+
+def not_tracked(call):
+    def run(model):
+        with torch.no_grad():
+            return call(model)
+
+    return run
+
+
 def observed(model):
     with observe(model, ["e4m3"]) as observation:
         model(X)
@@ -62,7 +77,12 @@ OTHER_CALLS = {
     "sparse": lambda model: model(X.to_sparse()),
     "hooked": hooked,
     "observed": observed,
+    "a buffer as bias": with_a_buffer_as_bias,
+    "by keyword": lambda model: model(X, lambda layer, x: layer(input=x)),
+    "transposed": lambda model: model(X.T.contiguous().T),
+    "one token": lambda model: model(X[None, -1:]),
 }
+OTHER_CALLS |= {f"{name}, no_grad": not_tracked(call) for name, call in OTHER_CALLS.items()}
 
 
 @pytest.mark.parametrize("call", OTHER_CALLS.values(), ids=OTHER_CALLS)
@@ -75,6 +95,7 @@ def test_another_kind_of_call_is_not_taken_for_a_repeat(call, monkeypatch):
 
     results, coverage = run()
     monkeypatch.setattr(interceptor.repeats, "form_of", lambda *_: None)
+    monkeypatch.setattr(routine, "run", lambda *_: routine.DECLINED)
     expected, expected_coverage = run()
     assert_all_same(results, expected)
     assert str(coverage) == str(expected_coverage)
@@ -99,3 +120,65 @@ def test_a_repeat_has_the_bits_of_the_first_call(policy, is_short, monkeypatch):
     assert len(handled) == (1 if is_short else 2)
     for first, second in zip(*results, strict=True):
         assert_same_bits(second, first)
+
+
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        "nvfp4",
+        "e4m3",
+        Scaled("int8", "channel"),
+        Scaled("e4m3", (2, 8)),
+        Cast("int8", scale=0.1),
+        Cast("mxfp4", "stochastic"),
+        None,
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_repeat_with_no_gradients_has_the_bits_of_the_first_call(fmt, dtype):
+    model, results = Outer().to(dtype), []
+    with simulate(model, Policy(fmt, "mxfp4")):
+        for _ in range(2):
+            torch.manual_seed(0)
+            results.append(model(X.view(2, 2, 32).to(dtype)))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    "name", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_hook_that_is_added_later_runs(name, everywhere):
+    model, seen = Outer(), []
+    holder, prefix = (nn.modules.module, "module_") if everywhere else (model.layer, "")
+    with simulate(model, POLICY):
+        model(X), model(X)
+        with getattr(holder, f"register_{prefix}{name}")(lambda module, *_: seen.append(module)):
+            model(X.clone().requires_grad_()).sum().backward()
+    assert seen.count(model.layer) == 1
+
+
+@pytest.mark.parametrize(
+    ("holder", "name"), [(nn.Linear, "forward"), (nn.Module, "_call_impl"), (functional, "linear")]
+)
+def test_a_function_that_is_replaced_later_runs(holder, name, monkeypatch):
+    model = Outer()
+    with simulate(model, POLICY):
+        y, original = [model(X), model(X)][1], getattr(holder, name)
+        calls = []
+        monkeypatch.setattr(holder, name, lambda *args: calls.append(args) or original(*args))
+        assert_same_bits(model(X), y)
+    assert any(args[0] is model.layer or args[0] is X for args in calls)
+
+
+def test_attention_that_was_passed_over_is_still_observed():
+    model = nn.TransformerEncoderLayer(32, 2, 32)
+
+    def records():
+        with observe(model, ["e4m3"]) as observation:
+            model(X)
+        return len(observation.records())
+
+    with simulate(model, POLICY):
+        assert records() == records()

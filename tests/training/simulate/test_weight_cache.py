@@ -1,7 +1,6 @@
 """`cache_weights=True`: a weight is rounded once, and never used after it has changed."""
 
 import copy
-import gc
 import pickle
 import weakref
 
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import qfast
 from qfast import Cast, Policy, observe, simulate
 from qfast._training.simulate.operands import cache
+from qfast._training.simulate.operators import repeats
 from qfast._training.simulate.products import product, summed
 from qfast.optim import QuantizedOptimizer
 
@@ -33,8 +33,8 @@ def rounded(monkeypatch):
     """A weak reference to the memory of each operand that has been rounded."""
     results = []
 
-    def watch(module, name):
-        original = getattr(module, name)
+    def watch(name, *modules):
+        original = getattr(summed, name)
 
         def watched(cast, x, *args):
             y = original(cast, x, *args)
@@ -42,11 +42,11 @@ def rounded(monkeypatch):
                 results.append(weakref.ref(getattr(y, "elements", y).untyped_storage()))
             return y
 
-        monkeypatch.setattr(module, name, watched)
+        for module in modules:
+            monkeypatch.setattr(module, name, watched)
 
-    watch(product, "round_operand")
-    watch(summed, "round_operand")
-    watch(summed, "split")
+    watch("round_operand", product, repeats, summed)
+    watch("split", summed)
     return results
 
 
@@ -57,7 +57,6 @@ def unsampled(monkeypatch):
 
 
 def held(rounded):
-    gc.collect()
     return sum(each().nbytes() for each in rounded if each() is not None)
 
 
@@ -168,13 +167,15 @@ SEEN_BY_TORCH = {
 
 
 @pytest.mark.parametrize("change", SEEN_BY_TORCH.values(), ids=SEEN_BY_TORCH)
-def test_a_change_that_torch_sees_drops_the_copy(change, unsampled, rounded):
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_a_change_that_torch_sees_drops_the_copy(change, is_inner, unsampled, rounded):
     layer = linear()
-    with simulate(layer, POLICY, cache_weights=True), torch.no_grad():
-        assert_fresh(layer)
+    model = nn.Sequential(layer) if is_inner else layer
+    with simulate(model, POLICY, cache_weights=True), torch.no_grad():
+        assert_fresh(layer, model)
         assert len(rounded) == 1
         change(layer)
-        assert_fresh(layer)
+        assert_fresh(layer, model)
         assert held(rounded) <= layer.weight.nbytes
 
 

@@ -8,7 +8,7 @@ from torch.nn import Module, Parameter
 
 from qfast._torch import is_plain, own_buffers, own_parameters, sharing_memory, transforms_active
 
-from .attachment import attachment_of
+from .attachment import Attachment, attachment_of
 from .origins import (
     ACTIVATION,
     OF_BUFFER,
@@ -19,12 +19,14 @@ from .origins import (
     Origin,
     key_of,
     origin_of,
+    put,
 )
 
 # Autograd does not record an operand that needs no gradient. In these nodes, such an operand is
 # assumed to be a constant, such as a mask. In any other it may be an activation.
 _ELEMENTWISE = ("MulBackward", "DivBackward", "AddBackward", "SubBackward", "WhereBackward")
 _LONGEST_HISTORY = 64
+_PARAMETER_OR_NONE = frozenset((Parameter, type(None)))
 
 
 def plain_attributes(module: Module) -> tuple[str, ...]:
@@ -37,10 +39,10 @@ def hold(held: Held, module: Module) -> None:
     """Adds the origins of the module's own parameters, buffers and plain tensors to `held`."""
     for x in own_parameters(module).values():
         if x is not None and not isinstance(x, Parameter):  # as under torch.func
-            held[key_of(x)] = Origin(WEIGHT, (x,))
+            put(held, x, Origin(WEIGHT, (x,)))
     for x in own_buffers(module).values():
         if x is not None:
-            held[key_of(x)] = OF_BUFFER
+            put(held, x, OF_BUFFER)
     attachment = attachment_of(module)
     if attachment is not None:
         for name in attachment.attributes:
@@ -48,7 +50,14 @@ def hold(held: Held, module: Module) -> None:
             if isinstance(x, Tensor) and key_of(x) not in held:
                 origin = origin_of(x, held)
                 origin = OF_CONSTANT if origin.kind == ACTIVATION else origin
-                held[key_of(x)] = Origin(WEIGHT, (x,)) if name in attachment.replicated else origin
+                put(held, x, Origin(WEIGHT, (x,)) if name in attachment.replicated else origin)
+
+
+def may_hold(module: Module, attachment: Attachment) -> bool:
+    """False only if `hold` would do nothing. It takes less time."""
+    if attachment.attributes or own_buffers(module):
+        return True
+    return not _PARAMETER_OR_NONE.issuperset(map(type, own_parameters(module).values()))
 
 
 def hold_all(held: Held, modules: list[Module]) -> None:
@@ -56,17 +65,20 @@ def hold_all(held: Held, modules: list[Module]) -> None:
         hold(held, module)
 
 
-def held_by(modules: list[Module], inputs: list[Tensor]) -> Held:
-    """The table of origins that the outermost call starts with. `inputs` are its arguments."""
+def held_by(modules: list[Module], holders: list[Module], inputs: list[Tensor]) -> Held:
+    """The table of origins that the outermost call starts with. `inputs` are its arguments, and
+    `holders` has each of the modules that `hold` would find anything in."""
     held: Held = {}
-    hold_all(held, modules)
+    hold_all(held, holders)
     for x in inputs:
         origin = origin_of(x, held)
         if origin.kind == WEIGHT:
-            held[key_of(x)] = Origin(SELECTED, origin.sources)
+            put(held, x, Origin(SELECTED, origin.sources))
     if not (is_dynamo_compiling() or transforms_active()):
         unknown = [x for x in inputs if x not in held]
-        unknown += [x for x, origin in held.items() if origin is OF_CONSTANT]  # type: ignore[misc]
+        unknown += [
+            x for x, origin in held.items() if origin is OF_CONSTANT and isinstance(x, Tensor)
+        ]
         _add_derived(held, modules, [x for x in unknown if x.ndim > 1 and x.is_floating_point()])
     return held
 
@@ -81,7 +93,7 @@ def _add_derived(held: Held, modules: list[Module], unknown: list[Tensor]) -> No
     for x in unknown:
         sources = sharing_memory(x, parameters)[:1] or _leaves(x)
         if sources:
-            held[x] = Origin(SELECTED, tuple(sources))
+            put(held, x, Origin(SELECTED, tuple(sources)))
 
 
 def _leaves(x: Tensor) -> list[Tensor]:

@@ -33,7 +33,7 @@ _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "
 _MOVES = """__get__ __getitem__ bfloat16 clone contiguous double flatten float half movedim permute
     reshape squeeze t transpose type unflatten unsqueeze view"""
 _REARRANGING = (*_LIKE_ANOTHER, *_MOVES.split())
-_MULTIPLY = ("mul", "mul_", "multiply", "__mul__", "__rmul__")
+MULTIPLY = ("mul", "mul_", "multiply", "__mul__", "__rmul__")
 # The usual types of arguments and results that neither are tensors nor hold any.
 NOT_TENSORS = frozenset(
     (int, float, bool, str, slice, NoneType, EllipsisType, torch.Size, torch.dtype, torch.device)
@@ -81,20 +81,44 @@ def origin_of(x: Tensor, held: Held) -> Origin:
     return Origin(WEIGHT, (x,)) if is_parameter(x) else OF_ACTIVATION
 
 
+def is_activation(x: Any, held: Held) -> bool:
+    """A quick test for eager code. False may also mean that it could not tell."""
+    return type(x) is Tensor and not hasattr(x, _MARK) and -id(x) not in held
+
+
 def only_activations(values: Any, held: Held) -> bool:
-    """A quick test for eager code: there are tensors among `values`, and each is an activation.
-    False may also mean that it could not tell."""
+    """Whether there are tensors among `values`, and each `is_activation`."""
     found = False
-    for value in values:
-        kind = type(value)
-        if kind in NOT_TENSORS:
-            continue
-        for x in value if kind is tuple or kind is list else (value,):
-            if type(x) is Tensor and not hasattr(x, _MARK) and x not in held:
-                found = True
-            elif type(x) not in NOT_TENSORS:
+    for x in values:
+        kind = type(x)
+        if kind is Tensor:
+            if hasattr(x, _MARK) or -id(x) in held:
                 return False
+            found = True
+        elif kind not in NOT_TENSORS:
+            if kind is not tuple and kind is not list:
+                return False
+            if not NOT_TENSORS.issuperset(map(type, x)):
+                if not only_activations(x, held) or tuple in map(type, x) or list in map(type, x):
+                    return False
+                found = True
     return found
+
+
+def scales_activation(values: Any, held: Held) -> bool:
+    """Whether these are a vector of parameters and a real activation, as in a norm's last step."""
+    if len(values) != 2:
+        return False
+    vector, x = values if type(values[0]) is Parameter else values[::-1]
+    is_vector = type(vector) is Parameter and vector.ndim == 1
+    return is_vector and is_activation(x, held) and x.is_floating_point()
+
+
+def put(held: Held, x: Tensor, origin: Origin) -> None:
+    held[key_of(x)] = origin
+    if not is_dynamo_compiling():
+        # A second key, quicker to look up. It is negated since the id is the hash of the first.
+        held[-id(x)] = origin
 
 
 def mark(x: Tensor, origin: Origin, held: Held) -> None:
@@ -166,7 +190,7 @@ def combined(name: str, is_product: bool, inputs: list[Tensor], origins: list[Or
         if not (x.is_floating_point() or x.is_complex()):
             indices += 1
         elif origins[i].kind < CONSTANT:
-            terms = name in _MULTIPLY and kind == WEIGHT and _is_matrix(inputs[weights[0]])
+            terms = name in MULTIPLY and kind == WEIGHT and _is_matrix(inputs[weights[0]])
             return Origin(TERMS, origins[weights[0]].sources) if terms else OF_ACTIVATION
         elif is_product or x.ndim > ndim:  # such as a batch of noise, or a first state of zeros
             return OF_ACTIVATION

@@ -111,6 +111,13 @@ class Site:
             self._leave_out(op, reason, weights, advice and advice + _skipping(policy, op))
         return None
 
+    def pass_over(self) -> None:
+        """Has later calls of this function in this module run unhandled. It must have been recorded
+        as left out, for a reason that does not depend on its arguments."""
+        assignment = self.frame.assignment
+        if not (assignment is None or torch.compiler.is_compiling() or self._makes_a_weight()):
+            assignment.passed_over.add(self.function)
+
     def unsupported(self, reason: str, op: str | None = None) -> Any:
         """Runs a product that qfast cannot round."""
         self.cannot_round(reason, op)
@@ -231,13 +238,11 @@ class Site:
     def result(self, op: str, compute: Callable[[], Any]) -> Any:
         """An operator that is not a product. Of several results, the first is the one to round."""
         policy, results = self.policy_for(op), compute()
-        assignment = self.frame.assignment
-        if policy is None and assignment is not None and not torch.compiler.is_compiling():
-            if not self._makes_a_weight():
-                assignment.passed_over.add(self.function)
+        if policy is None:
+            self.pass_over()
             return results
         first = results[0] if isinstance(results, tuple) else results
-        if policy is None or not (isinstance(first, Tensor) and first.is_floating_point()):
+        if not (isinstance(first, Tensor) and first.is_floating_point()):
             return results
         y = first.values() if jagged.is_jagged(first) else first
         if not is_dense_float(y):

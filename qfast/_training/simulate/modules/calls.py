@@ -17,7 +17,7 @@ from qfast._torch import (
 
 from ..frames.attachment import Attachment, assignment_of, attachment_of, can_attach
 from ..frames.frame import Frame
-from ..frames.held import held_by, hold, hold_all, plain_attributes
+from ..frames.held import held_by, hold, hold_all, may_hold, plain_attributes
 from ..frames.origins import tensors_in
 from ..policies.coverage import coverage_of, matrices_of
 from ..policies.record import ALONE, RAN
@@ -37,14 +37,6 @@ def enter(
     kwargs: dict[str, Any],
 ) -> Any:
     """Calls `function` as the module's forward. `opener` names the kind of wrapper that asks."""
-    if attachment is not None and not is_dynamo_compiling():
-        mode, inner = _open_again(module, attachment, opener)
-        if mode is not None:
-            try:
-                mode.frame = inner
-                return function(*args, **kwargs)
-            finally:
-                mode.frame = inner.outer
     frame = None if attachment is None else _open(module, attachment, opener, args, kwargs)
     if frame is None:
         return function(*args, **kwargs)
@@ -69,22 +61,6 @@ def run_hooks(
     result = run_in(frame, call, *args, **kwargs)
     _close(frame)
     return result
-
-
-@never_compiled_alone(calls=True)
-def _open_again(module: Module, attachment: Attachment, opener: str) -> tuple[Any, Any]:
-    """The mode and a new frame, for the usual eager call: of an inner module that has run before,
-    and has no listener of its own. That needs no `_close`. Any other call gets a pair of None."""
-    assignment = attachment.assignment
-    if assignment is None or not assignment.has_run or attachment.replays:
-        return None, None
-    mode = active_mode()
-    if mode is None or attachment.listener is not None or (outer := mode.frame).module is module:
-        return None, None
-    hold(outer.table, module)
-    frame = Frame(module, assignment, outer, outer.table, run_in)
-    frame.opener = opener
-    return mode, frame
 
 
 @never_compiled_alone(calls=True)
@@ -154,14 +130,14 @@ def _outermost(
 ) -> Frame:
     show_modes_in_graphs(is_needed)
     if is_dynamo_compiling():
-        modules = list(module.modules())
+        modules = holders = list(module.modules())
         _warn_of_newcomers(modules)
     else:
-        modules = survey(module)
+        modules, holders = survey(module)
         is_called = backward_pass_id() == -1 and not isinstance(module, ParametrizationList)
         if is_called and assignment is not None and not assignment.is_root:
             _note_called_alone(assignment)
-    held = held_by(modules, tensors_in([*args, *kwargs.values()]))
+    held = held_by(modules, holders, tensors_in([*args, *kwargs.values()]))
     return Frame(module, assignment, None, held, run_in)
 
 
@@ -181,23 +157,27 @@ def _note_called_alone(assignment: Assignment) -> None:
             )
 
 
-def survey(model: Module) -> list[Module]:
-    """Lists the modules, and brings those that were added to a simulated one under its patterns."""
-    modules, seen = [model], {model}
-    for module in modules:
-        attachment = attachment_of(module)
+def survey(model: Module) -> tuple[list[Module], list[Module]]:
+    """Lists the modules, and those of them that `may_hold`. It brings any that were added to a
+    simulated one under its patterns."""
+    found: list[tuple[Module, Attachment | None]] = [(model, attachment_of(model))]
+    modules, holders = {model: None}, []
+    for module, attachment in found:
+        parent = None
         if attachment is not None:
-            attachment.attributes = plain_attributes(module)
-        parent = None if attachment is None else attachment.assignment
+            attachment.attributes, parent = plain_attributes(module), attachment.assignment
+        if attachment is None or may_hold(module, attachment):
+            holders.append(module)
         for key, child in own_children(module).items():
-            if child is None or child in seen:
+            if child is None or child in modules:
                 continue
-            seen.add(child)
-            modules.append(child)
-            own = assignment_of(child)
+            modules[child], attached = None, attachment_of(child)
+            own = None if attached is None else attached.current()
             if parent is not None and (own is None or own.rules is not parent.rules):
                 Rules.adopt(child, parent, f"{parent.name}.{key}" if parent.name else key)
-    return modules
+                attached = attachment_of(child)
+            found.append((child, attached))
+    return list(modules), holders
 
 
 def _warn_of_newcomers(modules: list[Module]) -> None:

@@ -20,6 +20,7 @@ from qfast._torch import (
 
 from ..frames import origins
 from ..frames.frame import Frame
+from ..frames.origins import NOT_TENSORS, only_activations
 from ..frames.site import Site
 from ..operators import repeats
 from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
@@ -77,27 +78,35 @@ class Interceptor(TracedMode):
         frame = self.frame
         if is_dynamo_compiling():
             return _traced(frame, func, args, kwargs or {})
-        form = repeats.form_of(frame, args) if func is linear and not kwargs else None
-        if form is not None and (result := repeats.repeat(frame, form, args)) is not None:
-            return result
         try:
             name, key, is_product, only_reads = _derive(func)
         except TypeError:
             name, key, is_product, only_reads = _describe(func)
-        if key and (frame.assignment is None or name not in frame.assignment.passed_over):
+        form = None
+        if key and (assignment := frame.assignment) is not None:
+            if name in assignment.passed_over and frame.listener is None:
+                key = ""
+            elif func is linear and not kwargs:
+                form = repeats.form_in(frame, args)
+                if (repeat := assignment.repeats.get(form)) is not None:
+                    return repeat.run(*args)
+        if key:
             result = handle(key, Site(frame, name, func, args, kwargs or {}), is_product)
         else:
             result = func(*args, **kwargs) if kwargs else func(*args)
         # Most calls give a size or the like, or take only activations.
         if only_reads:
-            if type(result) in origins.NOT_TENSORS:
+            if type(result) in NOT_TENSORS:
                 return result
             values = args if not kwargs else () if "out" in kwargs else (*args, *kwargs.values())
-            if origins.only_activations(values, frame.table):
+            if only_activations(values, frame.table):
+                return result
+            unseen = name in origins.MULTIPLY and frame.listener is None
+            if unseen and origins.scales_activation(values, frame.table):
                 return result
         _follow(frame, name, is_product, func, args, kwargs or {}, result)
         if form is not None:
-            repeats.remember(frame, form, args)
+            repeats.remember(frame, form, *args[:2])
         return result
 
 

@@ -26,7 +26,7 @@ from ..frames.attachment import Attachment, attachment_of
 from ..frames.held import plain_attributes
 from ..policies.record import OPERATOR
 from ..policies.rules import Assignment, Rule, Rules
-from . import checkpointing
+from . import checkpointing, routine
 from .calls import enter, run_hooks
 
 Function = Callable[..., Any]
@@ -162,7 +162,12 @@ def _scoped(
 
 def _call(module: Module, attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the method that runs a module's hooks and its forward."""
-    forward, call = module.forward, _torch.with_hooks(module)
+    forward: Any = module.forward
+    if not is_dynamo_compiling() and _is_method(forward) and forward.__self__ is module:
+        result = routine.run(module, attachment, args, kwargs)
+        if result is not routine.DECLINED:
+            return result
+    call = _torch.with_hooks(module)
     if isinstance(forward, partial):
         is_wrapped = forward.func is _scoped and forward.args[1] is attachment
     else:

@@ -22,8 +22,9 @@ from qfast._training.casts.cast import Cast, is_stochastic
 from .layout import Dims
 
 Rounded = TypeVar("Rounded")
+Rounding = Callable[[Cast, Tensor, Dims], Rounded]
 
-_SAMPLED = 32
+_SAMPLED = 16
 
 
 def can_cache(cast: Cast | None) -> bool:
@@ -40,6 +41,8 @@ class _Copies:
     It refers to neither the parameter nor its memory, so that both can be freed.
     """
 
+    __slots__ = ("identity", "parts", "room", "version")
+
     def __init__(self, parameter: Tensor) -> None:
         # The dict identifies the parameter. An id can be reused, and `swap_tensors` refuses a
         # tensor that has a weak reference.
@@ -51,15 +54,19 @@ class _Copies:
 class _Part:
     """A rounded operand, and the values that it came from which no version counter guards."""
 
+    __slots__ = ("cast", "rounded", "sample", "seen")
+
     def __init__(self, cast: Cast, x: Tensor) -> None:
         self.cast = cast  # kept alive, since the part is found by the cast's id
         self.sample = _sample_of(x)
         self.seen = self.look()
         self.rounded: Any = None
 
-    def look(self) -> tuple[Any, ...]:
+    def look(self) -> object:
         """Call it only while the operand is at the address that it had."""
         cast = self.cast
+        if cast.scale is None and cast.zero_point is None:
+            return self.sample.tobytes()
         return self.sample.tobytes(), _values(cast.scale), _values(cast.zero_point)
 
 
@@ -86,22 +93,31 @@ class WeightCache:
                 stacklevel=2,
             )
 
-    def get(
-        self, rounding: Callable[[Cast, Tensor, Dims], Rounded], cast: Cast, x: Tensor, dims: Dims
-    ) -> Rounded:
+    def get(self, rounding: Rounding[Rounded], cast: Cast, x: Tensor, dims: Dims) -> Rounded:
         """`rounding(cast, x, dims)`, from an earlier call if possible. Nobody may write to it."""
         parameter = base_of(x)
-        if not _is_followed(parameter, x):
-            self._has_refused = True
-            return rounding(cast, x, dims)
+        plain = type(parameter) is Parameter and is_plain(x)
+        if plain and not torch.is_grad_enabled() and unobserved():
+            return self.get_part(rounding, cast, x, dims, parameter)
+        return self._refuse(rounding, cast, x, dims)
+
+    def get_part(
+        self, rounding: Rounding[Rounded], cast: Cast, x: Tensor, dims: Dims, parameter: Tensor
+    ) -> Rounded:
+        """`get` for all or part of a plain parameter, while no gradient or trace is recorded."""
+        stream = None  # another one might read a copy before it was written
+        if x.is_cuda:
+            if torch.cuda.is_current_stream_capturing():
+                return self._refuse(rounding, cast, x, dims)
+            stream = raw_stream(x.device)
+        if x.is_inference():  # it has no version counter
+            return self._refuse(rounding, cast, x, dims)
         storage, offset = x.untyped_storage(), parameter.storage_offset()
         in_storage = self._copies.get(storage) or self._copies.setdefault(storage, {})
         copies = in_storage.get(offset)
         same = copies is not None and copies.identity is vars(parameter)
         if copies is None or not same or copies.version != version_of(parameter):
             copies = in_storage[offset] = _Copies(parameter)
-        # Another stream might read a copy before it was written.
-        stream = raw_stream(x.device) if x.is_cuda else None
         key = (x.data_ptr(), x.shape, x.stride(), x.dtype, rounding, id(cast), dims, stream)
         part = copies.parts.get(key)
         if part is not None:
@@ -109,8 +125,7 @@ class WeightCache:
                 return part.rounded
             copies = in_storage[offset] = _Copies(parameter)
         if not (0 < x.numel() <= copies.room and can_cache(cast)):
-            self._has_refused = True
-            return rounding(cast, x, dims)
+            return self._refuse(rounding, cast, x, dims)
         _follow_optimizers().add(self)
         part = _Part(cast, x)
         part.rounded = rounding(cast, x, dims)
@@ -118,13 +133,9 @@ class WeightCache:
         copies.room -= x.numel()
         return part.rounded
 
-
-def _is_followed(parameter: Tensor, x: Tensor) -> bool:
-    """Whether torch counts the writes to `x`, and nothing is recording the steps that round it."""
-    if type(parameter) is not Parameter or not is_plain(x) or x.is_inference():
-        return False
-    captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return unobserved() and not (captured or torch.is_grad_enabled())
+    def _refuse(self, rounding: Rounding[Rounded], cast: Cast, x: Tensor, dims: Dims) -> Rounded:
+        self._has_refused = True
+        return rounding(cast, x, dims)
 
 
 def _sample_of(x: Tensor) -> Any:
@@ -136,7 +147,7 @@ def _sample_of(x: Tensor) -> Any:
     if not x.is_cpu:
         return np.empty(0)
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    memory = (ctypes.c_char * (span * x.itemsize)).from_address(x.data_ptr())
+    memory: Any = (ctypes.c_char * (span * x.itemsize)).from_address(x.data_ptr())
     step = max(span // _SAMPLED, 1)
     while math.gcd(step, span) > 1:  # or they might all be in one column
         step += 1

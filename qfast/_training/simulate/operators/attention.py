@@ -52,6 +52,7 @@ def scaled_dot_product(
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     dense = is_dense_float(query) and is_dense_float(key) and is_dense_float(value)
     if site.policy_for("attention") is None:
+        site.pass_over()
         if site.listener is None or not dense:
             return None
         # Decomposing it would change its bits, so a listener sees only its inputs and result.

@@ -96,9 +96,9 @@ class Assignment:
         self.is_root = False  # of the model that was given to `simulate`
         self.is_removed = False  # taken out alone, from a model that is still simulated
         self.record = Record()
-        # Functions other than products that are already recorded as left out, to skip next time.
+        # Functions that take no weight and are already recorded as left out, to skip next time.
         self.passed_over: set[str] = set()
-        self.repeats: dict[tuple[Any, ...], Any] = {}  # see operators/repeats.py
+        self.repeats: dict[Any, Any] = {}  # see operators/repeats.py
         self.has_run = False  # eagerly. It stays false for the root, whose every call is checked
 
     def __getstate__(self) -> dict[str, Any]:
