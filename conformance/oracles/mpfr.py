@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from operator import methodcaller
 from typing import Any
 
 import gmpy2
@@ -32,6 +33,7 @@ _OPERATIONS = ("add", "sub", "mul", "div", "fma", "dot", "sqrt", "exp", "log", "
 
 # Wide enough for any sum of products of float64 values.
 _EXACT_BITS = 4400
+_FLOAT64 = gmpy2.context(precision=53)
 
 
 def comparisons(suite: Suite, selection: Selection) -> Iterator[Comparison]:
@@ -82,14 +84,13 @@ def _result(fmt: Float, mode: Any, compute: Callable[[Any], Any]) -> float:
 
 
 def _round(fmt: Float, mode: Any, case: Case) -> list[float]:
-    if fmt.subnormals is not True:
-        return [_apply(fmt, mode, "plus", x) for x in case.x.tolist()]
-    plus = _context(fmt, mode).plus
-    return [float(plus(gmpy2.mpfr(x, 53))) for x in case.x.tolist()]
+    if fmt.subnormals is True:
+        return list(map(float, map(_context(fmt, mode).plus, case.x.tolist())))
+    return [_result(fmt, mode, methodcaller("plus", x)) for x in case.x.tolist()]
 
 
 def _apply(fmt: Float, mode: Any, operation: str, *operands: float) -> float:
-    numbers = [gmpy2.mpfr(x, 53) for x in operands]
+    numbers = list(map(_FLOAT64.plus, operands))
     if operation == "dot":
         wide = gmpy2.context(precision=_EXACT_BITS, round=mode)
         operation, numbers = "plus", [wide.fsum(map(wide.mul, numbers[::2], numbers[1::2]))]
