@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from qfast import Cast, Policy, Scaled, observe, simulate
 from qfast._training.simulate.modules import interceptor, routine
+from qfast._training.simulate.modules.headroom import FEWEST_MODULES
 
 from ...support.helpers import assert_same_bits, normal
 from .products.test_passes import passes
@@ -170,6 +171,14 @@ def test_a_function_that_is_replaced_later_runs(holder, name, monkeypatch):
         monkeypatch.setattr(holder, name, lambda *args: calls.append(args) or original(*args))
         assert_same_bits(model(X), y)
     assert any(args[0] is model.layer or args[0] is X for args in calls)
+
+
+def test_a_large_model_gives_what_its_layers_do_alone():
+    model, expected = nn.Sequential(*[nn.Linear(32, 32) for _ in range(FEWEST_MODULES)]), X
+    with simulate(model, Policy("mxfp8", "mxfp4")):
+        for layer in model:
+            expected = layer(expected)
+        assert_same_bits(model(input=X), expected)
 
 
 def test_attention_that_was_passed_over_is_still_observed():

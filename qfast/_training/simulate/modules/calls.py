@@ -22,6 +22,7 @@ from ..frames.origins import tensors_in
 from ..policies.coverage import coverage_of, matrices_of
 from ..policies.record import ALONE, RAN
 from ..policies.rules import Assignment, Rules, label, warn
+from .headroom import FEWEST_MODULES, with_headroom
 from .interceptor import active_mode, is_needed, run_in
 
 Function = Callable[..., Any]
@@ -41,12 +42,21 @@ def enter(
     if frame is None:
         return function(*args, **kwargs)
     listener = attachment.listener  # type: ignore[union-attr]
-    if listener is None:
-        result = run_in(frame, function, *args, **kwargs)
-    else:
+    if listener is not None:
         result = listener.run_module(frame, function, args, kwargs)
+    elif not is_dynamo_compiling() and _is_large_model(frame.assignment):
+        result = with_headroom(run_in, frame, function, *args, **kwargs)
+    else:
+        result = run_in(frame, function, *args, **kwargs)
     _close(frame)
     return result
+
+
+@never_compiled_alone(calls=True)
+def _is_large_model(assignment: Assignment | None) -> bool:
+    if assignment is None or not assignment.is_root:
+        return False
+    return len(assignment.rules.members) >= FEWEST_MODULES
 
 
 @never_compiled_alone(calls=False)
