@@ -40,6 +40,7 @@ class Program : public Plan {
 
   std::vector<char> arrays;
   Table table;  // the element's
+  std::vector<Bucket> buckets;
 };
 
 }  // namespace qfast

@@ -80,6 +80,19 @@ struct Rounding {
   Constants<T> constants;
 };
 
+// An input above the threshold takes the next bucket's result.
+struct Bucket {
+  uint32_t result;
+  uint32_t
+      threshold;  // its sign bit is flipped, since an unsigned comparison leaves a carry to add
+};
+
+// csrc/cpu/buckets.h describes these, which only the CPU has.
+struct Buckets {
+  const Bucket* middle = nullptr;  // that of +0. Negative inputs have those before it
+  uint32_t offset = 0, shift = 0, last = 0;
+};
+
 // Each array is padded, so that a lookup may load whole vectors from anywhere in use.
 struct Table {
   int levels;     // of the search, which covers 2^levels entries. Negative if there is no table
@@ -88,6 +101,7 @@ struct Table {
   const char* thresholds;
   const char* results;  // each value, as the output holds it
   const char* exact;    // each value in float64, and the last again. To decode, each code's value
+  Buckets buckets = {};
 };
 
 // Where a table's three arrays lie, among those that follow a plan.

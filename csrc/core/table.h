@@ -13,6 +13,20 @@ QFAST_INLINE V ordered(V x) {
   return x ^ (sar(x, lane_bits<V> - 1) >> 1);
 }
 
+// Grows with a magnitude: evenly up to `offset`, and as its logarithm above that. It needs the
+// default floating-point environment.
+template <class V>
+QFAST_INLINE V place_of(V magnitude, V offset) {
+  return bit_cast<V>(as_real(magnitude) + as_real(offset)) - offset;
+}
+
+// As a signed number.
+template <class V>
+QFAST_INLINE V bucket_of(V x, const Buckets& buckets) {
+  const V place = place_of(x & splat<V>(Working<V>::sign - 1), splat<V>(buckets.offset));
+  return min_unsigned(place >> buckets.shift, splat<V>(buckets.last)) ^ sar(x, 31);
+}
+
 // One level of the search. `index` counts from 0 within each level, and after the last it is the
 // number of thresholds below the input.
 template <class V>

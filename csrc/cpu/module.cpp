@@ -5,6 +5,7 @@
 
 #include "call/arguments.h"
 #include "cpu/bits.h"
+#include "cpu/buckets.h"
 #include "cpu/job.h"
 #include "cpu/matmul.h"
 #include "cpu/packing.h"
@@ -49,7 +50,9 @@ struct Walk {
 class Kernel {
  public:
   Kernel(const std::string& build, const nb::bytes& plan)
-      : kernels_(usable_kernels(build)), plan_(plan.c_str(), plan.size()) {}
+      : kernels_(usable_kernels(build)), plan_(plan.c_str(), plan.size()) {
+    add_buckets(plan_);
+  }
 
   // Any scale and zero point serve every element.
   void contiguous(int64_t count, uintptr_t src, uintptr_t dst, uint64_t key, uint64_t offset,
@@ -76,7 +79,7 @@ class Kernel {
 
  private:
   const Kernels& kernels_;
-  const Program plan_;
+  Program plan_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The loops over a table, compiled once for each instruction set.
 #include "core/round.h"
 #include "core/table.h"
+#include "cpu/buckets.h"
 #include "cpu/transfer.h"
 
 namespace qfast::QFAST_ISA {
@@ -30,10 +31,47 @@ QFAST_INLINE void round_group(const Table& table, const Constants<V>& k, const R
   store_all<dtype>(run.dst + i * bytes<dtype>, x, run.stream);
 }
 
+// The lookups are plain loads, which no build's gather beats. A loop of nothing else keeps many of
+// them in flight.
+void round_by_buckets(const Table table, const Run run) {
+  using C = Working<V32>;
+  constexpr int64_t batch = 128, lanes = Lanes<V32>::count;
+  alignas(64) int32_t places[batch];
+  alignas(64) uint32_t keys[batch], results[batch];
+  const Bucket* middle = table.buckets.middle;
+  for (int64_t first = 0; first < run.count; first += batch) {
+    const int64_t count = run.count - first < batch ? run.count - first : batch;
+    const char* src = run.src + 4 * first;
+    for (int64_t i = 0; i < count; i += lanes) {
+      const V32 x = load<V32>(src + 4 * i);
+      store(places + i, bucket_of(x, table.buckets));
+      store(keys + i, ordered(x) ^ splat<V32>(C::sign));
+    }
+    for (int64_t i = 0; i < count; i += granule) {
+      prefetch<4 * granule>(run.ahead + 4 * (first + i));
+      QFAST_UNROLL
+      for (int64_t j = i; j < i + granule; ++j) {
+        const int64_t place = places[j];
+        results[j] = middle[place + (middle[place].threshold < keys[j])].result;
+      }
+    }
+    for (int64_t i = 0; i < count; i += lanes) {
+      const V32 x = load<V32>(src + 4 * i);
+      V32 y[] = {load<V32>(results + i)};
+      const V32 magnitude = y[0] == crowded ? splat<V32>(C::nan) : x & splat<V32>(C::sign - 1);
+      if (QFAST_RARELY(any_less(splat<V32>(C::infinity), magnitude))) {
+        y[0] = round_to_table<Mode::nearest_even>(x, V32{}, table, Constants<V32>{});
+      }
+      store_all<DType::float32>(run.dst + 4 * (first + i), y, run.stream);
+    }
+  }
+}
+
 template <Mode mode, DType dtype>
 void table_loop(const Table& shared, const Rounding<uint64_t>& rounding, const Run& given) {
   using V = LanesOf<dtype>;
   constexpr int lanes = Lanes<V>::count;
+  if (dtype == DType::float32 && shared.buckets.middle) return round_by_buckets(shared, given);
   const Table table = shared;
   const Run run = given;
   const Constants<V> k = broadcast<V>(rounding).constants;

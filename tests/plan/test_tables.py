@@ -12,7 +12,7 @@ from qfast import Table
 from qfast.conformance.cases.inputs import around, element_points
 
 from ..support import strategies
-from ..support.helpers import assert_same_bits, normal, reference
+from ..support.helpers import COMPILED, assert_same_bits, normal, reference
 
 
 @given(
@@ -112,3 +112,35 @@ def test_a_single_bad_number_does_not_change_later_results(backend):
         assert qfast.quantize(torch.tensor([9.0, -9.0]), table, rounding).tolist() == [3, -1]
     assert qfast.decode(torch.tensor(3), table, check=False).isnan()
     assert qfast.decode(torch.tensor([0, 2]), table).tolist() == [-1, 3]
+
+
+def large_tables():
+    even, random = np.arange(-300, 212) / 64, np.random.default_rng(1)
+    yield "even", even
+    yield "positive", even[even > 1]
+    yield "negative", even[even < 0]
+    yield "random", random.normal(size=300)
+    yield "a crowd among few", np.concatenate([even, 1.001 + np.arange(9) * 2.0**-22])
+    yield "closer than float32s", np.concatenate([even, 1.001 + np.arange(9) * 2.0**-40])
+    yield "all in crowds", (even[::16, None] + np.arange(9) * 2.0**-19).ravel()
+    powers = 2.0 ** np.arange(-149, 128)
+    yield "every binade", np.concatenate([powers, -powers, [0]])
+    yield "subnormal", np.arange(-40, 40) * 2.0**-148
+    yield "past float32", even * 2.0**126
+
+
+@pytest.mark.parametrize("rounding", ["nearest_even", "toward_zero", "toward_positive"])
+@pytest.mark.parametrize("values", [pytest.param(v, id=name) for name, v in large_tables()])
+def test_buckets_give_what_a_search_would(values, rounding):
+    table = Table(values.tolist())
+    ordered = np.sort(values)
+    with np.errstate(over="ignore"):
+        points = np.concatenate([ordered, (ordered[1:] + ordered[:-1]) / 2, [0, 3e38]]).astype("f4")
+    near = (points.view("i4")[:, None] + np.arange(-1, 2, dtype="i4")).view("f4").ravel()
+    x = torch.from_numpy(np.concatenate([near, -near, np.float32([np.inf, -np.inf, np.nan])]))
+    with qfast.use_backend("portable"):
+        expected = qfast.quantize(x, table, rounding)
+    assert_same_bits(expected[::37], reference(x[::37], table, rounding))
+    for backend in COMPILED:
+        with qfast.use_backend(backend):
+            assert_same_bits(qfast.quantize(x, table, rounding), expected)

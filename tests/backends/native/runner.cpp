@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/buckets.h"
 #include "cpu/job.h"
 #include "cpu/matmul.h"
 #include "cpu/packing.h"
@@ -37,7 +38,8 @@ void write(const std::vector<char>& bytes) {
 
 void serve(const qfast::Kernels& kernels) {
   Memory packed;
-  const qfast::Program plan(packed.bytes.data(), packed.bytes.size());
+  qfast::Program plan(packed.bytes.data(), packed.bytes.size());
+  qfast::add_buckets(plan);
   std::vector<qfast::Dim> dims(read_word());
   read_exactly(dims.data(), dims.size() * sizeof(qfast::Dim));
   qfast::Operands operands{};
