@@ -20,7 +20,10 @@ void for_eights(int64_t count, Body body) {
 
 // The commonest widths have loops that the compiler can vectorize. Each takes an even count.
 void pack_nibbles(const uint8_t* __restrict codes, int64_t count, uint8_t* __restrict stream) {
-  for (int64_t i = 0; i < count / 2; ++i) stream[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  for (int64_t i = 0; i < count / 2; ++i) {
+    const uint16_t pair = scalar::load<uint16_t>(codes + 2 * i);  // little-endian
+    stream[i] = static_cast<uint8_t>(pair | pair >> 4);
+  }
 }
 
 void unpack_nibbles(const uint8_t* __restrict stream, int64_t count, char* __restrict codes) {

@@ -77,10 +77,15 @@ QFAST_INLINE __m128i pack_words(V64 x) {
   return _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(__m256i(x), __m256i(low_words)));
 }
 
-QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[4]) {
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(x[0]), __m256i(x[1])),
-                                            _mm256_packus_epi32(__m256i(x[2]), __m256i(x[3])));
-  store(dst, _mm256_permutevar8x32_epi32(bytes, __m256i(V32{0, 4, 1, 5, 2, 6, 3, 7})));
+// Stores each magnitude, which is below 128, as a byte. It has `sign` too where `x` is negative.
+QFAST_INLINE void store_bytes(char* dst, const V32 (&magnitudes)[4], const V32 (&x)[4], char sign) {
+  const auto narrow = [](const V32(&v)[4]) QFAST_INLINE_LAMBDA {
+    return _mm256_packs_epi16(_mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                              _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3])));
+  };
+  const __m256i signs = _mm256_cmpgt_epi8(__m256i{}, narrow(x)) & _mm256_set1_epi8(sign);
+  const V32 order{0, 4, 1, 5, 2, 6, 3, 7};
+  store(dst, _mm256_permutevar8x32_epi32(narrow(magnitudes) | signs, __m256i(order)));
 }
 
 // Only the last step crosses between the halves of a vector, which is slow.

@@ -70,9 +70,11 @@ QFAST_INLINE __m256i pack_float16(V32 x) {
 QFAST_INLINE __m256i pack_bfloat16(V32 x) { return _mm512_cvtepi32_epi16(__m512i(x >> 16)); }
 QFAST_INLINE __m256i pack_words(V64 x) { return _mm512_cvtepi64_epi32(__m512i(x)); }
 
-QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[2]) {
-  store(dst, _mm512_cvtepi32_epi8(__m512i(x[0])));
-  store(dst + 16, _mm512_cvtepi32_epi8(__m512i(x[1])));
+QFAST_INLINE void store_bytes(char* dst, const V32 (&magnitudes)[2], const V32 (&x)[2], char sign) {
+  for (int i = 0; i < 2; ++i) {
+    const V32 codes = magnitudes[i] | (sar(x[i], 31) & static_cast<uint8_t>(sign));
+    store(dst + 16 * i, _mm512_cvtepi32_epi8(__m512i(codes)));
+  }
 }
 
 template <int blocks, class V>

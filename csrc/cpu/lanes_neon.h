@@ -50,10 +50,13 @@ QFAST_INLINE float16x4_t pack_float16(V32 x) { return vcvt_f16_f32(float32x4_t(x
 QFAST_INLINE uint16x4_t pack_bfloat16(V32 x) { return vshrn_n_u32(x, 16); }
 QFAST_INLINE uint32x2_t pack_words(V64 x) { return vmovn_u64(uint64x2_t(x)); }
 
-QFAST_INLINE void store_bytes(char* dst, const V32 (&x)[8]) {
-  const auto halves = [&](int i) { return vuzp1q_u16(uint16x8_t(x[i]), uint16x8_t(x[i + 1])); };
-  store(dst, vuzp1q_u8(uint8x16_t(halves(0)), uint8x16_t(halves(2))));
-  store(dst + 16, vuzp1q_u8(uint8x16_t(halves(4)), uint8x16_t(halves(6))));
+QFAST_INLINE void store_bytes(char* dst, const V32 (&magnitudes)[8], const V32 (&x)[8], char sign) {
+  const auto codes = [&](int i) {
+    return uint16x8_t(magnitudes[i] | (sar(x[i], 31) & static_cast<uint8_t>(sign)));
+  };
+  const auto halves = [&](int i) { return uint8x16_t(vuzp1q_u16(codes(i), codes(i + 1))); };
+  store(dst, vuzp1q_u8(halves(0), halves(2)));
+  store(dst + 16, vuzp1q_u8(halves(4), halves(6)));
 }
 
 template <int blocks, class V>

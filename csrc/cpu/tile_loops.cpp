@@ -119,7 +119,7 @@ struct LargeNumber {
     return max((capped & C::infinity) + above, least);
   }
 
-  const V32 cap, least, above;
+  V32 cap, least, above;
 };
 
 QFAST_INLINE V32 add_and_take(V32 x, V32 large) {
@@ -205,24 +205,27 @@ void fold_scales(const Plan& plan, const Tile& tile, const char* after) {
   });
 }
 
-// The sum's low bits count steps, and the large number's exponent counts binades.
+// The sum's low bits count steps, and its exponent counts binades.
 template <DType dtype, bool divides>
 void encode(const Plan& plan, const Tile tile, const char* before) {
-  const LargeNumber large(plan.rounding.constants);
+  LargeNumber large(plan.rounding.constants);
   const V32 dropped = splat<V32>(C::man_bits - plan.coding.man_bits);
-  const V32 sign = splat<V32>(1 << (plan.coding.bits - 1));
+  // An even count of steps, which makes the least binade the first.
+  const V32 start = (0 - shr(large.least, dropped)) & 0xFF;
+  large.least += start, large.above += start;
+  const char sign = static_cast<char>(1 << (plan.coding.bits - 1));
   for_granules<bytes<dtype>>(
       tile, [&](const char* src, char* dst, int64_t i, int64_t) QFAST_INLINE_LAMBDA {
-        V32 codes[tile_granule / lanes];
+        V32 x[tile_granule / lanes], codes[tile_granule / lanes];
         QFAST_UNROLL
-        for (int j = 0; j < tile_granule; j += lanes) {
-          const V32 x = load_working<dtype>(src + j * bytes<dtype>), a = x & 0x7FFFFFFF;
-          const V32 b = factor_of<false>(before, tile.shift, i, j);
-          const V32 q = min(divides ? w.div(a, b) : w.mul(a, b), large.cap), added = large(q);
-          const V32 steps = V32(as_real(q) + as_real(added)) - added;
-          codes[j / lanes] = (steps + shr(added - large.least, dropped)) | (sar(x, 31) & sign);
+        for (int j = 0; j < tile_granule / lanes; ++j) {
+          x[j] = load_working<dtype>(src + j * lanes * bytes<dtype>);
+          const V32 a = x[j] & 0x7FFFFFFF, b = factor_of<false>(before, tile.shift, i, j * lanes);
+          const V32 q = min(divides ? w.div(a, b) : w.mul(a, b), large.cap);
+          const V32 sum = V32(as_real(q) + as_real(large(q)));
+          codes[j] = (sum + shr(sum, dropped)) & 0xFF;
         }
-        store_bytes(dst + i, codes);
+        store_bytes(dst + i, codes, x, sign);
       });
 }
 

@@ -39,6 +39,8 @@ from .elements import code_dtype, decode, plain_tensor, prepare_encoding, write_
 
 STATE_VERSION = 1
 
+_WRITES_BYTES = Task(writes_codes=1)
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Packed:
@@ -67,7 +69,7 @@ class Packed:
             "data": (torch.uint8, (_stream_bytes(math.prod(self.shape), fmt),))
         }
         if isinstance(fmt, Scaled):
-            grid = _grid(fmt, tuple(self.shape), self.axis)
+            grid = _grid(fmt, self.shape, self.axis)
             expected["scales"] = (code_dtype(fmt.scale), grid)
             if fmt._rule._has_tensor_scale:
                 expected["tensor_scale"] = (self._precision, ())
@@ -230,17 +232,14 @@ def pack(
     """
     fmt, tensor = get_format(fmt), plain_tensor("the input", x)
     dtype = _torch_dtype(tensor.dtype if dtype is None else dtype)
-    if isinstance(fmt, Scaled):
-        code_dtype(fmt.scale)
-    sources = (generator, seed, offset, noise)
-    call, extras = prepare_encoding(
-        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point, check
-    )
-    grid = _grid(fmt, tensor.shape, axis) if isinstance(fmt, Scaled) else ()
-    data = tensor.new_empty(_stream_bytes(tensor.numel(), fmt), dtype=torch.uint8)
-    parts = _in_one_pass(call, tensor, grid, data)
+    options, sources = (fmt, rounding, overflow, random_bits), (generator, seed, offset, noise)
+    plain = generator is seed is noise is scale is zero_point is None and type(offset) is int
+    parts = _in_one_pass(tensor, options, axis) if plain and offset == 0 else None
     if parts is None:
-        parts = _in_steps(call, tensor, extras, grid, data, check)
+        if isinstance(fmt, Scaled):
+            code_dtype(fmt.scale)
+        call, extras = prepare_encoding(tensor, *options, sources, axis, scale, zero_point, check)
+        parts = _in_steps(call, tensor, extras, check)
     # The constructor's checks are for parts from elsewhere, and cost more than a small tensor does.
     packed = object.__new__(Packed)
     vars(packed).update(
@@ -250,45 +249,65 @@ def pack(
         axis=check_axis(axis),
         dtype=dtype,
         source_dtype=tensor.dtype,
-        data=data,
         **parts,
     )
     return packed
 
 
-# These two fill in `data`, and return the other tensors of the `Packed`.
+# These two return the tensors of a `Packed`.
 
 
-def _in_one_pass(
-    call: Call, x: Tensor, grid: tuple[int, ...], data: Tensor
-) -> dict[str, Any] | None:
+def _in_one_pass(x: Tensor, options: tuple[Any, ...], axis: int) -> dict[str, Any] | None:
     """None unless whole blocks lie along the last axis, and the backend has a loop for them."""
-    fmt = call.options.fmt
-    if not (isinstance(fmt, Scaled) and isinstance(fmt.block, int) and fmt.scale.bits <= 8):
+    fmt = options[0]
+    if not (type(axis) is int and x.is_cpu and x.is_contiguous()):
         return None
-    in_rows = grid and x.numel() and x.shape == (*grid[:-1], grid[-1] * fmt.block)
-    if not (in_rows and x.is_cpu and x.is_contiguous()):
+    if (sizes := _sizes_in_one_pass(fmt, x.shape, axis)) is None:
         return None
-    parts = {"scales": x.new_empty(grid, dtype=torch.uint8)}
+    stream_bytes, grid, scale_codes = sizes
+    call = prepare(*options, x.dtype, torch.float64, _WRITES_BYTES, x.device)
+    parts = {
+        "data": x.new_empty(stream_bytes, dtype=torch.uint8),
+        "scales": x.new_empty(grid, dtype=torch.uint8),
+    }
     if fmt._rule._has_tensor_scale:
         parts["tensor_scale"] = x.new_empty((), dtype=torch.float32)
-    done = call.pack_blocks(x, fmt.block, codes_of_bfloat16(fmt.scale), (data, *parts.values()))
-    return parts if done else None
+    return parts if call.pack_blocks(x, fmt.block, scale_codes, (*parts.values(),)) else None
 
 
-def _in_steps(
-    call: Call, x: Tensor, extras: Extras, grid: tuple[int, ...], data: Tensor, check: bool
-) -> dict[str, Any]:
+@lru_cache(maxsize=256)
+def _sizes_in_one_pass(
+    fmt: Format, shape: tuple[int, ...], axis: int
+) -> tuple[int, tuple[int, ...], NDArray[Any]] | None:
+    if not (isinstance(fmt, Scaled) and isinstance(fmt.block, int) and shape and all(shape)):
+        return None
+    if (
+        max(fmt.bits, fmt.scale.bits) > 8
+        or axis not in (-1, len(shape) - 1)
+        or shape[-1] % fmt.block
+    ):
+        return None
+    return (
+        _stream_bytes(math.prod(shape), fmt),
+        _grid(fmt, shape, axis),
+        codes_of_bfloat16(fmt.scale),
+    )
+
+
+def _in_steps(call: Call, x: Tensor, extras: Extras, check: bool) -> dict[str, Any]:
     fmt = call.options.fmt
+    grid = _grid(fmt, x.shape, extras.axis) if isinstance(fmt, Scaled) else ()
     found = x.new_zeros(2 * math.prod(grid) + 1, dtype=torch.int64)
     codes = x.new_empty(x.shape, dtype=code_dtype(fmt))
     write_codes(call, x, codes, extras._replace(block_scales=found), check)
+
+    data = x.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
     call.pack_bits(codes, fmt.bits, data)
     parts: dict[str, Any] = {"scale": extras.scale, "zero_point": extras.zero_point}
     if isinstance(fmt, Scaled):
         precision = torch.promote_types(x.dtype, torch.float32)
         parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
-    return {name: part.clone() for name, part in parts.items() if part is not None}
+    return {"data": data} | {name: part.clone() for name, part in parts.items() if part is not None}
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
@@ -299,6 +318,5 @@ def _stream_bytes(count: int, fmt: Format) -> int:
     return -(-count * fmt.bits // 8)
 
 
-@lru_cache(maxsize=256, typed=True)
 def _grid(fmt: Scaled, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return grid_shape(shape, fmt._block_shape(shape, axis))
