@@ -1,7 +1,6 @@
 """Chooses the lanes and the passes for a call, and gathers its constants."""
 
 import struct
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +18,8 @@ from .lanes import (
 from .rounding import Options, Rounding, rounding_for
 from .scaling import Rule, Scaling, scaling_for
 from .tables import Tables, search_for
+
+_WORD = struct.Struct("=Q")
 
 
 class Task(NamedTuple):
@@ -58,19 +59,12 @@ class Plan(NamedTuple):
         return pack_words((self[:-1], self.tables.layouts)) + self.tables.arrays
 
 
+@lru_cache(maxsize=1024)  # plans have most of their parts in common
 def pack_words(fields: tuple[Any, ...]) -> bytes:
-    words = [word % 2**64 for word in _words(fields)]
-    return struct.pack(f"={len(words)}Q", *words)
-
-
-def _words(value: Any) -> Iterator[int]:
-    if isinstance(value, DType):
-        yield value.code
-    elif isinstance(value, tuple):
-        for part in value:
-            yield from _words(part)
-    else:
-        yield value
+    if isinstance(fields, DType):
+        fields = (fields.code,)
+    parts = [pack_words(x) if isinstance(x, tuple) else _WORD.pack(x % 2**64) for x in fields]
+    return b"".join(parts)
 
 
 class _Passes(NamedTuple):

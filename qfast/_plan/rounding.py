@@ -1,5 +1,6 @@
 """The constants of one rounding, which csrc/core/constants.h describes in the same order."""
 
+from functools import lru_cache
 from typing import NamedTuple, assert_never
 
 from qref._formats import (
@@ -97,6 +98,7 @@ def rounding_for(options: Options, working: DType, output: DType) -> Rounding:
             assert_never(fmt)
 
 
+@lru_cache(maxsize=256)  # a plan has four, and most are those of other plans
 def _by_dropping_bits(options: Options, working: DType, output: DType) -> Rounding:
     fmt = options.fmt
     extent = extent_of(fmt)

@@ -14,6 +14,7 @@ import torch
 import qfast
 from qfast._backends.prepare import _cached, prepare
 from qfast._plan.plan import make_plan
+from qfast._plan.rounding import _by_dropping_bits
 
 from ..support import strategies
 from ..support.helpers import DTYPES, ROOT, assert_same_bits, normal, run_python
@@ -82,6 +83,7 @@ def test_flush_to_zero_changes_nothing(backend, spec):
     def results():
         _cached.cache_clear()  # the constants must not depend on it either
         make_plan.cache_clear()
+        _by_dropping_bits.cache_clear()
         return [
             qfast.quantize(x, fmt, rounding, seed=1, dtype=dtype)
             for x in inputs

@@ -115,6 +115,7 @@ def test_a_wrong_kernel_constant_fails(monkeypatch):
     try:
         _cached.cache_clear()
         make_plan.cache_clear()
+        _constants._by_dropping_bits.cache_clear()
         assert (
             main(
                 [
@@ -134,6 +135,7 @@ def test_a_wrong_kernel_constant_fails(monkeypatch):
     finally:
         _cached.cache_clear()
         make_plan.cache_clear()
+        _constants._by_dropping_bits.cache_clear()
 
 
 @pytest.fixture
