@@ -3,6 +3,9 @@
 #include <atomic>
 #include <stdexcept>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 #ifndef _WIN32
 #include <pthread.h>
 #include <sys/mman.h>
@@ -64,12 +67,21 @@ void run_ranges(int64_t count, int64_t grain, RangeFunction function, void* cont
 
 DefaultFloatingPoint::DefaultFloatingPoint(bool needed) : needed_(needed) {
   if (!needed_) return;
+#ifdef __x86_64__
+  saved_ = _mm_getcsr();
+  _mm_setcsr(_MM_MASK_MASK);
+#else
   std::fegetenv(&saved_);
   std::fesetenv(FE_DFL_ENV);
+#endif
 }
 
 DefaultFloatingPoint::~DefaultFloatingPoint() {
+#ifdef __x86_64__
+  if (needed_) _mm_setcsr(saved_);
+#else
   if (needed_) std::fesetenv(&saved_);
+#endif
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {

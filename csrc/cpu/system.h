@@ -47,7 +47,11 @@ class DefaultFloatingPoint {
 
  private:
   const bool needed_;
+#ifdef __x86_64__
+  unsigned saved_;  // MXCSR alone, since no kernel uses x87, whose state is slow to save
+#else
   std::fenv_t saved_;
+#endif
 };
 
 // Page faults cost more than rounding does, and one huge page takes the place of 512 of them.

@@ -3,6 +3,7 @@
 The portable backend has no such loops, and shares no code with them.
 """
 
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -139,3 +140,23 @@ def test_in_place_and_past_the_cache(dtype):
             for out in (torch.empty_like(large), large):
                 qfast.quantize(large, fmt, axis=axis, out=out)
                 assert torch.equal(out.view(torch.uint8), expected)
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_flush_to_zero_changes_nothing(dtype):
+    @contextmanager
+    def flushing():
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor has no flush-to-zero mode")
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(False)
+
+    x = hard_rows(dtype, every_exponent(dtype))
+    for fmt in FORMATS[1:3]:
+        for rows in (x, x[:8], x[24:32]):
+            with flushing():
+                got = qfast.quantize(rows, fmt)
+            assert_same_bits(got, qfast.quantize(rows, fmt))
+            check_packing(rows, -1, fmt, [flushing])
