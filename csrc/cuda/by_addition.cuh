@@ -7,15 +7,7 @@
 
 namespace qfast::gpu {
 
-// In float32's terms, for a grid.
-struct GridSteps {
-  explicit GridSteps(const Constants<uint64_t>& k)
-      : base(static_cast<int>(32 - k.kept_base)),
-        fewest_dropped(static_cast<int>(32 - k.kept_limit)) {}
-
-  int base;  // the exponent field at which float32's step is the grid's finest
-  int fewest_dropped;
-};
+using Singles = ByAddition<uint32_t>;
 
 // To nearest even, on both values of a pair of bfloat16s and in bfloat16's own arithmetic.
 class PairsByAddition {
@@ -23,15 +15,14 @@ class PairsByAddition {
   explicit PairsByAddition(const Constants<uint64_t>& k)
       : cap_{twice(k.cap.positive), twice(k.cap.negative)},
         signed_zero_(twice(Binary32::sign ^ k.missing_zero)),
-        least_(large(GridSteps(k).base)),
-        above_(large(GridSteps(k).fewest_dropped)) {}
+        least_(large(Singles::base(k))),
+        above_(large(Singles::fewest_dropped(k))) {}
 
   // The sum must stay within the large number's binade, so the grid must drop two of bfloat16's
   // bits.
   static bool serves(const Constants<uint64_t>& k) {
-    const GridSteps steps(k);
-    const auto field = static_cast<int>(furthest(k) >> Binary32::man_bits);
-    return std::max(steps.base - field, steps.fewest_dropped) >= missing_bits + 2;
+    const uint64_t field = furthest(k) >> Binary32::man_bits;
+    return max<uint64_t>(Singles::base(k) - field, Singles::fewest_dropped(k)) >= missing_bits + 2;
   }
 
   QFAST_DEVICE __nv_bfloat162 operator()(__nv_bfloat162 x) const {
@@ -55,8 +46,8 @@ class PairsByAddition {
   }
 
   // One and a half times a power of two.
-  static uint32_t large(int float32_field) {
-    const uint64_t field = std::max(float32_field - missing_bits, 0);
+  static uint32_t large(uint64_t float32_field) {
+    const uint64_t field = max<uint64_t>(float32_field - missing_bits, 0);
     return twice(field << Binary32::man_bits | Binary32::smallest_normal / 2);
   }
 
@@ -74,8 +65,8 @@ class DrawByAddition {
   explicit DrawByAddition(const Constants<uint64_t>& k)
       : cap_{static_cast<uint32_t>(k.cap.positive), static_cast<uint32_t>(k.cap.negative)},
         drawn_bits_(static_cast<uint32_t>(k.drawn_bits)),
-        least_(static_cast<uint32_t>(GridSteps(k).base) << Binary32::man_bits),
-        above_(static_cast<uint32_t>(GridSteps(k).fewest_dropped) << Binary32::man_bits),
+        least_(static_cast<uint32_t>(Singles::base(k)) << Binary32::man_bits),
+        above_(static_cast<uint32_t>(Singles::fewest_dropped(k)) << Binary32::man_bits),
         zero_(k.missing_zero ? 0.0f : -0.0f) {}
 
   QFAST_DEVICE uint32_t operator()(uint32_t x, uint32_t word) const {
