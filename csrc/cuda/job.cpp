@@ -5,10 +5,6 @@
 namespace qfast::gpu {
 namespace {
 
-bool has_tensor_scale(const Plan& plan) {
-  return plan.scaling.rule == Rule::two_level || plan.scaling.rule == Rule::two_level_torchao;
-}
-
 bool is_dense(const Job& job) {
   const Program& plan = job.plan;
   const Offsets& stride = job.layout[0].stride;
@@ -31,7 +27,7 @@ void round_elements(const Job& job) {
 void round_blocks(const Job& job) {
   const Tiles tiles = Tiles::of_blocks(job.layout);
   const int64_t bytes = bytes_of(job.plan.staged), array = job.blocks * bytes;
-  const bool two_level = has_tensor_scale(job.plan);
+  const bool two_level = job.plan.has_tensor_scale();
   if (two_level || !tiles.hold_blocks) {
     check(cudaMemsetAsync(job.scratch, 0, bytes + (tiles.hold_blocks ? 0 : array), job.stream));
   }
@@ -54,7 +50,7 @@ void round_blocks(const Job& job) {
 int64_t scratch_bytes(const Program& plan, const Layout& layout, int64_t blocks) {
   if (blocks == 0 || layout.count() == 0) return 0;
   const bool one_pass = Tiles::of_blocks(layout).hold_blocks;
-  return (one_pass ? has_tensor_scale(plan) : 1 + 3 * blocks) * bytes_of(plan.staged);
+  return (one_pass ? plan.has_tensor_scale() : 1 + 3 * blocks) * bytes_of(plan.staged);
 }
 
 void run(const Job& job) {
