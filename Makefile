@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 SLOW := toolchain or slow or slowest
 
-.PHONY: conformance test test-slow test-torch bench lint
+.PHONY: conformance test test-slow test-all test-torch bench lint
 
 conformance: .venv/installed
 	$(BIN)/qfast conformance $(ARGS)
@@ -19,6 +19,9 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(PYTEST) -m '$(SLOW)' $(ARGS)
+
+test-all: .venv/installed
+	$(PYTEST) $(ARGS)
 
 test-torch: .venv/installed
 	scripts/test-torch $(ARGS)
@@ -39,7 +42,9 @@ lint: .venv/installed
 	cd build/lint && PYTHONPATH=$$(echo ../../.venv/lib/python3*/site-packages) \
 		../../$(BIN)/python -S ../../$(BIN)/lint-imports --no-cache
 
-.venv/installed: $(BUILD_INPUTS)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable '.[conformance,bench,qtorch,examples,dev]'
 	touch $@

@@ -52,6 +52,7 @@ def build(folder, *options):
 
 def sanitized(folder):
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags += " --param=asan-instrumentation-with-call-threshold=0"  # compiles in half the time
     skipped = ";".join({"avx512", "avx2"} - set(COMPILED))  # this processor could not run them
     return under_asan(build(folder, f"-DCMAKE_CXX_FLAGS={flags}", f"-DQFAST_SKIP_BUILDS={skipped}"))
 
