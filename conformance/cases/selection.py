@@ -18,8 +18,8 @@ from .sweep import sweep
 # These differ from their neighbours in nothing but width.
 _LEFT_OUT = {f"{prefix}int{width}" for prefix in ("", "u") for width in (3, 5, 6, 7)} | {"uint16"}
 
-# Long enough for an indexed search, with wide gaps, and a crowd that shares its top 16 bits.
-_UNEVEN = sorted([*(-(3.0**i) for i in range(-9, 9)), 0, *(1 + i * i / 2**20 for i in range(21))])
+# Long enough to be looked up by bucket, with three values too near for any bucket to part them.
+_UNEVEN = sorted([*(i**3 / 512 for i in range(-35, 46)), 1 + 2**-20, 1 + 2**-19])
 
 # Formats with no name, for the parameters that the named ones leave alone.
 _UNNAMED = (

@@ -37,14 +37,16 @@ def run_cases(fmt: Scaled, selection: Selection) -> Cases:
         return
     random, modes = generator_for(selection.seed, fmt, "runs"), selection.modes()
     blank = Case(torch.empty(0), fmt, "nearest_even", selection.overflows(fmt)[0], torch.float32)
-    # A tensor scale of 1 makes ties exact, and any other makes scaling round.
-    reach = min(max(fmt.max * fmt.scale.max, 1), 2.0**15)
-    tops = [reach] * fmt._rule._has_tensor_scale + [2.0**13 * random.uniform(1, 2)]
+    reach, anywhere = min(max(fmt.max * fmt.scale.max, 1), 2.0**15), 2.0 ** random.uniform(13, 14)
     seed, offset = random.integers(2**62, size=2).tolist()
     count = _RUNS * _RUN * int(fmt.block) * ("stochastic" in modes)
     draws = np.array(list(islice(seeded_draws(seed, offset, 32), count)))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         case = replace(blank, dtype=dtype)
+        # A tensor scale of 1 makes the elements' ties exact, and one of 11/8 gives results that
+        # are ties in bfloat16. Any other makes scaling round.
+        exact = [reach, reach * 11 / 8] if dtype == torch.bfloat16 else [reach]
+        tops = [*exact * fmt._rule._has_tensor_scale, anywhere]
         sets = [ordinary_blocks(fmt, dtype, _RUNS * _RUN, top, selection.seed) for top in tops]
         if "nearest_even" in modes:
             for blocks in sets:
