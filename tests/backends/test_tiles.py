@@ -3,7 +3,7 @@
 The portable backend has no such loops, and shares no code with them.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
@@ -160,3 +160,12 @@ def test_flush_to_zero_changes_nothing(dtype):
                 got = qfast.quantize(rows, fmt)
             assert_same_bits(got, qfast.quantize(rows, fmt))
             check_packing(rows, -1, fmt, [flushing])
+
+
+@pytest.mark.parametrize("dtype", NARROW[1:], ids=str)
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4_torchao"])
+def test_a_tensor_scale_whose_reciprocal_overflows(fmt, dtype):
+    for exponent in range(-124, -112):
+        x = torch.tensor([1.5, 0.0, -0.25, 1.0]).repeat(16).mul(2.0**exponent).to(dtype)
+        assert_same_bits(qfast.quantize(x, fmt), reference(x, fmt))
+        check_packing(x, -1, fmt, [nullcontext])
