@@ -126,6 +126,14 @@ def at_the_same_address(layer):
     layer.weight.data = torch.from_numpy(array)
 
 
+def there_and_back(layer):
+    """As when an average of the weights is swapped in for each evaluation."""
+    first = layer.weight.data
+    layer.weight.data = normal(SIZE, SIZE, seed=1)
+    assert_fresh(layer)
+    layer.weight.data = first.mul_(3)
+
+
 def in_inference_mode(layer):
     with torch.inference_mode():
         layer.weight.mul_(3)
@@ -153,6 +161,8 @@ SEEN_BY_TORCH = {
     "new parameter": lambda m: setattr(m, "weight", linear(1).weight),
     "rewrapped": rewrapped,
     "same address": at_the_same_address,
+    "there and back": there_and_back,
+    "data, with the old memory kept": lambda m: vars(m).update(old=[m.weight.data]) or m.double(),
     "to": lambda m: m.to(torch.float64),
     "to and back": lambda m: m.to(torch.float8_e5m2).float(),
     "declared": lambda m: (m.weight.data.neg_(), torch.autograd.graph.increment_version(m.weight)),

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class _Copies:
     It refers to neither the parameter nor its memory, so that both can be freed.
     """
 
-    __slots__ = ("identity", "parts", "room", "version")
+    __slots__ = ("__weakref__", "identity", "parts", "room", "version")
 
     def __init__(self, parameter: Tensor) -> None:
         # The dict identifies the parameter. An id can be reused, and `swap_tensors` refuses a
@@ -74,6 +74,7 @@ class WeightCache:
     def __init__(self) -> None:
         # By storage, and then by the parameter's offset in it.
         self._copies: WeakKeyDictionary[Any, dict[Any, _Copies]] = WeakKeyDictionary()
+        self._latest: WeakValueDictionary[int, _Copies] = WeakValueDictionary()  # by identity
         self._has_kept = self._has_refused = self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,13 +118,13 @@ class WeightCache:
         copies = in_storage.get(offset)
         same = copies is not None and copies.identity is vars(parameter)
         if copies is None or not same or copies.version != version_of(parameter):
-            copies = in_storage[offset] = _Copies(parameter)
+            copies = in_storage[offset] = self._start_again(parameter)
         key = (x.data_ptr(), x.shape, x.stride(), x.dtype, rounding, id(cast), dims, stream)
         part = copies.parts.get(key)
         if part is not None:
             if part.look() == part.seen:
                 return part.rounded
-            copies = in_storage[offset] = _Copies(parameter)
+            copies = in_storage[offset] = self._start_again(parameter)
         if not (0 < x.numel() <= copies.room and can_cache(cast)):
             return self._refuse(rounding, cast, x, dims)
         _follow_optimizers().add(self)
@@ -132,6 +133,15 @@ class WeightCache:
         copies.parts[key], self._has_kept = part, True
         copies.room -= x.numel()
         return part.rounded
+
+    def _start_again(self, parameter: Tensor) -> _Copies:
+        """Also drops the copies of any memory that the parameter has left. It may come back to that
+        memory, and its version does not count the writes in between."""
+        copies = _Copies(parameter)
+        if (earlier := self._latest.get(id(copies.identity))) is not None:
+            earlier.parts, earlier.version = {}, -1
+        self._latest[id(copies.identity)] = copies
+        return copies
 
     def _refuse(self, rounding: Rounding[Rounded], cast: Cast, x: Tensor, dims: Dims) -> Rounded:
         self._has_refused = True
