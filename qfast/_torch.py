@@ -117,6 +117,10 @@ def dense_mask(mask: Any, device: torch.device) -> Any:
     return mask._materialize(device) if type(mask).__name__ == "CausalBias" else mask
 
 
+# The `fp32_precision` of a backend and a kernel. The public form raises and catches an exception.
+fp32_precision = _C._get_fp32_precision_getter
+
+
 def library_path() -> str:
     """The file of torch's extension module, which links to torch's shared libraries."""
     return _C.__file__

@@ -80,6 +80,18 @@ def test_whoever_watches_operators_is_noticed():
     assert not _torch.is_faking()
 
 
+def test_the_precision_is_what_the_public_setting_gives():
+    setting = torch.backends.mkldnn.matmul
+    before = setting.fp32_precision
+    try:
+        setting.fp32_precision = "bf16"
+        assert _torch.fp32_precision("mkldnn", "matmul") == "bf16"
+    finally:
+        setting.fp32_precision = before
+    assert _torch.fp32_precision("mkldnn", "matmul") == before
+    assert _torch.fp32_precision("cuda", "conv") == torch.backends.cudnn.conv.fp32_precision
+
+
 def test_tensors():
     x = torch.ones(2, 2)
     _torch.increment_versions((x,))

@@ -74,6 +74,8 @@ MADE = {
     "with a child's buffer": lambda m, x, e, i: x @ (m.w * m.gives.mask),
     "with an attribute": lambda m, x, e, i: x @ (m.w * m.attribute),
     "with a constant": lambda m, x, e, i: x @ (m.w * torch.ones(6) + torch.zeros_like(m.w)),
+    "with a constant like the input": lambda m, x, e, i: x @ (m.w * torch.ones(6, 6).to(x)),
+    "after the input, in a list": lambda m, x, e, i: x @ torch.cat([i[:0, None] * i, m.w * 1]),
     "by assignment": lambda m, x, e, i: x @ filled(m.w, lambda t, w: t.__setitem__(..., w)),
     "by a copy": lambda m, x, e, i: x @ filled(m.w, torch.Tensor.copy_),
     "in the parent": lambda m, x, e, i: m.takes(x, m.w * 1),

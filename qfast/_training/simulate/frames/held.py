@@ -26,11 +26,11 @@ from .origins import (
 # assumed to be a constant, such as a mask. In any other it may be an activation.
 _ELEMENTWISE = ("MulBackward", "DivBackward", "AddBackward", "SubBackward", "WhereBackward")
 _LONGEST_HISTORY = 64
-_PARAMETER_OR_NONE = frozenset((Parameter, type(None)))
+_TENSOR, _PARAMETER_OR_NONE = frozenset((Tensor,)), frozenset((Parameter, type(None)))
 
 
 def plain_attributes(module: Module) -> tuple[str, ...]:
-    if Tensor not in map(type, vars(module).values()):  # the usual case, and quicker to see
+    if _TENSOR.isdisjoint(map(type, vars(module).values())):  # the usual case, and quicker to see
         return ()
     return tuple([name for name, value in vars(module).items() if type(value) is Tensor])
 

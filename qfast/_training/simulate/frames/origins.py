@@ -86,22 +86,23 @@ def is_activation(x: Any, held: Held) -> bool:
     return type(x) is Tensor and not hasattr(x, _MARK) and -id(x) not in held
 
 
-def only_activations(values: Any, held: Held) -> bool:
-    """Whether there are tensors among `values`, and each `is_activation`."""
+def starts_with_activation(values: Any, held: Held) -> bool:
+    """Whether the first tensor among `values` `is_activation`, and no other can be a weight."""
     found = False
     for x in values:
         kind = type(x)
         if kind is Tensor:
-            if hasattr(x, _MARK) or -id(x) in held:
-                return False
-            found = True
-        elif kind not in NOT_TENSORS:
-            if kind is not tuple and kind is not list:
-                return False
-            if not NOT_TENSORS.issuperset(map(type, x)):
-                if not only_activations(x, held) or tuple in map(type, x) or list in map(type, x):
-                    return False
+            mark = getattr(x, _MARK, None)
+            if mark is None and -id(x) not in held:
                 found = True
+            elif not (found and (mark is OF_CONSTANT or mark is OF_BUFFER)):
+                return False
+        elif kind is tuple or kind is list:
+            for each in x:
+                if type(each) not in NOT_TENSORS and not (found := is_activation(each, held)):
+                    return False
+        elif kind not in NOT_TENSORS:
+            return False
     return found
 
 

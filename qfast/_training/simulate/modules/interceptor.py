@@ -1,7 +1,8 @@
 """The torch function mode that sees each operator of a simulated or observed module."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from qfast._torch import (
 
 from ..frames import origins
 from ..frames.frame import Frame
-from ..frames.origins import NOT_TENSORS, only_activations
+from ..frames.origins import NOT_TENSORS, is_activation, starts_with_activation
 from ..frames.site import Site
 from ..operators import repeats
 from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
@@ -38,7 +39,6 @@ _CHECKPOINT = "tag_activation_checkpoint"  # the operator that the compiler make
 _Description = tuple[str, str, bool, bool]
 
 
-@lru_cache(maxsize=2048)
 def _derive(function: Any) -> _Description:
     name = getattr(function, "__name__", "")
     namespace = getattr(function, "namespace", None)
@@ -56,12 +56,19 @@ def _derive(function: Any) -> _Description:
     return name, key, is_product, not (origins.is_in_place(name) or origins.ignores_values(name))
 
 
+# Every torch function looks here, and a hit in `lru_cache` would cost more than one in a dict.
+_described: dict[Any, _Description] = {}
+_MOST_DESCRIBED = 2048
+
+
 @evaluated_while_tracing
 def _describe(function: Any) -> _Description:
-    try:
-        return _derive(function)
-    except TypeError:  # it cannot be hashed
-        return _derive.__wrapped__(function)
+    if len(_described) >= _MOST_DESCRIBED:
+        _described.clear()
+    description = _derive(function)
+    with suppress(TypeError):  # it cannot be hashed
+        _described[function] = description
+    return description
 
 
 def is_needed(name: str) -> bool:
@@ -79,12 +86,13 @@ class Interceptor(TracedMode):
         if is_dynamo_compiling():
             return _traced(frame, func, args, kwargs or {})
         try:
-            name, key, is_product, only_reads = _derive(func)
-        except TypeError:
+            name, key, is_product, only_reads = _described[func]
+        except (KeyError, TypeError):
             name, key, is_product, only_reads = _describe(func)
         form = None
         if key and (assignment := frame.assignment) is not None:
-            if name in assignment.passed_over and frame.listener is None:
+            sums_activation = name in names.SUMS and args and is_activation(args[0], frame.table)
+            if sums_activation or (name in assignment.passed_over and frame.listener is None):
                 key = ""
             elif func is linear and not kwargs:
                 form = repeats.form_in(frame, args)
@@ -94,12 +102,12 @@ class Interceptor(TracedMode):
             result = handle(key, Site(frame, name, func, args, kwargs or {}), is_product)
         else:
             result = func(*args, **kwargs) if kwargs else func(*args)
-        # Most calls give a size or the like, or take only activations.
+        # Most calls give a size or the like, or make an activation from another.
         if only_reads:
             if type(result) in NOT_TENSORS:
                 return result
             values = args if not kwargs else () if "out" in kwargs else (*args, *kwargs.values())
-            if only_activations(values, frame.table):
+            if starts_with_activation(values, frame.table):
                 return result
             unseen = name in origins.MULTIPLY and frame.listener is None
             if unseen and origins.scales_activation(values, frame.table):

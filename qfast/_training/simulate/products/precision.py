@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, backends
 
-from qfast._torch import evaluated_while_tracing
+from qfast._torch import evaluated_while_tracing, fp32_precision
 
 _SETTINGS: dict[tuple[str, str], Any] = {
     ("cuda", "conv"): backends.cudnn.conv,  # type: ignore[attr-defined]
@@ -36,10 +36,12 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 @evaluated_while_tracing
 def _allows_less(device: str, kernel: str) -> bool:
-    setting = _SETTINGS.get((device, kernel))
+    if (device, kernel) not in _SETTINGS:
+        return False
+    setting = fp32_precision("mkldnn" if device == "cpu" else device, kernel)
     # Read the setting before the count. If another thread's product has made it full for now, the
     # count is then above zero.
-    return setting is not None and (setting.fp32_precision not in _FULL or _products_running > 0)
+    return setting not in _FULL or _products_running > 0
 
 
 def is_reduced(kernel: str, x: Tensor) -> bool:
