@@ -63,10 +63,19 @@ def factors(
     bits = torch.empty_like(codes, dtype=signed_dtype(working.bits // 8))
     task = Task(scale=tensor_scale is not None, reads_codes=codes.itemsize)
     call = prepare(fmt.scale, *_EXACT, precision, torch_dtype(working), task, codes.device)
-    accepted = call.run(codes, bits, Extras(scale=tensor_scale), fresh=True)
+    scale = None if tensor_scale is None else _as_bits(tensor_scale, call.plan.working)
+    accepted = call.run(codes, bits, Extras(scale=scale), fresh=True)
     if check and not accepted:
         raise ValueError(f"packed scales hold a code outside {short_name(fmt.scale)}")
     if tensor_scale is not None:
         largest = working.pattern(kernel_dtype("dtype", precision).max)
         bits.masked_fill_(bits == working.infinity, largest)
     return bits if zero_blocks is None else bits.masked_fill_(zero_blocks, 0)
+
+
+def _as_bits(x: Tensor, working: DType) -> Tensor:
+    """By our own kernel, since torch's conversion would obey flush-to-zero."""
+    bits = torch.empty_like(x, dtype=signed_dtype(working.bits // 8))
+    call = prepare("float64", *_EXACT, x.dtype, torch_dtype(working), None, x.device)
+    call.run(x, bits, NO_EXTRAS, fresh=True)
+    return bits

@@ -150,3 +150,20 @@ def test_every_backend_stores_the_same_state(fmt, rounding, dtype, data):
         for name in ("data", "scales", "tensor_scale", "zero_blocks"):
             part = getattr(packed, name)
             assert part is None or torch.equal(part, getattr(expected, name))
+
+
+@pytest.mark.parametrize(
+    ("fmt", "size"), [("scaled(nf4,16,scale=bfloat16,rule=two_level)", 0.3), ("nvfp4", 1e-35)]
+)
+def test_a_subnormal_tensor_scale_survives_flush_to_zero(backend, fmt, size):
+    x = torch.linspace(-size, size, 16)
+    packed = qfast.pack(x, fmt)
+    assert 0 < packed.tensor_scale < torch.finfo(torch.float32).smallest_normal
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor has no flush-to-zero mode")
+    try:
+        got = packed.unpack()
+    finally:
+        torch.set_flush_denormal(False)
+    assert got.any()
+    assert_same_bits(got, qfast.quantize(x, fmt))
