@@ -10,6 +10,7 @@ from qref._formats import STOCHASTIC_MODES, Format, Scaled, check_axis, check_se
 from .._backends.call import Extras
 from .._backends.prepare import checked_plan, prepare, task_for
 from .._plan.dtypes import get_format
+from .._torch import transforms_active
 from .affine import check_shapes, checked_values, on_device
 from .randomness import check_noise
 from .sparse import SPARSE_LAYOUTS, check_sparse, round_sparse
@@ -162,7 +163,8 @@ class StraightThrough(torch.autograd.Function):
         if a.scale is not None:
             ctx.scale_shape = a.scale.shape
             ctx.save_for_forward(*tensors)
-            if a.scale.requires_grad:
+            # vmap expects the same tensors to be saved for both directions.
+            if a.scale.requires_grad or transforms_active():
                 ctx.save_for_backward(*tensors)
 
     @staticmethod

@@ -147,3 +147,10 @@ def test_a_bad_scale_writes_nothing():
         with pytest.raises(error, match=cause):
             qfast.quantize(x, "int8", out=x, **options)
     assert_same_bits(x, normal(4).exp())
+
+
+@pytest.mark.parametrize("scale", [0.1, torch.tensor(0.1)])
+def test_backward_through_vmap_with_a_constant_scale(scale):
+    x = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
+    torch.vmap(lambda row: qfast.quantize(row, "int8", scale=scale))(x).sum().backward()
+    assert torch.equal(x.grad, torch.ones(3, 4))
