@@ -56,7 +56,8 @@ def round_directly(
     if call.stochastic and extras.noise is None:
         key = draw_key_unobserved(generator, seed, call.device)
         extras = Extras(key) if extras is NO_EXTRAS else Extras(key, *extras[1:])
-    if (x.requires_grad or (out is not None and out.requires_grad)) and torch.is_grad_enabled():
+    wants_gradient = x.requires_grad or (out is not None and out.requires_grad)
+    if wants_gradient and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         result: Tensor = _tracked(x, (call, dtype, extras))
         return result if out is None else out.copy_(result)
     if out is not None:

@@ -212,3 +212,9 @@ def test_a_kept_layout_serves_only_its_own_shape_strides_axis_and_scale(rounding
         expected = reference(x, fmt, rounding, seed=2, **options)
         for out in (None, torch.empty(shape), torch.empty(shape[::-1]).T) * 2:
             assert_same_bits(qfast.quantize(x, fmt, rounding, seed=2, out=out, **options), expected)
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    x = normal(4).requires_grad_()
+    with torch.inference_mode(), torch.enable_grad():
+        assert qfast.quantize(x, "e4m3").requires_grad is (x * 2).requires_grad is False
