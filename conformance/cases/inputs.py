@@ -186,5 +186,6 @@ def around(
         centres + 1,
         random.integers(0, largest, noise, centres.dtype),
     ]
-    magnitudes = np.unique(np.concatenate(patterns) & largest)
+    # Asking for counts makes NumPy sort, which is quicker here than its hash table.
+    magnitudes, _ = np.unique(np.concatenate(patterns) & largest, return_counts=True)
     return torch.from_numpy(np.concatenate([magnitudes, magnitudes | ~largest])).view(dtype)

@@ -51,18 +51,21 @@ def unscaled_answers(fmt: Format, overflow: str, x: Floats, values: Floats) -> A
 
 
 def block_answers(
-    fmt: Scaled, x: Floats, rounding: str, bits: int = 32, noise: Integers | None = None
+    fmt: Scaled,
+    x: Floats,
+    rounding: str,
+    bits: int = 32,
+    noise: Integers | None = None,
+    chosen: list[BlockScale] | None = None,
 ) -> Answers:
     """For one tensor of float32 or narrower inputs. qref chooses each block's scale.
 
     Where scaling rounds, NumPy does the rule's float32 operations, with qref's factors. A few
-    blocks are audited against `qref.quantize`.
+    blocks are audited against `qref.quantize`. `chosen` may give `block_scales(fmt, x)`.
     """
     rule, finite = fmt._rule, np.isfinite(x)
     assert isinstance(rule, DefinedRule)
-    tensor_amax = exact(float(np.abs(x[finite]).max(initial=0)))
-    whole = np.flatnonzero(finite.all(1))
-    chosen = [block_scale(fmt, block, tensor_amax) for block in x[whole]]
+    whole, chosen = np.flatnonzero(finite.all(1)), chosen or block_scales(fmt, x)
 
     def column(of: Callable[[BlockScale], Exact]) -> Floats:
         numbers = np.full((len(x), 1), np.nan)
@@ -86,7 +89,7 @@ def block_answers(
     products = stored(elements, fmt.element, "saturate", torch.float32) * units
     values = products.clip(-_LARGEST, _LARGEST).astype(np.float32).astype(np.float64)
     values *= x.any(1, keepdims=True)
-    outer = rule._tensor_scale(tensor_amax, fmt, _FLOAT32)
+    outer = rule._tensor_scale(_tensor_amax(x), fmt, _FLOAT32)
     # A scale was held in float32, which may have cut a value of a wider scale format.
     scales = rounded(fmt.scale, scales, "nearest_even", "standard")
     tensor_scale = None if outer is None else float(outer)
@@ -106,6 +109,16 @@ def _audited(answers: Answers, rounding: str, bits: int, noise: Integers | None)
         if not same_bits(expected, answers.values[rows]).all():
             raise AssertionError(f"the answers worked out for {fmt} are not qref's")
     return answers
+
+
+def _tensor_amax(x: Floats) -> Exact:
+    return exact(float(np.abs(x[np.isfinite(x)]).max(initial=0)))
+
+
+def block_scales(fmt: Scaled, x: Floats) -> list[BlockScale]:
+    """Those of the finite rows of one tensor."""
+    tensor_amax = _tensor_amax(x)
+    return [block_scale(fmt, block, tensor_amax) for block in x[np.isfinite(x).all(1)]]
 
 
 def block_scale(fmt: Scaled, block: Floats, tensor_amax: Exact) -> BlockScale:

@@ -203,6 +203,12 @@ class Float(ComputedFormat, name="float"):
         code = ((exponent + self.bias - 1) << self.man_bits) + significand
         return halfway(significand, exponent - self.man_bits, code)
 
+    def _plainly_holds(self, x: Exact) -> bool:
+        """A quick test, which misses zero, subnormals and large integers."""
+        n, d = x.magnitude.as_integer_ratio()
+        short = 0 < n < 2 << self.man_bits and d.bit_count() == 1
+        return short and self._min_exponent <= n.bit_length() - d.bit_length() < self.bias
+
     @cached_property
     def _last_to_flush(self) -> Fraction:
         """The value below the smallest normal, if the exponent had no lower limit."""

@@ -15,14 +15,15 @@ def posit_magnitude(code: int, width: int, es: int) -> Fraction:
 
 def _steps(code: int, width: int, es: int) -> tuple[int, int]:
     """A positive posit's significand as an integer, and the exponent of its last bit."""
-    bits = format(code, f"0{width - 1}b")
     # The regime is a run of equal bits, ended by the opposite bit or by the end of the code.
-    run = len(bits) - len(bits.lstrip(bits[0]))
-    regime = run - 1 if bits[0] == "1" else -run
+    ones = code >> (width - 2)
+    after_run = (code ^ ((1 << (width - 1)) - 1) if ones else code).bit_length()
+    run, left = width - 1 - after_run, max(after_run - 1, 0)
+    regime = run - 1 if ones else -run
     # Exponent bits that fall off the end are zero.
-    rest = bits[run + 1 :].ljust(es, "0")
-    exponent, fraction = int("0" + rest[:es], 2), rest[es:]
-    return int("1" + fraction, 2), (regime << es) + exponent - len(fraction)
+    rest, fraction_bits = code % (1 << left) << max(es - left, 0), max(left - es, 0)
+    exponent, fraction = divmod(rest, 1 << fraction_bits)
+    return (1 << fraction_bits) + fraction, (regime << es) + exponent - fraction_bits
 
 
 @dataclass(frozen=True)

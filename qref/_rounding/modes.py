@@ -57,7 +57,9 @@ def round_unbounded(x: Exact, fmt: Tuned, rounding: str, draw: Draw) -> Exact:
     lo, hi, boundary, exponent, code = fmt._neighbours(x.magnitude)
     n, d = x.magnitude.as_integer_ratio()
     n, d = (n, d << exponent) if exponent >= 0 else (n << -exponent, d)  # n / d of their units
-    if n == lo * d or lo == hi:
+    if n and n == lo * d:
+        return x
+    if n == 0 or lo == hi:
         up = False
     elif rounding in STOCHASTIC_MODES:
         v = Fraction(n - lo * d, (hi - lo) * d)
@@ -67,4 +69,4 @@ def round_unbounded(x: Exact, fmt: Tuned, rounding: str, draw: Draw) -> Exact:
         up = takes_hi(rounding, side, code % 2 == 1, x.negative)
     # -0 is not a negative number, so in an unsigned format it becomes what +0 does.
     negative = x.negative and (n > 0 or fmt._ends[1].negative)
-    return Exact(negative, x.magnitude if n == lo * d else dyadic(hi if up else lo, exponent))
+    return Exact(negative, dyadic(hi if up else lo, exponent))

@@ -19,7 +19,7 @@ class Precision:
 
     def number(self, x: Exact | Fraction) -> Exact:
         x = x if isinstance(x, Exact) else finite(x)
-        if x.is_zero:
+        if x.is_zero or self._format._plainly_holds(x):
             return x
         rounded = round_unbounded(x, self._format, "nearest_even", Draw())
         return apply_overflow(rounded, self._format, "nearest_even", "standard")

@@ -20,7 +20,8 @@ def store(result: Exact, fmt: Format, overflow: str, dtype: str) -> Exact:
     limit, end = storage._highest, fmt._ends[result.negative].magnitude
     if overflow != "ignore" and compare(end, limit) < 0:
         limit = end
-    nearest = round_unbounded(result, storage, "nearest_even", Draw())
+    held = storage._plainly_holds(result)
+    nearest = result if held else round_unbounded(result, storage, "nearest_even", Draw())
     if compare(nearest.magnitude, limit) <= 0:
         return nearest
     return round_unbounded(Exact(result.negative, limit), storage, "toward_zero", Draw())

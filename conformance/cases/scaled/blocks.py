@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -20,13 +21,14 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 def block_cases(fmt: Scaled, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     overflow = selection.overflows(fmt)[0]
+    rows_in = cache(lambda dtype: block_rows(fmt, dtype, selection.seed))
     for rounding in selection.modes():
         random = generator_for(selection.seed, fmt, rounding)
         seed = int(random.integers(2**63)) if rounding in STOCHASTIC_MODES else None
         # The rule does not depend on the mode, so one mode gets every block and the rest a share.
         whole = rounding == "nearest_even"
         for dtype in _DTYPES if whole else (_DTYPES[0], _DTYPES[random.integers(1, 4)]):
-            for rows in block_rows(fmt, dtype, selection.seed)[: None if whole else 1]:
+            for rows in rows_in(dtype)[: None if whole else 1]:
                 rows = rows if whole else rows[random.permutation(len(rows))[:3]]
                 for x, axis in _arrangements(fmt, rows, whole and dtype == torch.float32):
                     case = Case(x, fmt, rounding, overflow, dtype, seed=seed, axis=axis)

@@ -6,6 +6,7 @@ or has an extreme scale. So here the hard elements stand among ordinary blocks o
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from qref import ListedFormat, Scaled
 from qref._rounding.philox import seeded_draws
 
-from ...expected.answers import block_answers
+from ...expected.answers import Answers, block_answers, block_scales
 from ...expected.intervals import Floats
 from ...expected.reference import Integers, Reference
 from ..inputs import generator_for
@@ -30,6 +31,21 @@ _RUN = 96  # blocks, which is as many as any kernel takes or leaves together
 _RUNS = 2
 # The binades of amax in which a scale, or a sum that a kernel rounds by, leaves float32's range.
 _EDGES = (*range(-128, -92), *range(98, 128))
+
+
+class _Blocks:
+    """The rows of one tensor. Their scales serve every mode."""
+
+    def __init__(self, fmt: Scaled, x: Floats) -> None:
+        self.x, self._ask = x, partial(block_answers, fmt, x, chosen=block_scales(fmt, x))
+
+    @cached_property
+    def nearest(self) -> Answers:
+        return self._ask("nearest_even")
+
+    def stochastic(self, noise: Integers, dtype: torch.dtype) -> Floats:
+        answers = self._ask("stochastic", noise=noise.reshape(self.x.shape))
+        return answers.stored(answers.values, dtype)
 
 
 def run_cases(fmt: Scaled, selection: Selection) -> Cases:
@@ -47,25 +63,28 @@ def run_cases(fmt: Scaled, selection: Selection) -> Cases:
         # are ties in bfloat16. Any other makes scaling round.
         exact = [reach, reach * 11 / 8] if dtype == torch.bfloat16 else [reach]
         tops = [*exact * fmt._rule._has_tensor_scale, anywhere]
-        sets = [ordinary_blocks(fmt, dtype, _RUNS * _RUN, top, selection.seed) for top in tops]
+        sets = [
+            _Blocks(fmt, ordinary_blocks(fmt, dtype, _RUNS * _RUN, top, selection.seed))
+            for top in tops
+        ]
         if "nearest_even" in modes:
             for blocks in sets:
                 yield from _nearest_cases(case, fmt, blocks)
             if fmt._rule._is_exact and dtype != torch.float16:
-                yield from _edge_cases(case, fmt, sets[0])
+                yield from _edge_cases(case, fmt, sets[0].x)
         if "stochastic" in modes:
             case = replace(case, rounding="stochastic")
-            yield from _seeded_cases(replace(case, seed=seed, offset=offset), fmt, sets[-1], draws)
+            yield from _seeded_cases(replace(case, seed=seed, offset=offset), sets[-1], draws)
             yield _threshold_case(case, fmt, sets[0], selection.seed)
 
 
-def _nearest_cases(case: Case, fmt: Scaled, blocks: Floats) -> Cases:
-    answers = block_answers(fmt, blocks, "nearest_even")
+def _nearest_cases(case: Case, fmt: Scaled, blocks: _Blocks) -> Cases:
+    answers = blocks.nearest
     values = answers.stored(answers.values, case.dtype)
     for axis in (-1, 0):
-        yield _call(case, blocks, axis), _laid_out(values, axis)
+        yield _call(case, blocks.x, axis), _laid_out(values, axis)
     if max(fmt.bits, fmt.scale.bits) <= 32:
-        along = _call(case, blocks, -1)
+        along = _call(case, blocks.x, -1)
         yield replace(along, via="pack"), values
         assert answers.scales is not None
         yield replace(along, via="scales"), answers.scales
@@ -84,24 +103,22 @@ def _edge_cases(case: Case, fmt: Scaled, blocks: Floats) -> Cases:
         yield _call(case, moved[rows], axis), _laid_out(values, axis)
 
 
-def _seeded_cases(case: Case, fmt: Scaled, blocks: Floats, draws: Integers) -> Cases:
+def _seeded_cases(case: Case, blocks: _Blocks, draws: Integers) -> Cases:
     for axis in (-1, 0):
         # Elements draw in the order of the tensor, and not of its blocks.
         noise = np.empty_like(draws)
-        noise[_laid_out(np.arange(blocks.size).reshape(blocks.shape), axis).ravel()] = draws
-        answers = block_answers(fmt, blocks, "stochastic", noise=noise.reshape(blocks.shape))
-        yield _call(case, blocks, axis), _laid_out(answers.stored(answers.values, case.dtype), axis)
+        noise[_laid_out(np.arange(len(draws)).reshape(blocks.x.shape), axis).ravel()] = draws
+        yield _call(case, blocks.x, axis), _laid_out(blocks.stochastic(noise, case.dtype), axis)
 
 
-def _threshold_case(case: Case, fmt: Scaled, blocks: Floats, seed: int) -> tuple[Case, Floats]:
+def _threshold_case(case: Case, fmt: Scaled, blocks: _Blocks, seed: int) -> tuple[Case, Floats]:
     """Each element has the last R that rounds down, or the first that rounds up."""
-    quotients = block_answers(fmt, blocks, "nearest_even").quotients
+    quotients = blocks.nearest.quotients
     chances = Reference(fmt.element, quotients.ravel(), far=False).chances("stochastic", 32)
-    below = generator_for(seed, fmt, case.dtype, "sides").integers(0, 2, blocks.size)
-    noise = np.clip(2**32 - chances - below, 0, 2**32 - 1).reshape(blocks.shape)
-    answers = block_answers(fmt, blocks, "stochastic", noise=noise)
-    call = replace(_call(case, blocks, -1), noise=_laid_out(noise, -1))
-    return call, answers.stored(answers.values, case.dtype)
+    below = generator_for(seed, fmt, case.dtype, "sides").integers(0, 2, quotients.size)
+    noise = np.clip(2**32 - chances - below, 0, 2**32 - 1).reshape(quotients.shape)
+    call = replace(_call(case, blocks.x, -1), noise=_laid_out(noise, -1))
+    return call, blocks.stochastic(noise, case.dtype)
 
 
 def _call(case: Case, blocks: Floats, axis: int) -> Case:
