@@ -233,8 +233,9 @@ def pack(
     fmt, tensor = get_format(fmt), plain_tensor("the input", x)
     dtype = _torch_dtype(tensor.dtype if dtype is None else dtype)
     options, sources = (fmt, rounding, overflow, random_bits), (generator, seed, offset, noise)
-    plain = generator is seed is noise is scale is zero_point is None and type(offset) is int
-    parts = _in_one_pass(tensor, options, axis) if plain and offset == 0 else None
+    unseeded = generator is None and seed is None and type(offset) is int and offset == 0
+    plain = unseeded and noise is None and scale is None and zero_point is None
+    parts = _in_one_pass(tensor, options, axis) if plain else None
     if parts is None:
         if isinstance(fmt, Scaled):
             code_dtype(fmt.scale)
@@ -257,7 +258,7 @@ def pack(
 # These two return the tensors of a `Packed`.
 
 
-def _in_one_pass(x: Tensor, options: tuple[Any, ...], axis: int) -> dict[str, Any] | None:
+def _in_one_pass(x: Tensor, options: tuple[Any, str, str, int], axis: int) -> dict[str, Any] | None:
     """None unless whole blocks lie along the last axis, and the backend has a loop for them."""
     fmt = options[0]
     if not (type(axis) is int and x.is_cpu and x.is_contiguous()):
