@@ -26,9 +26,10 @@ def _cells(entries: list[dict[str, Any]]) -> list[str]:
         elif entry["differing"]:
             others["wrong"].append(peer)
         else:
-            right.append((entry["ratio"], peer))
+            right.append((entry["seconds"], entry["ratio"], peer))
     left_out = "; ".join(f"{why}: {', '.join(peers)}" for why, peers in others.items())
     if not right:
         return ["none", "-", left_out]
-    ratio, peer = min(right)
+    # Not by ratio: beside some peers, qfast's result lands in fresh pages and takes longer.
+    _, ratio, peer = min(right)
     return [peer, f"{ratio:.2f}", left_out]

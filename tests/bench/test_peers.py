@@ -75,13 +75,14 @@ def test_a_peer_that_shares_a_fault_with_qfast_is_wrong(monkeypatch):
 
 @pytest.fixture
 def headline(monkeypatch, capsys, tmp_path):
-    """Its cells, from each peer's ratio and count of wrong elements. The others are broken."""
+    """Its cells, from each peer's ratio and wrong elements, and any other time. The rest break."""
 
     def run(figures, *flags):
         def outcome(row):
             if (found := figures.get(row.rpartition(", ")[2])) is None:
                 return "it crashed"
             timing = dict.fromkeys(("seconds", "copy_seconds", "copy_ratio", "ratio"), found[0])
+            timing["seconds"] = found[2] if found[2:] else found[0]
             return timing | {"ratio_quartiles": [found[0]] * 2, "checked": 9, "differing": found[1]}
 
         monkeypatch.setattr(command, "rows", lambda *_: [r for r in ROWS if r.peer == "torch"])
@@ -106,6 +107,7 @@ def test_the_report_leads_with_the_fastest_peer_that_is_right(headline):
     figures = {"torch": (28, 0), "torch compiled": (0.5, 0), two: (3, 0)}
     assert headline(figures) == ["torch compiled", "0.50"]
     assert headline(figures, "--quick") == ["torch", "28.00", f"skipped: torch compiled, {two}"]
+    assert headline(figures | {two: (3, 0, 0.4)}) == [two, "3.00"]
     figures["torch compiled"] = (0.5, 1)
     assert headline(figures) == [two, "3.00", "wrong: torch compiled"]
     assert headline({"torch": (2, 1)}) == [
