@@ -16,11 +16,28 @@ class Walk:
 class Kernel:
     def __init__(self, build: str, plan: bytes, /) -> None: ...
     def contiguous(
-        self, count: int, src: int, dst: int, key: int, offset: int, scale: int, zero_point: int, fresh: bool, /
+        self,
+        count: int,
+        src: int,
+        dst: int,
+        key: int,
+        offset: int,
+        scale: int,
+        zero_point: int,
+        fresh: bool,
+        /,
     ) -> None: ...
     def strided(self, operands: Operands, fresh: bool, /) -> bool: ...
     def pack_blocks(
-        self, count: int, length: int, src: int, scale_codes: int, data: int, scales: int, tensor_scale: int, /
+        self,
+        count: int,
+        length: int,
+        src: int,
+        scale_codes: int,
+        data: int,
+        scales: int,
+        tensor_scale: int,
+        /,
     ) -> bool: ...
     def walk(self, dims: list[tuple[int, ...]], blocks: int, /) -> Walk: ...
 
