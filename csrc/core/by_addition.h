@@ -54,6 +54,11 @@ class ByAddition {
     return C::bits - k.kept_limit;
   }
 
+  // The largest magnitude of a result.
+  static QFAST_INLINE uint64_t furthest(const Constants<uint64_t>& k) {
+    return max<uint64_t>(k.cap.positive, k.cap.negative ^ C::sign);
+  }
+
  private:
   using C = Working<V>;
 

@@ -83,8 +83,8 @@ struct Rounding {
 // An input above the threshold takes the next bucket's result.
 struct Bucket {
   uint32_t result;
-  uint32_t
-      threshold;  // its sign bit is flipped, since an unsigned comparison leaves a carry to add
+  // Its sign bit is flipped, since an unsigned comparison leaves a carry to add.
+  uint32_t threshold;
 };
 
 // csrc/cpu/buckets.h describes these, which only the CPU has.

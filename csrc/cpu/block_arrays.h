@@ -5,11 +5,12 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/noise.h"
 
 namespace qfast {
 
 // A panel is a box of whole blocks that goes through all three steps while it is in the cache.
-constexpr int64_t panel_elements = 6144;
+constexpr int64_t panel_elements = 4 * chunk;
 
 class BlockArrays {
  public:

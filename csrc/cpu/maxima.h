@@ -41,21 +41,29 @@ QFAST_INLINE Word<V> maximum_of(const char* src, int64_t count) {
   return largest;
 }
 
-// `blocks` blocks of whole vectors. Each takes lanes / blocks lanes of the result, and
-// its maximum is among them. Folding pairs of blocks shares out the work of crossing lanes.
-template <int blocks, class V>
+// Of `count` vectors, from `vector(first)` on. Each takes lanes / count lanes of the result, and
+// its maximum is among them. Folding pairs of vectors shares out the work of crossing lanes.
+template <int count, class Vector>
+QFAST_INLINE auto fold(int first, Vector vector) {
+  if constexpr (count == 1) {
+    return vector(first);
+  } else {
+    return max_of_pairs<count>(fold<count / 2>(first, vector),
+                               fold<count / 2>(first + count / 2, vector));
+  }
+}
+
+// A block of whole vectors for each lane.
+template <class V>
 QFAST_INLINE V fold_blocks(const char* src, int64_t block_bytes) {
-  if constexpr (blocks == 1) {
-    V largest = load_magnitudes<false, V>(src);
+  return fold<Lanes<V>::count>(0, [=](int i) QFAST_INLINE_LAMBDA {
+    const char* block = src + i * block_bytes;
+    V largest = load_magnitudes<false, V>(block);
     for (int64_t at = sizeof(V); at < block_bytes; at += sizeof(V)) {
-      largest = max(largest, load_magnitudes<false, V>(src + at));
+      largest = max(largest, load_magnitudes<false, V>(block + at));
     }
     return largest;
-  } else {
-    return max_of_pairs<blocks>(
-        fold_blocks<blocks / 2, V>(src, block_bytes),
-        fold_blocks<blocks / 2, V>(src + blocks / 2 * block_bytes, block_bytes));
-  }
+  });
 }
 
 template <class V>
@@ -75,7 +83,7 @@ void raise_maxima(const char* src, int64_t count, int64_t length, int64_t phase,
   } else if constexpr (lane_bits<V> == 32) {
     // The lengths of NVFP4 and MX are spelled out, so that their loops unroll.
     const auto folded = [&](auto n) {
-      in_vectors(n, [&] { return fold_blocks<lanes, V>(src, n * sizeof(W)); });
+      in_vectors(n, [&] { return fold_blocks<V>(src, n * sizeof(W)); });
     };
     if (!finite_only && phase == 0 && length <= count && length % lanes == 0) {
       if (length == 16) folded(std::integral_constant<int64_t, 16>{});

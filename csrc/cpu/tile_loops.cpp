@@ -31,7 +31,7 @@ bool are_ordinary(const Plan& plan, const char* amax, const char* before, const 
   // The loops reach numbers up to 2^24 times a result.
   uint64_t limit = min<uint64_t>(plan.scaling.largest, C::infinity - (25u << C::man_bits));
   if (plan.stores) limit = min<uint64_t>(limit, plan.storing.constants.cap.positive);
-  const V32 furthest = splat<V32>(max<uint64_t>(k.cap.positive, k.cap.negative ^ C::sign));
+  const V32 furthest = splat<V32>(Adder::furthest(k));
   const V32 smallest = splat<V32>(k.smallest);
   const bool divides = plan.scaling.divides();
   // As unsigned patterns, so that NaN of either sign is the largest.
@@ -196,7 +196,7 @@ void fold_scales(const Plan& plan, const Tile& tile, const char* after) {
       store(leasts + at, twice(w.mul(large.least, scale)));
     }
     store_pairs(piece, [&](V32 x, int64_t i) QFAST_INLINE_LAMBDA {
-      x = V32(min_of(V16(x & 0x7FFF7FFF), V16(entry_of(caps, piece.shift, i))));
+      x = V32(min_unsigned(V16(x & 0x7FFF7FFF), V16(entry_of(caps, piece.shift, i))));
       const V16 least = V16(entry_of(leasts, piece.shift, i));
       const V32 both = V32(max_of(V16(x & 0x7F807F80) + above, least));
       // The low number is harmless below the high one: it adds an even count of steps, and few.

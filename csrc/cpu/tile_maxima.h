@@ -2,8 +2,7 @@
 // lane, and only the results are widened.
 #pragma once
 
-#include "core/patterns.h"
-#include "cpu/transfer.h"
+#include "cpu/maxima.h"
 
 namespace qfast::QFAST_ISA {
 
@@ -32,17 +31,6 @@ struct TileMaxima {
       if constexpr (dtype == DType::bfloat16) return high;
       const auto halves = pack_bfloat16(high);
       return load_float16(&halves);
-    }
-  }
-
-  // Each of `count` vectors comes down to lanes / count lanes.
-  template <int count, class Vector>
-  static QFAST_INLINE Magnitudes fold(int first, Vector vector) {
-    if constexpr (count == 1) {
-      return vector(first);
-    } else {
-      return max_of_pairs<count>(fold<count / 2>(first, vector),
-                                 fold<count / 2>(first + count / 2, vector));
     }
   }
 

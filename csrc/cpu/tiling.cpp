@@ -1,12 +1,14 @@
 #include "cpu/tiling.h"
 
+#include "cpu/block_arrays.h"
+
 namespace qfast {
 namespace {
 
 static_assert(chunk % longest_tile_block == 0);
 
 // With fewer rows to a block, a panel's rows would be longer than a chunk.
-constexpr int64_t fewest_rows = 4;
+constexpr int64_t fewest_rows = panel_elements / chunk;
 
 }  // namespace
 

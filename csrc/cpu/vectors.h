@@ -11,15 +11,10 @@ using V64 = uint64_t __attribute__((vector_size(QFAST_VECTOR_BYTES)));
 // Magnitudes of 16-bit floats. They are signed, as lanes are to `max`.
 using V16 = int16_t __attribute__((vector_size(QFAST_VECTOR_BYTES)));
 
-// These compare lanes as their own type has them.
+// It compares lanes as their own type has them.
 template <class V>
 QFAST_INLINE V max_of(V a, V b) {
   return a > b ? a : b;
-}
-
-template <class V>
-QFAST_INLINE V min_of(V a, V b) {
-  return a < b ? a : b;
 }
 
 QFAST_INLINE V32 lane_numbers() {

@@ -21,7 +21,7 @@ class PairsByAddition {
   // The sum must stay within the large number's binade, so the grid must drop two of bfloat16's
   // bits.
   static bool serves(const Constants<uint64_t>& k) {
-    const uint64_t field = furthest(k) >> Binary32::man_bits;
+    const uint64_t field = Singles::furthest(k) >> Binary32::man_bits;
     return max<uint64_t>(Singles::base(k) - field, Singles::fewest_dropped(k)) >= missing_bits + 2;
   }
 
@@ -32,10 +32,6 @@ class PairsByAddition {
         __hmax2(as_pair((bits & twice(Binary32::infinity)) + above_), as_pair(least_));
     const auto rounded = __hsub2_rn(__hadd2_rn(capped, large), large);
     return as_pair(bit_cast<uint32_t>(rounded) | (bits & signed_zero_));
-  }
-
-  static uint32_t furthest(const Constants<uint64_t>& k) {
-    return static_cast<uint32_t>(std::max(k.cap.positive, k.cap.negative ^ Binary32::sign));
   }
 
  private:

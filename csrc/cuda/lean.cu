@@ -35,7 +35,7 @@ class Ordinary {
   explicit Ordinary(const Plan& plan) {
     const Constants<uint64_t>& k = plan.rounding.constants;
     amax_ = std::min(static_cast<V>(k.ordinary), bit_cast<V>(0x1p126f));
-    cap_ = as_real(PairsByAddition::furthest(k));
+    cap_ = as_real(static_cast<V>(Singles::furthest(k)));
     smallest_ = as_real(static_cast<V>(k.smallest));
     const uint64_t stored =
         plan.stores ? plan.storing.constants.cap.positive : Binary32::infinity - 1;
