@@ -8,7 +8,8 @@
 
 namespace qfast {
 
-// qfast/_plan/plan.py writes this, in the same order. The arrays of its tables follow it.
+// qfast/_plan/plan.py writes this, in the same order. Its arrays follow it: a word of 64 bits
+// for each multiplier of a search, and then those of its tables.
 struct Plan {
   DType input, output;
   DType staged;  // what the rounding runs on. It holds every input value
@@ -20,9 +21,13 @@ struct Plan {
   Rounding<uint64_t> rounding, storing;
   Rounding<uint64_t> shifted;   // the overflow rule, once a zero point is added
   Rounding<uint64_t> to_scale;  // to a block's scale format
+  Rounding<uint64_t> nearest;   // the element's, for a zero point or a trial
   Scaling scaling;
+  Trials trials;
   Coding coding;
-  TableLayout element_table, scale_table;  // for listed formats
+  TableLayout element_table, scale_table, nearest_table;  // for listed formats
+
+  constexpr int64_t array_bytes() const { return nearest_table.end(); }
 };
 
 // A plan with its tables.

@@ -117,7 +117,15 @@ struct TableLayout {
   }
 };
 
-enum class Rule : uint64_t { none, given, power_of_two, absmax, two_level, two_level_torchao };
+enum class Rule : uint64_t {
+  none,
+  given,
+  power_of_two,
+  absmax,
+  minmax,
+  two_level,
+  two_level_torchao
+};
 
 struct Scaling {
   Rule rule;
@@ -125,16 +133,28 @@ struct Scaling {
   uint64_t guarded;  // the element needs `guard_quotient`
   // Patterns of the working dtype.
   uint64_t largest;      // what a value is limited to
-  uint64_t element_max;  // the element's largest value
-  uint64_t reach;        // that, times the largest scale
+  uint64_t element_max;  // the element's largest value, or its range or half of that
+  uint64_t reach;        // its largest value, times the scale of the tensor's largest block
   uint64_t least;        // the least scale
   // Powers of two.
   uint64_t carry;  // added to amax before its exponent is taken
   uint64_t emax;
   uint64_t lowest_field, highest_field;  // the range of the scale's exponent field
+  uint64_t element_min;                  // a pattern, with its sign
+  uint64_t code_parity;  // added to a scale's exponent field, it gives the last bit of its code
 
   // Whether an input is divided by its first factor, and not multiplied.
-  constexpr bool divides() const { return rule == Rule::given || rule == Rule::absmax; }
+  constexpr bool divides() const {
+    return rule == Rule::given || rule == Rule::absmax || rule == Rule::minmax;
+  }
+};
+
+// A search for each block's scale.
+struct Trials {
+  int64_t length;  // how many multipliers there are, or 0
+  // Errors are taken in the input's precision, even where scaling is exact.
+  uint64_t single;                 // that is float32, although the working dtype is float64
+  uint64_t largest, least_normal;  // its limits, as patterns of the working dtype
 };
 
 enum class Family : uint64_t { floating, fixed, posit, table };

@@ -47,7 +47,7 @@ NB_MODULE(_cuda_native, m) {
   };
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<const nb::bytes&>())
-      .def("table_bytes", [](const Kernel& kernel) { return kernel.plan.scale_table.end(); })
+      .def("table_bytes", [](const Kernel& kernel) { return kernel.plan.array_bytes(); })
       .def(
           "write_table",
           [](const Kernel& kernel, uintptr_t table, uintptr_t stream) {

@@ -51,7 +51,7 @@ void unpack_bits(const uint8_t* data, int bytes, int bits, int64_t count, char* 
 }
 
 void write_table(const Program& plan, char* table, cudaStream_t stream) {
-  const int64_t words = plan.scale_table.end() / 8;
+  const int64_t words = plan.array_bytes() / 8;
   for (int64_t done = 0; done < words; done += Parcel::capacity) {
     Parcel parcel{
         reinterpret_cast<uint64_t*>(table) + done, std::min(words - done, Parcel::capacity), {}};

@@ -16,7 +16,7 @@ from .lanes import (
     results_fit,
 )
 from .rounding import Options, Rounding, rounding_for
-from .scaling import Rule, Scaling, scaling_for
+from .scaling import Rule, Scaling, Trials, scaling_for, trials_for
 from .tables import Tables, search_for
 
 _WORD = struct.Struct("=Q")
@@ -46,9 +46,12 @@ class Plan(NamedTuple):
     storing: Rounding
     shifted: Rounding
     to_scale: Rounding
+    nearest: Rounding
     scaling: Scaling
+    trials: Trials
     coding: Coding
-    tables: Tables  # the element's and the scale's
+    tables: Tables  # the element's, the scale's, and the element's to nearest
+    multipliers: tuple[int, ...]  # as patterns. The tables' arrays start with them too
 
     @property
     def working(self) -> DType:
@@ -56,7 +59,7 @@ class Plan(NamedTuple):
 
     def packed(self) -> bytes:
         """As the compiled modules read it."""
-        return pack_words((self[:-1], self.tables.layouts)) + self.tables.arrays
+        return pack_words((self[:-2], self.tables.layouts)) + self.tables.arrays
 
 
 @lru_cache(maxsize=1024)  # plans have most of their parts in common
@@ -117,6 +120,13 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
     scale_table = None
     if scaling.rule not in (Rule.none, Rule.given, Rule.power_of_two) and not reads:
         scale_table = search_for(to_scale, working, precision, always_finite=True)
+    trials, multipliers = (Trials(), ()) if reads else trials_for(fmt, source, working)
+    rounding = to_nearest = rounding_for(first, working, passes.held)
+    nearest_table = None
+    if multipliers or scaling.rule == Rule.minmax:
+        nearest = element._replace(rounding="nearest_even")
+        to_nearest = rounding_for(nearest, working, precision)
+        nearest_table = search_for(nearest, working, precision)
     return Plan(
         FLOAT64 if task.reads_codes else source,
         output,
@@ -125,13 +135,16 @@ def make_plan(options: Options, source: DType, output: DType, task: Task) -> Pla
         task.writes_codes,
         passes.stores,
         options.random_bits,
-        rounding_for(first, working, passes.held),
+        rounding,
         rounding_for(storing, working, working),
         rounding_for(shifted, working, passes.held),
         rounding_for(to_scale, working, precision),
+        to_nearest,
         scaling._replace(largest=working.pattern(output.max)) if passes.caps else scaling,
+        trials,
         coding_for(element.fmt, writes, working),
-        Tables(table, scale_table),
+        Tables(table, scale_table, nearest_table, first=pack_words(multipliers)),
+        multipliers,
     )
 
 

@@ -1,16 +1,17 @@
 """The constants of a `Scaling`, which csrc/core/constants.h describes in the same order."""
 
 from enum import IntEnum
+from fractions import Fraction
 from typing import NamedTuple
 
 from qref._formats import RULES, Float, Format, ListedFormat, Posit, Scaled
 from qref._formats import Rule as DefinedRule
 
-from .dtypes import FLOAT64, DType, Dyadic
+from .dtypes import FLOAT32, FLOAT64, DType, Dyadic
 from .extent import extent_of
 from .rounding import Options
 
-Rule = IntEnum("Rule", "none given power_of_two absmax two_level two_level_torchao", start=0)
+Rule = IntEnum("Rule", "none given power_of_two absmax minmax two_level two_level_torchao", start=0)
 
 
 class Scaling(NamedTuple):
@@ -25,11 +26,24 @@ class Scaling(NamedTuple):
     emax: int = 0
     lowest_field: int = 0
     highest_field: int = 0
+    element_min: int = 0
+    code_parity: int = 0
+
+
+class Trials(NamedTuple):
+    """Of a search. The multipliers' patterns follow the plan, each in a word of 64 bits."""
+
+    length: int = 0
+    single: bool = False
+    largest: int = 0
+    least_normal: int = 0
 
 
 _KERNELS = {
     **dict.fromkeys(("floor", "ceil", "even", "rceil"), Rule.power_of_two),
-    **{rule.name: rule for rule in (Rule.absmax, Rule.two_level, Rule.two_level_torchao)},
+    **dict.fromkeys(("absmax", "symmetric"), Rule.absmax),
+    **dict.fromkeys(("two_level", "two_level_headroom"), Rule.two_level),
+    **{rule.name: rule for rule in (Rule.minmax, Rule.two_level_torchao)},
 }
 
 
@@ -91,7 +105,10 @@ def scaling_for(
 
     rule, element = kernel_rule(fmt), fmt.element
     exact = rule == Rule.power_of_two
-    element_max, scale_max = (extent_of(part).limits[0] for part in (element, fmt.scale))
+    element_max, element_min = extent_of(element).limits
+    usual = _dyadic(fmt._rule._usual_scale(fmt.scale))
+    span = element._highest - element._lowest
+    divisor = {"symmetric": _dyadic(span / 2), "minmax": _dyadic(span)}.get(fmt.rule, element_max)
     lowest, highest = exponent_range(fmt.scale)
     # An element that would notice a quotient overflowing or underflowing, or that must have a code.
     # Where the rule's scales are given, a block of zeros is divided by zero.
@@ -107,16 +124,38 @@ def scaling_for(
         precision != working,
         guarded,
         working.pattern(precision.max),
-        pattern(element_max),
-        pattern(
-            Dyadic(element_max.steps * scale_max.steps, element_max.exponent + scale_max.exponent)
-        ),
+        pattern(divisor),
+        pattern(Dyadic(element_max.steps * usual.steps, element_max.exponent + usual.exponent)),
         pattern(least_scale(fmt, precision)),
         _carry(fmt, working),
         element_max.scale,
         lowest + working.bias,
         highest + working.bias,
+        working.signed(pattern(element_min) | working.sign * (element._lowest < 0)),
+        (fmt.scale.bias + working.bias) % 2 if isinstance(fmt.scale, Float) else 0,
     )
+
+
+def trials_for(fmt: Format, source: DType, working: DType) -> tuple[Trials, tuple[int, ...]]:
+    """With the pattern of each multiplier."""
+    if not isinstance(fmt, Scaled) or fmt.search is None:
+        return Trials(), ()
+    precision = FLOAT64 if source == FLOAT64 else FLOAT32
+    settle = _to_half_steps if fmt._rule._is_exact else precision.nearest
+    patterns = tuple(working.pattern(settle(Dyadic.of(m))) for m in fmt.search)
+    ends = (working.pattern(end) for end in (precision.max, Dyadic(1, 1 - precision.bias)))
+    return Trials(len(patterns), precision != working, *ends), patterns
+
+
+def _to_half_steps(m: Dyadic) -> Dyadic:
+    """The nearest power of two. A multiplier halfway between two stays, since each scale decides
+    which way it goes."""
+    halfway = 3 << (m.steps.bit_length() - 2)
+    return m if m.steps == halfway else Dyadic(1, m.scale + (m.steps > halfway))
+
+
+def _dyadic(x: Fraction) -> Dyadic:
+    return Dyadic(x.numerator, 1 - x.denominator.bit_length())
 
 
 def _carry(fmt: Scaled, working: DType) -> int:

@@ -50,10 +50,10 @@ class Search(NamedTuple):
 
 
 class Tables:
-    """A kernel's searches, of which any may be absent, and their arrays end to end."""
+    """A kernel's searches, of which any may be absent. Their arrays follow `first`, end to end."""
 
-    def __init__(self, *searches: Search | None) -> None:
-        self.searches, self.arrays = searches, b""
+    def __init__(self, *searches: Search | None, first: bytes = b"") -> None:
+        self.searches, self.arrays = searches, first
         self.layouts: tuple[tuple[int, ...], ...] = ()
         for search in searches:
             levels, mirrored, arrays = (*search[:2], search.packed()) if search else (-1, 0, b"")

@@ -1,5 +1,6 @@
 """What a scale rule tells about itself, and the register of rules. Their arithmetic is apart."""
 
+from fractions import Fraction
 from typing import Any, ClassVar
 
 from .format import Format
@@ -13,6 +14,7 @@ class Rule:
     # Scales are powers of two, and scaling is exact. Otherwise it rounds, in float32 or float64.
     _is_exact: ClassVar[bool] = False
     _has_tensor_scale: ClassVar[bool] = False
+    _has_zero_point: ClassVar[bool] = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:
@@ -23,6 +25,10 @@ class Rule:
 
     def check(self, element: Format, scale: Format) -> None:
         """Raises ValueError if the rule cannot serve these formats."""
+
+    def _usual_scale(self, scale: Format) -> Fraction:
+        """Under a tensor scale: the scale of the block that holds the tensor's amax."""
+        return scale._highest
 
     def kernel(self, blocks: Any, fmt: Any) -> Any:
         """`scale` again, for qfast: from a float64 tensor with a block in each row, to a tensor

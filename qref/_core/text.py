@@ -27,7 +27,7 @@ MAX_ITEMS = (1 << 18) + 64  # for two of them, as an element and a scale
 
 OWN_HINT = "For one of your own, first import its module, or give a command --format file.py:NAME"
 
-_LONG = re.compile("table|codebook", re.IGNORECASE)
+_LONG = re.compile("table|codebook|search", re.IGNORECASE)
 _SPACED_NUMBERS = re.compile(r"[0-9.]\s+[0-9.]")
 _TOKEN = re.compile(r"[][(),=]|[^][(),=]+")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,1000}")

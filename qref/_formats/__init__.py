@@ -20,15 +20,17 @@ from .options import (
     ROUNDING_MODES,
     STOCHASTIC_MODES,
     check_axis,
+    check_given_block,
     check_overflow,
     check_random_bits,
     check_rounding,
     check_scaling,
     check_seed,
+    check_tensor_scale,
     check_unscaled,
     overflow_rules,
 )
-from .scaled import Scaled
+from .scaled import Scaled, error_bits
 from .tensor_cores import GPUS, AnyAccumulator, check_accumulator, tensor_core, with_inputs
 
 # isort: split
@@ -62,14 +64,17 @@ __all__ = [
     "check_accumulator",
     "check_axis",
     "check_choice",
+    "check_given_block",
     "check_int",
     "check_overflow",
     "check_random_bits",
     "check_rounding",
     "check_scaling",
     "check_seed",
+    "check_tensor_scale",
     "check_unscaled",
     "display_name",
+    "error_bits",
     "family_of",
     "format_names",
     "get_format",

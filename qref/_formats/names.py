@@ -69,6 +69,7 @@ _CATALOGUE: dict[str, Format | str] = {
     "mxint8": "scaled(fixed(8,6),32)",
     "nvfp4": "scaled(e2m1,16,scale=e4m3,rule=two_level)",
     "nvfp4_torchao": "scaled(e2m1,16,scale=e4m3,rule=two_level_torchao)",
+    "nvfp4_4over6": "scaled(e2m1,16,scale=e4m3,rule=two_level_headroom,search=[1,1.5])",
     "ue5m3": _ML_DTYPES["float8_e5m3fnu"],
 }
 

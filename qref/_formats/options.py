@@ -63,6 +63,28 @@ def check_scaling(fmt: Format, has_scale: bool, has_zero_point: bool) -> None:
         raise ValueError(f"zero_point is for a Fixed of up to 52 bits, not {short_name(fmt)}")
 
 
+def check_tensor_scale(fmt: Format) -> None:
+    """For a call that gives one."""
+    if not (isinstance(fmt, Scaled) and fmt._rule._has_tensor_scale):
+        advice = "" if isinstance(fmt, Scaled) else ". To scale the whole tensor, give scale="
+        raise ValueError(
+            f"tensor_scale is for a two-level format, such as 'nvfp4'. {short_name(fmt)} has no "
+            f"tensor scale{advice}"
+        )
+
+
+def check_given_block(block: object, fmt: Format, has_scales: bool) -> int:
+    """How many elements along the axis share each given scale and zero point."""
+    if isinstance(fmt, Scaled):
+        raise ValueError("a scaled format has its own blocks. Give block= with its element")
+    if not has_scales:
+        raise ValueError(
+            "block= says how many elements share each given scale, so it needs scale= or "
+            "zero_point=. For scales that come from the input, use a Scaled format"
+        )
+    return check_int("block", block, 1, 2**63 - 1)
+
+
 def check_unscaled(fmt: Format, function: str) -> Format:
     if isinstance(fmt, Scaled):
         raise ValueError(

@@ -2,10 +2,12 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import islice
+from numbers import Real
 from typing import Any
 
 from .._core.checks import check_choice, check_int, quote
@@ -26,6 +28,15 @@ _LARGEST_INDEX = 2**63 - 1
 _ELEMENT_REACH = 900
 _FLOAT32_REACH = 126
 
+_MOST_MULTIPLIERS = 256
+_MULTIPLIER_REACH = 64
+
+
+def error_bits(size: int) -> int:
+    """The fraction bits that a search keeps of each squared error, which is at most 16, so that
+    the sum over a block of `size` elements fits 62 bits."""
+    return min(46, 58 - (size - 1).bit_length())
+
 
 def _check_block(block: object) -> Block:
     if isinstance(block, str):
@@ -45,6 +56,25 @@ def _check_rule(rule: object) -> str:
         raise ValueError(f"{error}. {OWN_HINT}") from None
 
 
+def _check_search(search: Any) -> tuple[float, ...] | None:
+    if search is None:
+        return None
+    if isinstance(search, str | bytes | set | frozenset) or not isinstance(search, Iterable):
+        raise TypeError(f"search must be a list of multipliers, as (1, 1.5), got {quote(search)}")
+    given = list(islice(getattr(search, "tolist", lambda: search)(), _MOST_MULTIPLIERS + 1))
+    if not 1 <= len(given) <= _MOST_MULTIPLIERS:
+        raise ValueError(f"search takes from 1 to {_MOST_MULTIPLIERS} multipliers")
+    for m in given:
+        if isinstance(m, bool) or not isinstance(m, Real):
+            raise TypeError(f"a multiplier of search must be a number, got {quote(m)}")
+        if m < 2.0**-_MULTIPLIER_REACH or not m <= 2.0**_MULTIPLIER_REACH:
+            raise ValueError(
+                f"a multiplier of search must be positive, and within 2^+-{_MULTIPLIER_REACH}, "
+                f"got {quote(m)}"
+            )
+    return tuple(map(float, given))
+
+
 def _exponents_in(fmt: ListedFormat) -> list[int]:
     """Of the powers of two among its values, in ascending order."""
     return [exponent - 1 for half, exponent in map(math.frexp, fmt.values()) if half == 0.5]
@@ -56,7 +86,9 @@ class Scaled(Format, name="scaled"):
 
     `block` is a length along the call's `axis`; a pair, for tiles over the last two dimensions;
     "axis", for a whole line along `axis`; "channel", for one scale at each index along `axis`; or
-    "tensor". `scale` is the scales' format, and `rule` says how a scale is chosen.
+    "tensor". `scale` is the scales' format, and `rule` says how a scale is chosen. With `search`,
+    the rule's scale is tried times each multiplier, and the block keeps the one with the least
+    squared error.
 
     The limits and `values()` are those of the element, at a scale of 1.
     """
@@ -65,6 +97,7 @@ class Scaled(Format, name="scaled"):
     block: Block
     scale: Format
     rule: str
+    search: tuple[float, ...] | None = None  # a pickle from version 0.1.0 has none
 
     def __init__(
         self,
@@ -73,12 +106,14 @@ class Scaled(Format, name="scaled"):
         *,
         scale: Format | str = "e8m0",
         rule: str = "floor",
+        search: Iterable[float] | None = None,
     ) -> None:
         vars(self).update(
             element=get_format(element),
             block=_check_block(block),
             scale=get_format(scale),
             rule=_check_rule(rule),
+            search=_check_search(search),
         )
         self._check_element()
         self._rule.check(self.element, self.scale)
@@ -108,8 +143,9 @@ class Scaled(Format, name="scaled"):
         if isinstance(scale, ListedFormat):
             self._check_listed_scale(scale)
         if self._rule._is_exact:
-            return
-        reach = self.element.max * (scale.max if self._rule._has_tensor_scale else 1)
+            return self._check_powers_of_two()
+        usual = self._rule._usual_scale(scale) if self._rule._has_tensor_scale else 1
+        reach = self.element.max * float(usual)
         # Less, and the tensor scale of a large tensor would overflow.
         if self._rule._has_tensor_scale and reach < 4:
             raise ValueError(f"rule={self.rule!r} needs a largest scaled element of 4 or more")
@@ -119,6 +155,14 @@ class Scaled(Format, name="scaled"):
             raise ValueError(
                 f"rule={self.rule!r} works in float32, which cannot hold {reach:g}, the largest "
                 "scaled element. Use a power-of-two rule, such as 'floor'"
+            )
+
+    def _check_powers_of_two(self) -> None:
+        others = [m for m in self.search or () if math.frexp(m)[0] != 0.5]
+        if others and not (isinstance(self.scale, Float) and self.scale.man_bits == 0):
+            raise ValueError(
+                f"rule={self.rule!r} chooses powers of two, but the multiplier {others[0]:g} gives "
+                f"other values of {short_name(self.scale)}. Use powers of two, or rule='absmax'"
             )
 
     def _check_listed_scale(self, scale: ListedFormat) -> None:
@@ -173,7 +217,7 @@ class Scaled(Format, name="scaled"):
     def _by_lines(self) -> "Scaled":
         """The same with block="axis", in steps that torch.compile can follow."""
         copy = object.__new__(Scaled)
-        for name in ("element", "scale", "rule"):
+        for name in ("element", "scale", "rule", "search"):
             object.__setattr__(copy, name, getattr(self, name))
         object.__setattr__(copy, "block", "axis")
         return copy
@@ -234,4 +278,6 @@ class Scaled(Format, name="scaled"):
         block = str(self.block).replace(" ", "")
         # Converted apart, which torch.compile can follow.
         element, scale = str(self.element), str(self.scale)
-        return f"scaled({element},{block},scale={scale},rule={self.rule})"
+        multipliers = ",".join([str(m).removesuffix(".0") for m in self.search or ()])
+        search = f",search=[{multipliers}]" if multipliers else ""
+        return f"scaled({element},{block},scale={scale},rule={self.rule}{search})"

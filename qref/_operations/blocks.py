@@ -1,5 +1,6 @@
 """Rounding to a scaled format, a block at a time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -13,8 +14,9 @@ from .._rounding.element import round_element
 from .._rounding.modes import Draw
 from .._rounding.precision import Precision, at_most
 from .._scale_rules.base import Block, DefinedRule
+from .._scale_rules.search import FAR, choose_scale
 
-_FAR = finite(Fraction(2**1023))
+_ZERO = Exact(False)
 
 
 class Blocks(NamedTuple):
@@ -24,6 +26,7 @@ class Blocks(NamedTuple):
     elements: list[Exact]
     values: list[Exact]
     tensor_scale: Exact | None
+    zero_points: list[Exact]  # 0 in a block that is NaN, and under a rule that has none
 
 
 def round_blocks(
@@ -34,7 +37,9 @@ def round_blocks(
     rounding: str,
     draws: Iterable[Draw],
     precision: Precision,
+    given: Exact | None = None,
 ) -> Blocks:
+    """`given` is a tensor scale, in place of the rule's own."""
     lengths = fmt._block_shape(shape, axis)
     members: defaultdict[tuple[int, ...], list[tuple[int, Draw]]] = defaultdict(list)
     for i, (index, draw) in enumerate(zip(np.ndindex(*shape), draws, strict=False)):
@@ -44,27 +49,30 @@ def round_blocks(
 
     tensor_amax, rule = _amax(x), fmt._rule
     assert isinstance(rule, DefinedRule)
-    tensor_scale = rule._tensor_scale(tensor_amax, fmt, precision)
-    result = Blocks([], [NAN] * len(x), [NAN] * len(x), tensor_scale)
+    tensor_scale = given or rule._tensor_scale(tensor_amax, fmt, precision)
+    result = Blocks([], [NAN] * len(x), [NAN] * len(x), tensor_scale, [])
     for block in members.values():
         if any(x[i].kind != "finite" for i, _ in block):
             result.scales.append(NAN)
+            result.zero_points.append(_ZERO)
             for i, draw in block:  # its elements mean nothing, but they must have codes
-                quotient = _FAR if x[i].is_nan else at_most(x[i], _FAR)
+                quotient = FAR if x[i].is_nan else at_most(x[i], FAR)
                 result.elements[i] = round_element(
                     quotient, fmt.element, rounding, "saturate", draw
                 )
             continue
         amax = _amax(x[i] for i, _ in block)
-        scale = rule._apply(Block([x[i] for i, _ in block], amax, tensor_amax), fmt, precision)
+        facts = Block([x[i] for i, _ in block], amax, tensor_amax, given)
+        scale = choose_scale(facts, fmt, precision, math.prod(lengths))
         result.scales.append(scale.scale)
+        result.zero_points.append(scale.zero_point or _ZERO)
+        stays_zero = amax.is_zero and scale.zero_point is None
         for i, draw in block:
-            # Elements saturate, even a posit whose quotient has overflowed.
-            quotient = x[i] if amax.is_zero else at_most(scale.divide(x[i]), _FAR)
+            quotient = x[i] if stays_zero else at_most(scale.divide(x[i]), FAR)
             q = result.elements[i] = round_element(
                 quotient, fmt.element, rounding, "saturate", draw
             )
-            result.values[i] = product(q, amax) if amax.is_zero else scale.multiply(q)
+            result.values[i] = product(q, amax) if stays_zero else scale.multiply(q)
     return result
 
 

@@ -14,7 +14,8 @@ from .._rounding.precision import Precision
 from .._rounding.request import Request, unmasked
 from .blocks import round_blocks
 from .encode import code_dtype, code_of
-from .quantize import given_scales, precision_of
+from .given import given_block, given_scales, given_tensor_scale
+from .quantize import precision_of
 
 Codes = NDArray[np.unsignedinteger[Any]]
 
@@ -26,6 +27,7 @@ class Packed:
     codes: Codes  # of the elements, in the input's shape
     scales: Codes | None = None  # codes of the scale format, shaped as the grid of blocks
     tensor_scale: float | None = None  # under a two-level rule
+    zero_points: Codes | None = None  # under minmax: codes of the element, shaped as `scales`
 
 
 def pack(
@@ -37,6 +39,8 @@ def pack(
     axis: int = -1,
     scale: Any = None,
     zero_point: Any = None,
+    block: int | None = None,
+    tensor_scale: Any = None,
     random_bits: int = 32,
     seed: int | None = None,
     offset: int = 0,
@@ -54,8 +58,10 @@ def pack(
     check_axis(axis)
     check_scaling(request.fmt, scale is not None, zero_point is not None)
     array, precision = unmasked("the input", x), precision_of(x)
+    block = given_block(block, request.fmt, scale, zero_point)
+    outer = given_tensor_scale(tensor_scale, request.fmt, precision)
     if isinstance(request.fmt, Scaled):
-        return _pack_blocks(array, request, request.fmt, axis, precision)
+        return _pack_blocks(array, request, request.fmt, axis, precision, outer)
     family = family_of(request.fmt)
 
     def element(draw: Draw, value: Exact, s: Exact | None = None, z: Exact | None = None) -> int:
@@ -64,15 +70,22 @@ def pack(
         options = (request.rounding, request.overflow, draw, precision)
         return code_of(round_affine(value, s, z, family, *options)[0], family)
 
-    operands = [array, *given_scales(x, scale, zero_point)]
+    operands = [array, *given_scales(x, scale, zero_point, block, axis)]
     return Packed(request.map(element, operands, code_dtype(family)))
 
 
 def _pack_blocks(
-    x: NDArray[Any], request: Request, fmt: Scaled, axis: int, precision: Precision
+    x: NDArray[Any],
+    request: Request,
+    fmt: Scaled,
+    axis: int,
+    precision: Precision,
+    tensor_scale: Exact | None,
 ) -> Packed:
     numbers, draws = [exact(number) for number in x.ravel().tolist()], request.draws(x.shape)
-    blocks = round_blocks(numbers, x.shape, fmt, axis, request.rounding, draws, precision)
+    blocks = round_blocks(
+        numbers, x.shape, fmt, axis, request.rounding, draws, precision, tensor_scale
+    )
     if not fmt.has_nan and any(scale.is_nan for scale in blocks.scales):
         raise ValueError(
             f"a block holds NaN or infinity, and its scale {short_name(fmt.scale)} has no code "
@@ -86,8 +99,13 @@ def _pack_blocks(
     ]
     lengths = fmt._block_shape(x.shape, axis)
     grid = [-(-size // length) for size, length in zip(x.shape, lengths, strict=True)]
+    zero_points = None
+    if fmt._rule._has_zero_point:
+        each = [code_of(z, element) for z in blocks.zero_points]
+        zero_points = np.array(each, code_dtype(element)).reshape(grid)
     return Packed(
         np.array(codes, code_dtype(element)).reshape(x.shape),
         np.array(scales, code_dtype(scale)).reshape(grid),
         None if blocks.tensor_scale is None else float(blocks.tensor_scale),
+        zero_points,
     )

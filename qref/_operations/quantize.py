@@ -11,9 +11,10 @@ from .._formats import Format, Scaled, check_axis, check_scaling
 from .._rounding.element import round_affine
 from .._rounding.modes import Draw
 from .._rounding.precision import Precision
-from .._rounding.request import Request, as_array, is_array, unmasked
+from .._rounding.request import Request, is_array, unmasked
 from .._rounding.store import STORAGE, store
 from .blocks import round_blocks
+from .given import given_block, given_scales, given_tensor_scale
 
 
 def quantize(
@@ -25,6 +26,8 @@ def quantize(
     axis: int = -1,
     scale: Any = None,
     zero_point: Any = None,
+    block: int | None = None,
+    tensor_scale: Any = None,
     random_bits: int = 32,
     seed: int | None = None,
     offset: int = 0,
@@ -42,8 +45,10 @@ def quantize(
     2^random_bits. The result is stored in `dtype`: by default a floating-point array's own, and
     otherwise float64. NumPy has no bfloat16, so that name gives its values as float32.
 
-    `axis` is where a scaled format's blocks run. `scale` and `zero_point` broadcast to `x`. Scaling
-    that rounds does so in float32 if `x` is narrower than float64, and otherwise in float64.
+    `axis` is where a scaled format's blocks run. `scale` and `zero_point` broadcast to `x`, or with
+    `block` they have one entry for each `block` elements along `axis`. `tensor_scale` takes the
+    place of a two-level format's own. Scaling that rounds does so in float32 if `x` is narrower
+    than float64, and otherwise in float64.
 
     With `flags`, it gives a pair: the result, and the `Flags` of rounding to a Float or a Fixed.
     `tininess` says whether underflow is detected "before" or "after" rounding.
@@ -63,15 +68,17 @@ def quantize(
     check_axis(axis)
     check_scaling(request.fmt, scale is not None, zero_point is not None)
     precision, dtype = precision_of(x), _own_dtype(x) if dtype is None else dtype
+    block = given_block(block, request.fmt, scale, zero_point)
+    outer = given_tensor_scale(tensor_scale, request.fmt, precision)
     name = _dtype_name(dtype)
     if name not in STORAGE:
         raise TypeError(f"dtype must be one of {', '.join(STORAGE)}, got {name}")
     if not isinstance(dtype, np.dtype | type):
         dtype = "float32" if name == "bfloat16" else name
     if isinstance(request.fmt, Scaled):
-        values = _scaled(x, request, request.fmt, axis, precision, name)
+        values = _scaled(x, request, request.fmt, axis, precision, name, outer)
         return values.astype(dtype) if is_array(x) else float(values)
-    if given := given_scales(x, scale, zero_point):
+    if given := given_scales(x, scale, zero_point, block, axis):
         if flags:
             raise ValueError("flags are those of one rounding, and so take no scale or zero_point")
         return _affine([x, *given], request, precision, name, dtype)
@@ -88,29 +95,22 @@ def _own_dtype(x: Any) -> Any:
 
 
 def _scaled(
-    x: Any, request: Request, fmt: Scaled, axis: int, precision: Precision, dtype: str
+    x: Any,
+    request: Request,
+    fmt: Scaled,
+    axis: int,
+    precision: Precision,
+    dtype: str,
+    tensor_scale: Exact | None,
 ) -> NDArray[np.float64]:
     array = unmasked("the input", x)
     numbers = [exact(number) for number in array.ravel().tolist()]
     draws = request.draws(array.shape)
-    blocks = round_blocks(numbers, array.shape, fmt, axis, request.rounding, draws, precision)
+    blocks = round_blocks(
+        numbers, array.shape, fmt, axis, request.rounding, draws, precision, tensor_scale
+    )
     stored = [float(store(value, fmt, "ignore", dtype)) for value in blocks.values]
     return np.array(stored, dtype=np.float64).reshape(array.shape)
-
-
-def given_scales(x: Any, scale: Any, zero_point: Any) -> list[Any]:
-    """Nothing, a scale, or a scale and a zero point."""
-    if scale is None and zero_point is None:
-        return []
-    given = {"scale": 1 if scale is None else scale}
-    given |= {} if zero_point is None else {"zero_point": zero_point}
-    for role, operand in given.items():
-        array = unmasked(role, operand)
-        try:
-            np.broadcast_to(array, as_array(x).shape)
-        except ValueError:
-            raise ValueError(f"{role} does not broadcast to the input's shape") from None
-    return list(given.values())
 
 
 def _affine(

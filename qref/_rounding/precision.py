@@ -15,6 +15,7 @@ class Precision:
         self.dtype = "float64" if input_dtype == "float64" else "float32"
         self._format = STORAGE[self.dtype]
         self.largest = self._format._ends[0]
+        self.least_exponent = 1 - self._format.bias  # of a normal value
         self.smallest = finite(self._format._magnitude(1))
 
     def number(self, x: Exact | Fraction) -> Exact:
@@ -23,6 +24,10 @@ class Precision:
             return x
         rounded = round_unbounded(x, self._format, "nearest_even", Draw())
         return apply_overflow(rounded, self._format, "nearest_even", "standard")
+
+    def add(self, a: Exact, b: Exact) -> Exact:
+        """`b` is finite. A sum of zero is +0."""
+        return self.number(a.value + b.value) if a.kind == "finite" else a
 
     def mul(self, a: Exact, b: Exact) -> Exact:
         return self.number(product(a, b))

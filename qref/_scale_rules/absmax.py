@@ -7,4 +7,4 @@ from .base import Block, BlockScale, DefinedRule, dividing
 
 class AbsMax(DefinedRule, name="absmax"):
     def _apply(self, block: Block, fmt: Scaled, p: Precision) -> BlockScale:
-        return dividing(p.div(block.amax, p.number(fmt.element._highest)), fmt, p)
+        return dividing(p.div(block.amax, p.number(fmt.element._highest)), block, fmt, p)

@@ -17,6 +17,8 @@ from .._rounding.store import store
 # A power-of-two scale and its reciprocal are both normal float64s.
 _WIDEST_EXPONENT = 1022
 
+ONE = exact(1)
+
 
 class Block(NamedTuple):
     """All of its values are finite."""
@@ -24,12 +26,15 @@ class Block(NamedTuple):
     values: Sequence[Exact]  # in row-major order
     amax: Exact  # their largest magnitude
     tensor_amax: Exact  # that of the whole tensor's finite values
+    tensor_scale: Exact | None = None  # if it is given, in place of the one from that amax
+    multiplier: Exact = ONE  # of the rule's scale, in a search
 
 
 class BlockScale(NamedTuple):
     scale: Exact  # a value of the scale format
     divide: Callable[[Exact], Exact]  # from an input to what the element rounds
     multiply: Callable[[Exact], Exact]  # from an element to its value
+    zero_point: Exact | None = None  # a value of the element
 
 
 class DefinedRule(Rule, ABC):
@@ -49,7 +54,12 @@ class PowerOfTwoRule(DefinedRule):
 
     def _apply(self, block: Block, fmt: Scaled, p: Precision) -> BlockScale:
         lowest, highest = fmt._scale_exponents
-        s = lowest if block.amax.is_zero else min(max(self.exponent(block, fmt), lowest), highest)
+        s = lowest if block.amax.is_zero else self.exponent(block, fmt)
+        if block.multiplier != ONE and not block.amax.is_zero:
+            wanted = max(power_of_two(s) * block.multiplier.value, power_of_two(lowest))
+            rounded = round_element(finite(wanted), fmt.scale, "nearest_even", "saturate", Draw())
+            s = floor_log2(rounded.value)
+        s = min(max(s, lowest), highest)
         s = min(max(s, -_WIDEST_EXPONENT), _WIDEST_EXPONENT)
         scale, inverse = finite(power_of_two(s)), finite(power_of_two(-s))
         return BlockScale(scale, lambda x: product(x, inverse), lambda q: product(q, scale))
@@ -76,13 +86,19 @@ class ScaleRule(DefinedRule):
         given = 0 if block.amax.is_zero else self.scale([x.value for x in block.values], fmt)
         if given is None or not given >= 0:
             raise ValueError(f"the rule {fmt.rule!r} gave {quote(given)}, which is not a scale")
-        return dividing(p.number(exact(given)), fmt, p)
+        return dividing(p.number(exact(given)), block, fmt, p)
 
 
-def dividing(candidate: Exact, fmt: Scaled, p: Precision) -> BlockScale:
+def multiplied(candidate: Exact, block: Block, p: Precision) -> Exact:
+    if block.multiplier == ONE:
+        return candidate
+    return p.mul(candidate, p.number(block.multiplier))
+
+
+def dividing(candidate: Exact, block: Block, fmt: Scaled, p: Precision) -> BlockScale:
     """Rounds a candidate to a positive scale, by which inputs are divided."""
     least = least_scale(fmt.scale.smallest_subnormal, fmt, p)
-    s = to_scale_format(at_least(candidate, least), fmt, p)
+    s = to_scale_format(at_least(multiplied(candidate, block, p), least), fmt, p)
     return BlockScale(s, lambda x: p.div(x, s), lambda q: times(q, s, fmt, p))
 
 

@@ -3,7 +3,7 @@
 from .._core.exact import Exact, exact
 from .._formats import Scaled
 from .._rounding.precision import Precision, at_least, at_most
-from .base import Block, BlockScale, DefinedRule, least_scale, times, to_scale_format
+from .base import Block, BlockScale, DefinedRule, least_scale, multiplied, times, to_scale_format
 
 
 class TwoLevelTorchao(DefinedRule, name="two_level_torchao"):
@@ -14,9 +14,10 @@ class TwoLevelTorchao(DefinedRule, name="two_level_torchao"):
 
     def _apply(self, block: Block, fmt: Scaled, p: Precision) -> BlockScale:
         largest = p.number(fmt.element._highest)
-        t = self._tensor_scale(block.tensor_amax, fmt, p)
+        t = block.tensor_scale or self._tensor_scale(block.tensor_amax, fmt, p)
         least = p.number(least_scale(min(fmt.scale.smallest_normal, fmt.scale.max), fmt, p))
-        s = to_scale_format(at_least(p.div(p.div(block.amax, largest), t), least), fmt, p)
+        candidate = multiplied(p.div(p.div(block.amax, largest), t), block, p)
+        s = to_scale_format(at_least(candidate, least), fmt, p)
         inverse, both = p.div(p.div(exact(1), t), s), at_most(p.mul(t, s), p.largest)
         # The inverse is infinite for a tiny tensor, and a zero must not become NaN.
         return BlockScale(

@@ -29,7 +29,7 @@ from .tables import arrays_on, round_by_either
 
 class PortableCall(Call):
     def load(self) -> None:
-        self.table, self.scale_table = arrays_on(self.device, self.plan.tables)
+        self.table, self.scale_table, self.nearest_table = arrays_on(self.device, self.plan.tables)
 
     def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
         if 0 in x.shape:
