@@ -186,7 +186,7 @@ def _same_values(first: Any, second: Any) -> bool:
 def call(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
     """`cast(x)`, for code that may be compiled. torch 2.10 and 2.11 hash an object that is called,
     which fails for a cast that was made while tracing."""
-    return Cast.__call__(cast, x, **overrides)
+    return type(cast).__call__(cast, x, **overrides)
 
 
 def as_cast(role: str, spec: CastSpec | None, keeps_dtype: bool = True) -> Cast | None:

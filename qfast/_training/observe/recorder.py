@@ -92,7 +92,7 @@ class Recorder(Listener):
     def operand(
         self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
-        self._record(frame, op, name, product.cast(index), product.geometry.dims(index, C), x)
+        self._record(frame, op, name, product.cast(index), product.dims(index, C), x)
         cast = getattr(product.policy, f"grad_{product.roles[index]}")
         return self._watch(frame, op, f"grad_{name}", cast, None, x, False)
 

@@ -88,7 +88,7 @@ class _Finder(Listener):
         self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
         if product.roles[index] == "weight":
-            self._add(frame, x, product.cast(index), product.geometry.dims(index, C))
+            self._add(frame, x, product.cast(index), product.dims(index, C))
         elif frame.origin(x).sources:
             self.mixed(frame, x)
         return x

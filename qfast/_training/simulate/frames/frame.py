@@ -28,6 +28,7 @@ class Frame:
     """Which policy and listener apply to the operators that run during one call of a module."""
 
     _traced_table: Held
+    scores: int | None = None  # the size of its last product of activations, if attention needs it
 
     def __init__(
         self,

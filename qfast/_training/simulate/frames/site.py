@@ -8,9 +8,11 @@ from torch import Tensor
 
 from qfast._plan.dtypes import dtype_name
 from qfast._torch import in_autograd_function, with_side_effects
+from qfast._training.casts.cast import Cast
 from qfast._training.casts.gradients import rounding_gradient
 
 from ..operands import jagged
+from ..operands.contraction import linear_geometry
 from ..operands.geometry import A, B, C, Geometry
 from ..policies.coverage import CoverageRecord
 from ..policies.policy import PRODUCTS, Policy
@@ -21,6 +23,8 @@ from .frame import Frame
 from .origins import SELECTED, TERMS, WEIGHT, mark, tensors_in
 
 Roles = tuple[str, str]
+
+_INPUTS = ("input", "input")
 
 
 class Site:
@@ -80,7 +84,7 @@ class Site:
 
     def covers(self, op: str) -> bool:
         policy = self.frame.policy
-        return policy is not None and op in policy.ops and not self._makes_a_weight()
+        return policy is not None and policy._for(op) is not None and not self._makes_a_weight()
 
     def _makes_a_weight(self) -> bool:
         """Whether this computes a weight in a hook or a parametrization, as spectral norm does.
@@ -96,19 +100,19 @@ class Site:
     def policy_for(self, op: str, weights: Sequence[Tensor] = ()) -> Policy | None:
         """The policy that covers this operator. If none does, it records why and returns None."""
         policy, assignment = self.frame.policy, self.frame.assignment
-        if self.covers(op):
-            return policy
+        if policy is not None and self.covers(op):
+            return policy._for(op)
         if assignment is None:
             self.accounted = True
         elif policy is None or self._makes_a_weight():
-            self._leave_out(op, "", weights)
+            self.leave_out(op, "", weights)
         elif op in policy.skip:
-            self._leave_out(op, "its policy skips it", weights)
+            self.leave_out(op, "its policy skips it", weights)
         else:
             reason = f"the policy's ops do not include {op!r}"
             reason += ", without which qfast cannot see inside it" if op == "recurrent" else ""
-            advice = "" if op not in PRODUCTS else f"To round it, add {op!r} to ops. "
-            self._leave_out(op, reason, weights, advice and advice + _skipping(policy, op))
+            advice = "" if op not in PRODUCTS else policy._how_to_cover(op)
+            self.leave_out(op, reason, weights, advice and advice + _skipping(policy, op))
         return None
 
     def pass_over(self) -> None:
@@ -131,9 +135,9 @@ class Site:
             advice = "To leave it out on purpose, give its module the policy None"
             if self.function not in PRODUCTS:  # or skipping it would skip all of that kind
                 advice = _skipping(policy, self.function)
-        self._leave_out(op, reason, weights, advice)
+        self.leave_out(op, reason, weights, advice)
 
-    def _leave_out(self, op: str, reason: str, weights: Sequence[Tensor], advice: str = "") -> None:
+    def leave_out(self, op: str, reason: str, weights: Sequence[Tensor], advice: str = "") -> None:
         """Records that the operator is left out. With `advice` that was not on purpose, so a strict
         simulation raises if it is a product."""
         assignment, self.accounted = self.frame.assignment, True
@@ -185,10 +189,12 @@ class Site:
         bias: Tensor | None = None,
         roles: Roles = ("input", "weight"),
         names: Roles | None = None,
+        is_stored: bool = False,
     ) -> Tensor | None:
         """Runs one product of `a` and `b`, or returns None if the call should run unchanged.
 
         `names` label the operands in reports, such as "Q" and "K". By default their roles do.
+        `is_stored` says that `b` has been through `stored`, and is not rounded again.
         """
         operands, listener = [a, b], self.listener
         if not (is_dense_float(a) and is_dense_float(b)):
@@ -198,19 +204,21 @@ class Site:
         policy = self.policy_for(op, weights)
         if policy is None and listener is None:
             return None
-        product = Product(geometry, native, roles, policy or UNSIMULATED, self.frame.cache())
+        names, chosen = names or roles, policy or UNSIMULATED
+        casts = (
+            self._cast(op, chosen, names[A], roles[A]),
+            None if is_stored else self._cast(op, chosen, names[B], roles[B]),
+            self._cast(op, chosen, "grad_output", "grad_output"),
+        )
+        product = Product(geometry, native, roles, chosen, casts, self.frame.cache(), is_stored)
         if policy is not None:
-            self._note_product(op, product, a, bias, names or roles)
+            self._note_product(op, product, a, bias, names)
             if policy.weight is None:
                 self._note_unrounded(op, weights)
 
         # Autograd runs later nodes first, so this order handles a's gradient before b's.
-        for i in (B, A):
-            x = rounding_gradient(operands[i], getattr(product.policy, f"grad_{roles[i]}"), False)
-            if listener is not None:
-                name = (names or roles)[i]
-                x = listener.operand(self.frame, op, product, i, name, x)
-            operands[i] = x
+        for i in (A,) if is_stored else (B, A):
+            operands[i] = self._entering(op, product, i, names[i], operands[i])
         if bias is not None and listener is not None:
             listener.bias(self.frame, op, product.policy.bias, bias)
         if bias is not None and product.policy.bias is not None:
@@ -219,8 +227,26 @@ class Site:
         if listener is None:
             return run_product(product, operands[A], operands[B], bias, output)
         y = run_product(product, operands[A], operands[B], bias, None)
-        y = listener.result(self.frame, op, product.policy, self.output, y, geometry.dims(C, A))
+        y = listener.result(self.frame, op, product.policy, self.output, y, product.dims(C, A))
         return y if output is None else output(y)
+
+    def stored(self, policy: Policy, name: str, x: Tensor) -> Tensor:
+        """Keys or values as a KV cache holds them, for every pass. `name` is "K" or "V", and the
+        last dimension of `x` is a head's. It is rounded as a linear layer's input would be."""
+        casts = (self._cast("attention", policy, name, "input"), None, None)
+        product = Product(linear_geometry(x.ndim, 2), torch.matmul, _INPUTS, policy, casts)
+        return product.rounded(A, C, self._entering("attention", product, A, name, x))
+
+    def _cast(self, op: str, policy: Policy, name: str, role: str) -> Cast | None:
+        """The one place where a product's operand gets its cast."""
+        return policy._operand(name, role)
+
+    def _entering(self, op: str, product: Product, index: int, name: str, x: Tensor) -> Tensor:
+        """An operand, with its gradient rounded and any listener told."""
+        x = rounding_gradient(x, getattr(product.policy, f"grad_{product.roles[index]}"), False)
+        if self.listener is None:
+            return x
+        return self.listener.operand(self.frame, op, product, index, name, x)
 
     def _note_product(
         self, op: str, product: Product, a: Tensor, bias: Tensor | None, names: Roles
@@ -229,9 +255,9 @@ class Site:
         if forward_only:
             advice = "Write it without that Function, or give its module the policy None"
             reason = "its backward pass is that of a custom autograd.Function"
-            self._leave_out(op, reason, (), advice)
+            self.leave_out(op, reason, (), advice)
         axes = product.geometry.summed_axes()[: 2 if forward_only else None]
-        rounds = policy._rounds_product(roles, bias is not None)
+        rounds = policy._rounds_product(roles, names, bias is not None)
         facts = (roles, names, axes, bias is not None, dtype_name(result_dtype(a)))
         self._note_covered(CoverageRecord(op, self.function, "", *facts), rounds)
 
@@ -246,7 +272,7 @@ class Site:
             return results
         y = first.values() if jagged.is_jagged(first) else first
         if not is_dense_float(y):
-            self._leave_out(op, "its result is not dense and real", ())
+            self.leave_out(op, "its result is not dense and real", ())
             return results
         rounds = policy.output is not None or policy.grad_output is not None
         self._note_covered(CoverageRecord(op, self.function, ""), rounds)

@@ -61,7 +61,8 @@ def remember(frame: Frame, form: Form, x: Tensor, weight: Tensor) -> None:
     is_real = all(each.is_floating_point() and each.itemsize > 1 for each in (x, weight))
     if is_real and policy.grad_input is policy.grad_weight is policy.bias is None:
         geometry, roles = linear_geometry(x.ndim, weight.ndim), ("input", "weight")
-        product = Product(geometry, functional.linear, roles, policy, frame.cache())
+        casts = (policy.input, policy.weight, policy.grad_output)
+        product = Product(geometry, functional.linear, roles, policy, casts, frame.cache())
         frame.assignment.repeats[form] = Repeat(product, x)
 
 

@@ -93,14 +93,27 @@ class Policy:
                     stacklevel=3,
                 )
 
+    def _for(self, op: str) -> "Policy | None":
+        """What of it applies to this kind of operator, or None if nothing does."""
+        return self if op in self.ops else None
+
+    def _operand(self, name: str, role: str) -> Cast | None:
+        """The cast of a product's operand. `name` is its role, or a letter of attention's."""
+        return getattr(self, role)
+
+    def _how_to_cover(self, op: str) -> str:
+        return f"To round it, add {op!r} to ops. "
+
     def _casts(self) -> list[Cast]:
         return [getattr(self, role) for role in ROLES if getattr(self, role) is not None]
 
-    def _rounds_product(self, roles: tuple[str, str], has_bias: bool) -> bool:
+    def _rounds_product(
+        self, roles: tuple[str, str], names: tuple[str, str], has_bias: bool
+    ) -> bool:
         """Whether it changes anything in a product whose operands have these roles."""
         used = [self.output, self.grad_output, self.accumulator, self.bias if has_bias else None]
-        used += [self.input, self.grad_input] if "input" in roles else []
-        used += [self.weight, self.grad_weight] if "weight" in roles else []
+        for i in range(2):
+            used += [self._operand(names[i], roles[i]), getattr(self, f"grad_{roles[i]}")]
         return any([each is not None for each in used])  # noqa: C419
 
     def _has_tensor_scale(self) -> bool:

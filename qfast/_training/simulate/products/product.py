@@ -15,7 +15,7 @@ from qref._formats import Scaled
 from ..operands.cache import WeightCache
 from ..operands.contraction import Contraction, matmul_labels
 from ..operands.geometry import A, B, C, Geometry, others
-from ..operands.layout import round_operand
+from ..operands.layout import Dims, round_operand
 from ..policies.policy import Policy
 from .hadamard import rotate
 from .precision import in_full_precision, is_reduced, result_dtype
@@ -30,12 +30,15 @@ class Product(NamedTuple):
     native: Callable[..., Tensor]  # of a, b and any bias
     roles: tuple[str, str]  # of a and b: "input" or "weight"
     policy: Policy
+    casts: tuple[Cast | None, Cast | None, Cast | None]  # of a, b and c's gradient
     cache: WeightCache | None = None
+    is_stored: bool = False  # whether b comes from a KV cache, which has rounded it already
 
     def cast(self, operand: int) -> Cast | None:
-        return (
-            self.policy.grad_output if operand == C else getattr(self.policy, self.roles[operand])
-        )
+        return self.casts[operand]
+
+    def dims(self, operand: int, made: int) -> Dims:
+        return self.geometry.dims(operand, made)
 
     def _shares_gradient(self) -> bool:
         """Whether every pass would round the gradient to the same bits."""
@@ -108,8 +111,8 @@ class Product(NamedTuple):
         shared: Tensor | None,
     ) -> Tensor:
         """`shared` is the gradient, if it has been rounded."""
-        casts = [self.cast(A), self.cast(B), self.cast(C)]
         if self.policy.accumulator is not None:
+            casts = list(self.casts)
             caches = [self._cache(A, made), self._cache(B, made), None]
             return summed(self.policy.accumulator, geometry, made, tensors, casts, caches, dtype)
         rounded = list(tensors)
