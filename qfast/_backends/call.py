@@ -1,8 +1,9 @@
 """A checked rounding, bound to a backend and a device. Each backend has a subclass."""
 
+import math
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from qref._formats import STOCHASTIC_MODES, Scaled
 
 from .._plan.dtypes import FLOAT64, signed_dtype
+from .._plan.geometry import block_lengths
 from .._plan.plan import Plan
 from .._plan.rounding import Options
 from .._plan.scaling import Rule
@@ -32,12 +34,27 @@ class Extras(NamedTuple):
     # If one of these two is a Python number, the other is no tensor.
     scale: Tensor | float | None = None
     zero_point: Tensor | float | None = None
-    block_scales: Tensor | None = (
-        None  # gets the bits of each amax, each scale and the tensor scale
-    )
+    block_scales: Tensor | None = None  # gets a `Kept`'s arrays, end to end
+    block: int | None = None  # how many elements along `axis` share a given scale
+    tensor_scale: Tensor | None = None  # given, with no dimensions
 
 
 NO_EXTRAS = Extras()
+
+
+class Kept(NamedTuple):
+    """What a kernel tells of the blocks, in row-major order, as the bits of float64s."""
+
+    amax: Tensor
+    scales: Tensor
+    tensor_scale: Tensor
+    zero_points: Tensor  # empty under a rule that has none
+
+
+def kept_arrays(block_scales: Tensor, grid: Sequence[int]) -> Kept:
+    count = math.prod(grid)
+    amax, scales = block_scales[: 2 * count].view(2, *grid)
+    return Kept(amax, scales, block_scales[2 * count], block_scales[2 * count + 1 :])
 
 
 class Call(ABC):
@@ -104,7 +121,7 @@ class Call(ABC):
         arrays = [to_bits(scale) if scale.is_floating_point() else scale]
         if isinstance(zero_point, Tensor):
             arrays.append(to_bits(zero_point))
-        arrays = [a if a.device == self.device else self._filled(int(a), a.dtype) for a in arrays]
+        arrays = list(map(self.on_device, arrays))
         if len(arrays) > 1:
             arrays = torch.broadcast_tensors(*arrays)
         return [each.contiguous() for each in arrays]
@@ -113,6 +130,19 @@ class Call(ABC):
         """A scale that is a number, and any zero point after it, in the working dtype."""
         numbers: Any = (scale,) if zero_point is None else (scale, zero_point)
         return array(self._typecode, numbers)
+
+    def lengths(
+        self, shape: Sequence[int], axis: int, given: Sequence[int] | None, block: int | None
+    ) -> list[int]:
+        """How many elements share a scale along each dimension. `given` is the scales' shape."""
+        lengths = block_lengths(self.options.fmt, shape, axis, given)
+        if block is not None and shape and lengths[axis] < shape[axis]:
+            lengths[axis] = block
+        return lengths
+
+    def on_device(self, bits: Tensor) -> Tensor:
+        """They are there already, or are a single number on the host."""
+        return bits if bits.device == self.device else self._filled(int(bits), bits.dtype)
 
     def _filled(self, bits: int, dtype: torch.dtype) -> Tensor:
         # A number from the host goes as a kernel's argument. Copying it would wait for the device.

@@ -9,7 +9,7 @@ from torch import Tensor
 from qref._formats import Scaled
 
 from .._plan.dtypes import dtype_name, signed_dtype, torch_dtype
-from .._plan.geometry import block_lengths, grid_shape, row_major_strides
+from .._plan.geometry import grid_shape, row_major_strides
 from .call import Call, Dense, Extras
 from .memory import view_of
 
@@ -24,6 +24,7 @@ class Operands(NamedTuple):
     # Given noise's address, itemsize and signedness; the key and the offset.
     noise: tuple[int, int, int, int, int]
     # Addresses of the scales and zero points; blocks to find scales for; where to keep those.
+    # Where there are such blocks, the first address is that of any given tensor scale.
     scales: tuple[int, int, int, int]
 
 
@@ -38,12 +39,16 @@ class CompiledCall(Call):
             noise, noise_strides = (given.address, given.itemsize, is_signed, 0, 0), given.strides
 
         arrays = self.given_scales(extras, self._bits_of)
+        given_shape = arrays[0].shape if arrays else None
+        if extras.tensor_scale is not None:
+            arrays = [self.on_device(self._bits_of(extras.tensor_scale))]
         scale, zero_point, *_ = *map(Tensor.data_ptr, arrays), 0, 0
         kept = 0 if extras.block_scales is None else extras.block_scales.data_ptr()
 
         strides = (src.strides, dst.strides, noise_strides)
-        given_shape = arrays[0].shape if arrays else None
-        dims, blocks = dims_of(self, src.shape, strides, extras.axis, given_shape, bool(kept))
+        dims, blocks = dims_of(
+            self, src.shape, strides, extras.axis, given_shape, extras.block, bool(kept)
+        )
         scales = (scale, zero_point, blocks, kept)
         return Operands(dims, src.address, dst.address, noise, scales), arrays
 
@@ -59,10 +64,11 @@ def dims_of(
     strides: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None],
     axis: int,
     given: tuple[int, ...] | None,
+    block: int | None,
     keeps_scales: bool,
 ) -> tuple[list[tuple[int, ...]], int]:
     """A kernel's dimensions, and how many blocks it must find scales for."""
-    lengths = block_lengths(call.options.fmt, shape, axis, given)
+    lengths = call.lengths(shape, axis, given, block)
     grid = grid_shape(shape, lengths)
     blocks = math.prod(grid) if isinstance(call.options.fmt, Scaled) and given is None else 0
     src, dst, noise = strides

@@ -30,7 +30,7 @@ class CpuCall(CompiledCall):
         fresh = out is None
         if out is None:
             out = torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
-        key, offset, noise, axis, scale, zero_point, block_scales = extras
+        key, offset, noise, axis, scale, zero_point, block_scales, block, tensor_scale = extras
         if noise is not None or block_scales is not None:
             self.run(x, out, extras, fresh)
             return out
@@ -45,13 +45,19 @@ class CpuCall(CompiledCall):
             arrays = self.given_scales(extras, self._bits_of)
             given = arrays[0].shape
             scale_at, zero_point_at, *_ = *map(Tensor.data_ptr, arrays), 0
+        elif tensor_scale is not None:
+            word = self._bits_of(tensor_scale)
+            scale_at = word.data_ptr()
         src, dst = x.data_ptr(), out.data_ptr()
         uniform = self.elementwise or given == ()
         if uniform and x.is_contiguous() and (fresh or out.is_contiguous()):
             count = x.numel()
             self._kernel.contiguous(count, src, dst, key, offset, scale_at, zero_point_at, fresh)
             return out
-        if walk := _walk(self, x.shape, x.stride(), out.stride(), x.dtype, out.dtype, axis, given):
+        walk = _walk(
+            self, x.shape, x.stride(), out.stride(), x.dtype, out.dtype, axis, given, block
+        )
+        if walk:
             walk.run(src, dst, key, offset, scale_at, zero_point_at, fresh)
         return out
 
@@ -103,9 +109,10 @@ def _walk(
     dst_dtype: torch.dtype,
     axis: int,
     given: tuple[int, ...] | None,
+    block: int | None,
 ) -> "native.Walk | None":
     """The call's kernel, ready for tensors with these strides, or None if they are empty."""
     if 0 in shape:
         return None
     strides = (in_bytes(src, src_dtype.itemsize), in_bytes(dst, dst_dtype.itemsize), None)
-    return call._kernel.walk(*dims_of(call, shape, strides, axis, given, False))
+    return call._kernel.walk(*dims_of(call, shape, strides, axis, given, block, False))

@@ -15,6 +15,9 @@ from .._plan.summing import Matrices, Summing
 from .call import NO_EXTRAS, Call, Dense, Extras
 from .ndarrays import to_tensor
 from .portable import boxes
+from .portable.patterns import load, magnitude
+from .portable.scales.scaling import Factors, Scaler
+from .portable.scales.search import least_error, squared_errors
 
 
 class OwnScalesCall(Call):
@@ -24,6 +27,7 @@ class OwnScalesCall(Call):
         super().__init__(inner.options, inner.plan, inner.backend, inner.device)
         self._inner, self._to_scale, self._format = inner, to_scale, fmt
         precision = FLOAT64 if inner.plan.input == FLOAT64 else FLOAT32
+        self._precision = precision
         self._dtype, self._least = torch_dtype(precision), math.ldexp(*least_scale(fmt, precision))
 
     def load(self) -> None:
@@ -44,21 +48,45 @@ class OwnScalesCall(Call):
         """Each block's amax, and its scale. That is NaN unless the block is finite."""
         shape, lengths = x.shape, self._format._block_shape(x.shape, axis)
         amax = x.new_empty(grid_shape(shape, lengths), dtype=torch.float64)
-        candidates, dims = torch.empty_like(amax), range(x.ndim)
+        scales, dims = torch.empty_like(amax, dtype=self._dtype), range(x.ndim)
         order = [2 * d for d in dims] + [2 * d + 1 for d in dims]
         for box in boxes.cut(boxes.whole(shape), lengths, dims[::-1], boxes.chunk_for(x)):
-            of_amax, of_candidates = (boxes.of_grid(a, box, lengths) for a in (amax, candidates))
+            of_amax, of_scales = (boxes.of_grid(a, box, lengths) for a in (amax, scales))
             blocks = boxes.by_blocks(x, box, lengths).permute(order).reshape(of_amax.numel(), -1)
             largest = blocks.abs().amax(1)
             ordinary = largest.isfinite() & (largest > 0)
             found = self._kernel(torch.where(ordinary[:, None], blocks.double(), 1.0))
+            found = torch.where(ordinary, found, 0)
+            # A negative or NaN candidate has no scale, and nothing is read back to raise an error.
+            usable = largest.isfinite() & (found >= 0)
+            candidates = found.masked_fill_(~usable, 0).to(self._dtype)
+            if self._format.search is None:
+                chosen = self._rounded(candidates)
+            else:
+                chosen = self._search(blocks, candidates, math.prod(lengths))
             of_amax.copy_(largest.view(of_amax.shape))
-            of_candidates.copy_(torch.where(ordinary, found, 0).view(of_amax.shape))
-        # A negative or NaN candidate has no scale, and nothing is read back to raise an error.
-        usable = amax.isfinite() & (candidates >= 0)
-        candidates = candidates.to(self._dtype).clamp_(self._least, torch.finfo(self._dtype).max)
-        scales = self._to_scale.round(candidates, self._dtype, NO_EXTRAS)
-        return amax, scales.masked_fill_(~usable, math.nan)
+            of_scales.copy_(chosen.masked_fill_(~usable, math.nan).view(of_amax.shape))
+        return amax, scales
+
+    def _rounded(self, candidates: Tensor) -> Tensor:
+        candidates = candidates.clamp(self._least, torch.finfo(self._dtype).max)
+        return self._to_scale.round(candidates, self._dtype, NO_EXTRAS)
+
+    def _search(self, blocks: Tensor, candidates: Tensor, size: int) -> Tensor:
+        """The trials are the portable backend's, which runs on every device."""
+        working, scaler = self.plan.working, Scaler(self.plan, blocks.device)
+        x = load(blocks, self.plan.input, working)
+        amax = magnitude(x, working).amax(1, keepdim=True)
+
+        def trial(multiplier: float) -> Factors:
+            scale = self._rounded(candidates[:, None] * candidates.new_full((), multiplier))
+            factor = load(scale, self._precision, working)
+            return Factors(scale, factor, factor)
+
+        def error_of(factors: Factors) -> Tensor:
+            return squared_errors(scaler, x, amax, factors, size).sum(1, keepdim=True)
+
+        return least_error(map(trial, self._format.search or ()), error_of).scale[:, 0]
 
     def _kernel(self, blocks: Tensor) -> Tensor:
         found = self._format._rule.kernel(blocks, self._format)

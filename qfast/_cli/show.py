@@ -57,7 +57,8 @@ def _brief(fmt: Format) -> str:
     """Text with names for its parts, which keeps the list narrow."""
     if isinstance(fmt, Scaled):
         element, scale = (next(iter(_names(part)), str(part)) for part in (fmt.element, fmt.scale))
-        return f"scaled({element},{fmt.block},scale={scale},rule={fmt.rule})"
+        rule = str(fmt).rpartition(",rule=")[2]  # with any search, and the closing bracket
+        return f"scaled({element},{fmt.block},scale={scale},rule={rule}"
     if isinstance(fmt, Table | Codebook):
         return f"a {fmt._family} of {len(fmt.values())} values"
     return short_name(fmt)

@@ -1,4 +1,4 @@
-"""Checks the `scale=` and `zero_point=` arguments, and makes them ready for a kernel."""
+"""Checks the scales and zero points that a caller gives, and makes them ready for a kernel."""
 
 import math
 from array import array
@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qref._formats import Format
+from qref._formats import Format, check_given_block, check_int, check_tensor_scale
 
-from .._backends.call import NO_EXTRAS
+from .._backends.call import NO_EXTRAS, Extras
 from .._backends.prepare import prepare
 from .._plan.dtypes import FLOAT32, FLOAT64, signed_dtype, torch_dtype
 from .._plan.geometry import broadcasts_to
@@ -80,21 +80,85 @@ def on_device(x: Tensor, device: torch.device) -> Tensor:
     return x if x.device == device else torch.ones((), dtype=x.dtype, device=device) * x
 
 
-def check_shapes(shape: tuple[int, ...], device: torch.device, scale: Any, zero_point: Any) -> None:
+def check_block(block: object) -> int | None:
+    return None if block is None else check_int("block", block, 1, 2**63 - 1)
+
+
+def check_given(
+    fmt: Format,
+    shape: tuple[int, ...],
+    device: torch.device,
+    axis: int,
+    scale: Any,
+    zero_point: Any,
+    block: int | None = None,
+    tensor_scale: Tensor | None = None,
+) -> None:
+    """All but the values, for an input of this shape."""
+    target, whose = shape, "the input's"
+    if block is not None:
+        check_given_block(block, fmt, scale is not None or zero_point is not None)
+        check_int("axis", axis, -max(len(shape), 1), max(len(shape), 1) - 1)
+        grid = list(shape)
+        if grid:
+            grid[axis] = (grid[axis] + (block - 1)) // block
+        target, whose = tuple(grid), "the grid of blocks,"
     for name, tensor in (("scale", scale), ("zero_point", zero_point)):
         if not isinstance(tensor, Tensor):
             continue
-        if tensor.is_complex() or tensor.dtype == torch.bool or tensor.layout != torch.strided:
-            raise TypeError(f"{name} must be strided and real, got {tensor.layout} {tensor.dtype}")
-        if not broadcasts_to(tensor.shape, shape):
+        _check_operand(name, tensor, device)
+        if not broadcasts_to(tensor.shape, target):
             raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the input's "
-                f"{tuple(shape)}"
+                f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {whose} "
+                f"{tuple(target)}"
             )
-        if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):
-            raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
-    if isinstance(zero_point, Tensor) and zero_point.requires_grad and torch.is_grad_enabled():
-        raise ValueError("zero_point has no gradient. Detach it")
+    if tensor_scale is None:
+        return
+    check_tensor_scale(fmt)
+    _check_operand("tensor_scale", tensor_scale, device)
+    if tensor_scale.numel() != 1:
+        raise ValueError(f"tensor_scale must be one number, got shape {tuple(tensor_scale.shape)}")
+
+
+def _check_operand(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.is_complex() or tensor.dtype == torch.bool or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be strided and real, got {tensor.layout} {tensor.dtype}")
+    if tensor.device != device and not (tensor.is_cpu and tensor.ndim == 0):
+        raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
+    if name != "scale" and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} has no gradient. Detach it")
+
+
+def spread(given: Tensor, shape: tuple[int, ...], axis: int, block: int | None) -> Tensor:
+    """Repeats each block's entry for its elements, so that it broadcasts to an input's shape."""
+    dim = _blocked_dim(given.shape, len(shape), axis, block)
+    if block is None or dim is None:
+        return given
+    return given.index_select(dim, torch.arange(shape[dim], device=given.device) // block)
+
+
+def sum_to_given(x: Tensor, given: tuple[int, ...], axis: int, block: int | None) -> Tensor:
+    """Adds the elements that share each entry of a scale whose shape is `given`."""
+    dim = _blocked_dim(given, x.ndim, axis, block)
+    if block is not None and dim is not None:
+        padding = [0, 0] * (-1 - dim) + [0, given[dim] * block - x.shape[dim]]
+        x = torch.nn.functional.pad(x, padding).unflatten(dim, (given[dim], block)).sum(dim)
+    return x.sum_to_size(given)
+
+
+def _blocked_dim(given: tuple[int, ...], ndim: int, axis: int, block: int | None) -> int | None:
+    """`axis` counted from the end, unless broadcasting alone takes each entry to its elements."""
+    dim = axis - ndim if axis >= 0 else axis
+    return dim if block is not None and 0 < -dim <= len(given) and given[dim] != 1 else None
+
+
+def checked_extras(fmt: Format, wide: bool, extras: Extras, reads: bool = False) -> Extras:
+    """With `checked_values` applied to its tensors. A tensor scale is treated as a scale is."""
+    key, offset, noise, axis, scale, zero_point, kept, block, tensor_scale = extras
+    if tensor_scale is not None:
+        tensor_scale = _checked_scale("tensor_scale", wide, tensor_scale.reshape(()), reads)
+    affine = checked_values(fmt, wide, scale, zero_point, reads)  # type: ignore[arg-type]
+    return Extras(key, offset, noise, axis, *affine, kept, block, tensor_scale)
 
 
 def checked_values(
@@ -108,14 +172,8 @@ def checked_values(
     """
     if scale is None and zero_point is None:
         return None, None
-    precision = FLOAT64 if wide else FLOAT32
     scale = torch.ones((), device="cpu") if scale is None else scale
-    scale = scale.detach().resolve_neg().to(torch_dtype(precision))
-    if scale.is_cpu or reads:
-        _check_scale(scale.cpu())
-    else:
-        bits = scale.view(signed_dtype(scale.itemsize))
-        scale = scale.masked_fill((bits <= 0) | (bits >= precision.infinity), math.nan)
+    scale = _checked_scale("scale", wide, scale, reads)
     if zero_point is None:
         return scale, None
     zero_point = zero_point.detach().resolve_neg()
@@ -126,14 +184,24 @@ def checked_values(
     return scale, zero_point
 
 
-def _check_scale(scale: Tensor) -> None:
+def _checked_scale(name: str, wide: bool, scale: Tensor, reads: bool) -> Tensor:
+    precision = FLOAT64 if wide else FLOAT32
+    scale = scale.detach().resolve_neg().to(torch_dtype(precision))
+    if scale.is_cpu or reads:
+        _check_scale(name, scale.cpu())
+        return scale
+    bits = scale.view(signed_dtype(scale.itemsize))
+    return scale.masked_fill((bits <= 0) | (bits >= precision.infinity), math.nan)
+
+
+def _check_scale(name: str, scale: Tensor) -> None:
     if not scale.ndim and _LEAST <= scale.item() <= _MOST:
         return
     values = scale.numpy()
     if values.size and not 0 < values.min() <= values.max() < np.inf:
         bad = values[~((values > 0) & (values < np.inf))][0]
         raise ValueError(
-            f"scale must be positive and finite in {values.dtype}, got {bad}{_mask_advice(bad, 1)}"
+            f"{name} must be positive and finite in {values.dtype}, got {bad}{_mask_advice(bad, 1)}"
         )
 
 

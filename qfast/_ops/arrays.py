@@ -11,7 +11,7 @@ from qref._formats import Scaled
 from .._backends.call import Call, Extras
 from .._backends.memory import check_writable, view_of
 from .._backends.ndarrays import native_order, numpy_dtype
-from .affine import check_shapes, checked_values
+from .affine import check_given, checked_extras, spread
 from .operator import check_axis_of
 from .randomness import check_noise, draw_key
 
@@ -35,28 +35,26 @@ def round_array(
     if noise is not None:
         check_noise(noise, array.shape)
     check_axis_of(call.options.fmt, array.shape, extras.axis)
-    check_shapes(array.shape, call.device, extras.scale, extras.zero_point)
+    given = (extras.scale, extras.zero_point, extras.block, extras.tensor_scale)
+    check_given(call.options.fmt, array.shape, call.device, extras.axis, *given)
     if out is not None:
         _check_out(out, array.shape, dtype)
     mask = np.ma.getmask(array)
     _check_masks(call, x, extras.noise, out)
-    affine = checked_values(
-        call.options.fmt,
-        array.dtype == np.float64,
-        _unused_filled(extras.scale, mask, 1),
-        _unused_filled(extras.zero_point, mask, 0),
-    )
+    scale = _unused_filled(extras.scale, mask, 1, extras)
+    zero_point = _unused_filled(extras.zero_point, mask, 0, extras)
+    extras = Extras(0, extras.offset, noise, extras.axis, scale, zero_point, *extras[6:])
+    extras = checked_extras(call.options.fmt, array.dtype == np.float64, extras)
     if out is not None:
+        names = ("noise", "scale", "zero_point", "tensor_scale")
         check_writable(
-            view_of(out),
-            view_of(array),
-            {"noise": noise, "scale": affine[0], "zero_point": affine[1]},
+            view_of(out), view_of(array), {name: getattr(extras, name) for name in names}
         )
 
     key = draw_key(generator, seed, call.device) if call.stochastic and noise is None else 0
     fresh = out is None or not out.dtype.isnative
     result = np.empty_like(array, dtype=dtype.newbyteorder("=")) if fresh else out
-    extras = Extras(key, extras.offset, noise, extras.axis, *affine)
+    extras = Extras(key, *extras[1:])
     # Backends get plain views, since assigning to a masked array would clear its mask.
     call.run(np.asarray(array), np.asarray(result), extras, fresh)
     if out is not None:
@@ -91,7 +89,7 @@ def _check_masks(call: Call, x: NDArray[Any] | np.generic, noise: Any, out: Any)
         )
 
 
-def _unused_filled(values: Any, mask: Any, neutral: int) -> torch.Tensor | None:
+def _unused_filled(values: Any, mask: Any, neutral: int, extras: Extras) -> torch.Tensor | None:
     """Puts `neutral` for NaN in a scale or zero point, if only masked inputs would meet that NaN.
 
     `as_tensor` has made each masked value a NaN. A per-row scale that was computed from a masked
@@ -100,7 +98,8 @@ def _unused_filled(values: Any, mask: Any, neutral: int) -> torch.Tensor | None:
     if values is None or mask is np.ma.nomask:
         return values
     missing = values.isnan()
-    return values if (missing.numpy() & ~mask).any() else values.where(~missing, neutral)
+    met = spread(missing, mask.shape, extras.axis, extras.block).numpy() & ~mask
+    return values if met.any() else values.where(~missing, neutral)
 
 
 def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

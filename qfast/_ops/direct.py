@@ -11,7 +11,7 @@ from torch import Tensor
 from .._backends.call import NO_EXTRAS, Call, Extras
 from .._backends.memory import check_writable, view_of
 from .._torch import bare_apply, increment_versions, is_plain
-from .affine import checked_values
+from .affine import checked_extras
 from .operator import check_tensors
 from .randomness import draw_key_unobserved
 
@@ -67,10 +67,12 @@ def round_directly(
 
 def _plainly_valid(call: Call, x: Tensor, extras: Extras) -> bool:
     """The common case, which needs none of the general checks."""
-    _, _, noise, axis, scale, zero_point, _ = extras
+    _, _, noise, axis, scale, zero_point, _, block, tensor_scale = extras
     ndim = x.ndim
     return (
         noise is None
+        and block is None
+        and tensor_scale is None
         and (type(scale) is float or (scale is None and zero_point is None))
         and type(axis) is int
         and (-ndim <= axis < ndim or axis == -1)
@@ -87,17 +89,15 @@ def _plainly_writable(out: Tensor, x: Tensor) -> bool:
 
 def _checked(call: Call, x: Tensor, extras: Extras, out: Tensor | None) -> Extras | None:
     """The operands as a kernel takes them, or None if the operator must see one."""
-    _, offset, noise, axis, scale, zero_point, _ = extras
-    named = {"noise": noise, "scale": scale, "zero_point": zero_point}
+    _, _, noise, axis, scale, zero_point, _, block, tensor_scale = extras
+    named = {"noise": noise, "scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
     if not _plainly_valid(call, x, extras):
-        check_tensors(call.options.fmt, x, noise, axis, scale, zero_point)
+        check_tensors(call.options.fmt, x, noise, axis, scale, zero_point, block, tensor_scale)
     if not all(map(is_plain, tensors.values())) or (out is not None and not is_plain(out)):
         return None
-    if "scale" in tensors or "zero_point" in tensors:
-        given = tensors.get("scale"), tensors.get("zero_point")
-        affine = checked_values(call.options.fmt, x.dtype is torch.float64, *given)
-        extras = Extras(0, offset, noise, axis, *affine)
+    if "scale" in tensors or "zero_point" in tensors or tensor_scale is not None:
+        extras = checked_extras(call.options.fmt, x.dtype is torch.float64, extras)
     if out is not None:
         check_writable(view_of(out), view_of(x), tensors)
     # Only the operator has the gradient of a scale.

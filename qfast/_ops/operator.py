@@ -1,5 +1,6 @@
 """torch.ops.qfast.quantize: the rounding as autograd, the compiler and tracers see it."""
 
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +12,18 @@ from .._backends.call import Extras
 from .._backends.prepare import checked_plan, prepare, task_for
 from .._plan.dtypes import get_format
 from .._torch import transforms_active
-from .affine import check_shapes, checked_values, on_device
+from .affine import check_given, checked_extras, on_device, spread, sum_to_given
 from .randomness import check_noise
 from .sparse import SPARSE_LAYOUTS, check_sparse, round_sparse
 
 _library = torch.library.Library("qfast", "DEF")
 
 # The operator is pure: a stochastic mode takes its Philox key or its noise as a tensor.
+# Stored graphs call it, so a new argument comes last and has a default.
 _library.define(
     "quantize(Tensor x, str fmt, str rounding, str overflow, int random_bits, Tensor? key, "
-    "SymInt offset, Tensor? noise, ScalarType dtype, int axis, Tensor? scale, Tensor? zero_point) "
-    "-> Tensor",
+    "SymInt offset, Tensor? noise, ScalarType dtype, int axis, Tensor? scale, Tensor? zero_point, "
+    "int? block=None, Tensor? tensor_scale=None) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 quantize_op = torch.ops.qfast.quantize.default
@@ -40,9 +42,11 @@ class Arguments(NamedTuple):
     axis: int
     scale: Tensor | None
     zero_point: Tensor | None
+    block: int | None = None
+    tensor_scale: Tensor | None = None
 
 
-_TENSORS = ("x", "key", "noise", "scale", "zero_point")
+_TENSORS = ("x", "key", "noise", "scale", "zero_point", "tensor_scale")
 _SCALE = Arguments._fields.index("scale")
 
 
@@ -54,7 +58,14 @@ def check_axis_of(fmt: Format, shape: tuple[int, ...], axis: Any) -> None:
 
 
 def check_tensors(
-    fmt: Format, x: Tensor, noise: Any, axis: Any, scale: Any, zero_point: Any
+    fmt: Format,
+    x: Tensor,
+    noise: Any,
+    axis: Any,
+    scale: Any,
+    zero_point: Any,
+    block: int | None = None,
+    tensor_scale: Tensor | None = None,
 ) -> None:
     if x.is_nested or (x.layout != torch.strided and x.layout not in SPARSE_LAYOUTS):
         kind = "a nested tensor" if x.is_nested else x.layout
@@ -62,7 +73,7 @@ def check_tensors(
     if x.layout != torch.strided:
         check_sparse(fmt, scale is not None or zero_point is not None)
     check_axis_of(fmt, x.shape, axis)
-    check_shapes(x.shape, x.device, scale, zero_point)
+    check_given(fmt, x.shape, x.device, axis, scale, zero_point, block, tensor_scale)
     if noise is None:
         return
     if not isinstance(noise, Tensor) or noise.layout != torch.strided or noise.is_nested:
@@ -78,7 +89,7 @@ def _options(a: Arguments) -> tuple[Any, ...]:
 
 
 def _check(a: Arguments, fmt: Format) -> None:
-    check_tensors(fmt, a.x, a.noise, a.axis, a.scale, a.zero_point)
+    check_tensors(fmt, a.x, a.noise, a.axis, a.scale, a.zero_point, a.block, a.tensor_scale)
     if a.rounding in STOCHASTIC_MODES and a.key is None and a.noise is None:
         raise ValueError(f"rounding={a.rounding!r} needs a key or noise")
     key = a.key
@@ -91,8 +102,10 @@ def _run(*arguments: Any) -> Tensor:
     call = prepare(*_options(a), a.x.device)  # type: ignore[call-arg]
     _check(a, call.options.fmt)
     check_seed(None, a.offset)
-    affine = checked_values(call.options.fmt, a.x.dtype == torch.float64, a.scale, a.zero_point)
-    extras = Extras(0 if a.key is None else a.key, a.offset, a.noise, a.axis, *affine)
+    given = (a.scale, a.zero_point, None, a.block, a.tensor_scale)
+    extras = Extras(0 if a.key is None else a.key, a.offset, a.noise, a.axis, *given)
+    if a.scale is not None or a.zero_point is not None or a.tensor_scale is not None:
+        extras = checked_extras(call.options.fmt, a.x.dtype == torch.float64, extras)
     if a.x.layout == torch.strided:
         return call.round(a.x, a.dtype, extras)
     return round_sparse(call, a.x, a.dtype, extras)
@@ -105,7 +118,8 @@ def _fake(*arguments: Any) -> Tensor:
 
 
 def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int | None]:
-    a, dims = Arguments(*arguments), dict(zip(Arguments._fields, in_dims, strict=True))
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    a, dims = Arguments(*arguments), dict(zip_longest(Arguments._fields, in_dims))
 
     def batch_first(name: str) -> Tensor:
         tensor, dim = getattr(a, name), dims[name]
@@ -115,7 +129,8 @@ def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[
 
     counts_elements = a.rounding in STOCHASTIC_MODES and a.noise is None
     shared_scales = dims["scale"] is None and dims["zero_point"] is None
-    if shared_scales and not counts_elements and not isinstance(get_format(a.fmt), Scaled):
+    has_blocks = a.block is not None or isinstance(get_format(a.fmt), Scaled)
+    if shared_scales and not counts_elements and not has_blocks:
         noise = None if a.noise is None else batch_first("noise")
         return quantize_op(*a._replace(x=batch_first("x"), key=None, noise=noise)), 0
     if info.batch_size == 0:
@@ -135,12 +150,15 @@ def _scale_derivative(ctx: Any) -> Tensor:
     a = ctx.arguments._replace(**dict(zip(_TENSORS, ctx.saved_tensors, strict=True)))
     precision = torch.promote_types(a.x.dtype, torch.float32)
     # With its divisor on the CPU, another device would multiply by the reciprocal.
-    quotient = a.x.to(precision) / on_device(a.scale.to(precision), a.x.device)
+    scale = spread(a.scale.to(precision), a.x.shape, a.axis, a.block)
+    quotient = a.x.to(precision) / on_device(scale, a.x.device)
     q = quantize_op(
         *a._replace(x=quotient.detach(), dtype=precision, scale=quotient.new_ones(()).detach())
     )
     fmt = get_format(a.fmt)
-    position = quotient if a.zero_point is None else quotient + a.zero_point
+    position = quotient
+    if a.zero_point is not None:
+        position = quotient + spread(a.zero_point, a.x.shape, a.axis, a.block)
     inside = (position > fmt.min) & (position < fmt.max) | (a.overflow == "ignore")
     return torch.where(inside, q - quotient, q)
 
@@ -170,19 +188,20 @@ class StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd itself casts each gradient to its input's dtype.
-        results: list[Tensor | None] = [gradients[0]] + [None] * (len(Arguments._fields) - 1)
+        results: list[Tensor | None] = [gradients[0]] + [None] * (len(ctx.needs_input_grad) - 1)
         if ctx.needs_input_grad[_SCALE]:
-            results[_SCALE] = (gradients[0] * _scale_derivative(ctx)).sum_to_size(ctx.scale_shape)
+            each, a = gradients[0] * _scale_derivative(ctx), ctx.arguments
+            results[_SCALE] = sum_to_given(each, ctx.scale_shape, a.axis, a.block)
         return tuple(results)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        tangent = tangents[0]
+        tangent, a = tangents[0], ctx.arguments
         if tangents[_SCALE] is not None:
-            tangent = tangent + (tangents[_SCALE] * _scale_derivative(ctx)).where(
-                tangents[_SCALE] != 0, 0
-            )
-        return tangent.to(ctx.arguments.dtype, copy=True)
+            derivative = _scale_derivative(ctx)
+            step = spread(tangents[_SCALE], derivative.shape, a.axis, a.block)
+            tangent = tangent + (step * derivative).where(step != 0, 0)
+        return tangent.to(a.dtype, copy=True)
 
 
 _library.impl("quantize", _run, "CompositeExplicitAutograd")

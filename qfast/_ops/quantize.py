@@ -15,7 +15,7 @@ from .._backends.choice import CPU
 from .._backends.prepare import checked_plan, prepare, task_for
 from .._plan.dtypes import FormatSpec, dtype_name, get_format
 from .._torch import base_of, is_plain, transforms_active, unobserved
-from .affine import are_ordinary_numbers, as_tensor, checked_numbers
+from .affine import are_ordinary_numbers, as_tensor, check_block, checked_numbers
 from .arrays import round_array
 from .direct import round_directly
 from .operator import Arguments, StraightThrough, check_tensors, quantize_op
@@ -35,6 +35,8 @@ def quantize(
     axis: int = -1,
     scale: Any = None,
     zero_point: Any = None,
+    block: int | None = None,
+    tensor_scale: Any = None,
     random_bits: int = 32,
     generator: torch.Generator | None = None,
     seed: int | None = None,
@@ -53,10 +55,13 @@ def quantize(
         fmt: a format, a name, text such as "posit(9,1)", or a torch dtype.
         rounding: one of `ROUNDING_MODES`.
         overflow: one of `OVERFLOW_RULES`.
-        axis: where a scaled format's blocks run. Other formats do not use it.
+        axis: where the blocks of a scaled format or of `block` run. Nothing else uses it.
         scale, zero_point: numbers, or tensors that broadcast to `x`, for an unscaled format. Then
             q = round(x / scale) + zero_point, and the result is (q - zero_point) * scale. A scale
             that requires a gradient gets that of learned step size quantization.
+        block: gives each run of this many elements along `axis` its own scale and zero point.
+            Those then broadcast to the shape of `x` with ceil(size / block) along `axis`.
+        tensor_scale: one number, which a two-level format takes instead of finding it from `x`.
         random_bits: N, the width of a stochastic mode's random integer R, from 1 to 32.
         generator: where the Philox key is drawn. By default, the global generator of x's device.
         seed: the key itself, from 0 to 2^64 - 1. The bits then depend on nothing else.
@@ -86,14 +91,17 @@ def quantize(
         seed, offset = check_sources(generator, seed, offset, noise, device)
 
     task = task_for(scale, zero_point)
-    numbers = task is not None and direct and are_ordinary_numbers(scale, zero_point)
+    usual = block is None and tensor_scale is None
+    if not usual:
+        block, tensor_scale = check_block(block), as_tensor("tensor_scale", tensor_scale, device)
+    numbers = task is not None and direct and usual and are_ordinary_numbers(scale, zero_point)
     if task is not None and not numbers:
         scale = as_tensor("scale", scale, device)
         zero_point = as_tensor("zero_point", zero_point, device)
 
     if not isinstance(x, Tensor):
         call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task)
-        extras = Extras(0, offset, noise, axis, scale, zero_point)
+        extras = Extras(0, offset, noise, axis, scale, zero_point, None, block, tensor_scale)
         return round_array(call, x, dtype, generator, seed, extras, out)
 
     if not isinstance(dtype, torch.dtype):
@@ -107,8 +115,9 @@ def quantize(
             wide = source is torch.float64
             scale, zero_point = checked_numbers(call.options.fmt, wide, scale, zero_point)
         extras = NO_EXTRAS
-        if task is not None or noise is not None or offset or type(axis) is not int or axis != -1:
-            extras = Extras(0, offset, noise, axis, scale, zero_point)
+        last_axis = type(axis) is int and axis == -1
+        if task is not None or noise is not None or offset or not (last_axis and usual):
+            extras = Extras(0, offset, noise, axis, scale, zero_point, None, block, tensor_scale)
         result = round_directly(call, x, dtype, generator, seed, extras, out)
         if result is not None:
             return result
@@ -116,7 +125,7 @@ def quantize(
         zero_point = as_tensor("zero_point", zero_point, device)
     elif not is_compiling():
         options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
-        check_tensors(options.fmt, x, noise, axis, scale, zero_point)
+        check_tensors(options.fmt, x, noise, axis, scale, zero_point, block, tensor_scale)
 
     keyed = rounding in STOCHASTIC_MODES and noise is None
     text = dtype_name(fmt) if isinstance(fmt, torch.dtype) else str(fmt)
@@ -127,8 +136,9 @@ def quantize(
     key = key_tensor(generator, seed, device) if keyed else None
     if out is not None and scale is not None and scale.requires_grad:
         x = x.clone()  # the scale's gradient needs the input, which `out` may be
+    given = (scale, zero_point, block, tensor_scale)
     arguments = Arguments(
-        x, text, rounding, overflow, random_bits, key, offset, noise, dtype, axis, scale, zero_point
+        x, text, rounding, overflow, random_bits, key, offset, noise, dtype, axis, *given
     )
     if type(x) is not Tensor and is_dtensor(x):
         result = round_dtensor(arguments)

@@ -24,7 +24,8 @@ def round_dtensor(a: Arguments) -> Tensor:
 
     x: Any = a.x
     mesh, copies = x.device_mesh, [Replicate()] * x.device_mesh.ndim
-    others: dict[str, Any] = {name: getattr(a, name) for name in ("noise", "scale", "zero_point")}
+    names = ("noise", "scale", "zero_point", "tensor_scale")
+    others: dict[str, Any] = {name: getattr(a, name) for name in names}
     others = {name: t.full_tensor() if is_dtensor(t) else t for name, t in others.items()}
     if a.key is not None:  # replicas must agree, whatever their own generators hold
         others["key"] = distribute_tensor(a.key, mesh, copies).to_local()
@@ -61,9 +62,9 @@ def _stands_alone(a: Arguments, dim: int, length: int) -> bool:
     fmt = get_format(a.fmt)
     if not isinstance(fmt, Scaled):
         return True
-    return (
-        not fmt._rule._has_tensor_scale and length % fmt._block_shape(a.x.shape, a.axis)[dim] == 0
-    )
+    if fmt._rule._has_tensor_scale and a.tensor_scale is None:
+        return False
+    return length % fmt._block_shape(a.x.shape, a.axis)[dim] == 0
 
 
 def local_part(x: Tensor) -> Tensor:

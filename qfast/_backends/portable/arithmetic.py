@@ -37,6 +37,9 @@ class Arithmetic(NamedTuple):
         """Rounds any value of the working dtype to `precision`."""
         return self._outward(self._inward(x))
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._outward(add(self._inward(x), self._inward(y), self.precision))
+
     def mul(self, x: Tensor, y: Tensor) -> Tensor:
         return self._outward(_mul(self._inward(x), self._inward(y), self.precision))
 

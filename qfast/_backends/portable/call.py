@@ -1,7 +1,7 @@
 """Takes a tensor through the steps of a plan, a box at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -9,27 +9,28 @@ import torch
 from torch import Tensor
 
 from qfast._plan.dtypes import signed_dtype
-from qfast._plan.geometry import block_lengths, grid_shape, row_major_strides
+from qfast._plan.geometry import grid_shape, row_major_strides
 from qfast._plan.scaling import Rule
 from qfast._plan.summing import Matrices, Summing
 from qfast._plan.tables import REFUSED
 
-from ..call import Call, Dense, Extras
+from ..call import Call, Dense, Extras, kept_arrays
 from ..ndarrays import to_array, to_tensor
 from . import boxes, philox
-from .arithmetic import add, sub
+from .arithmetic import add
 from .boxes import Box, chunk_for
 from .codes import decode, encode, regroup, unsigned
 from .patterns import load, magnitude, patterns_of, store
 from .rounding import round_patterns
-from .scaling import Factors, Scaler
+from .scales.scaling import Factors, Scaler
+from .scales.search import least_error, squared_errors
 from .summation import sum_all
 from .tables import arrays_on, round_by_either
 
 
 class PortableCall(Call):
     def load(self) -> None:
-        self.table, self.scale_table, self.nearest_table = arrays_on(self.device, self.plan.tables)
+        self.table = arrays_on(self.device, self.plan.tables)[0]
 
     def run(self, x: Dense, out: Dense, extras: Extras, fresh: bool) -> bool | Tensor:
         if 0 in x.shape:
@@ -64,13 +65,15 @@ class _Job:
         self.plan, self.table, self.extras = call.plan, call.table, extras
         self.working, self.stochastic = call.plan.working, call.stochastic
         self.x, self.out = x, out.view(signed_dtype(out.itemsize))
-        self.scale_table = call.scale_table
         self.order = sorted(range(x.ndim), key=out.stride)
         self.accepted: bool | Tensor = True
         self.given = call.given_scales(extras, lambda values: patterns_of(values, self.working))
         given_shape = self.given[0].shape if self.given else None
-        self.lengths = block_lengths(call.options.fmt, x.shape, extras.axis, given_shape)
+        self.lengths = call.lengths(x.shape, extras.axis, given_shape, extras.block)
         self.grid = grid_shape(x.shape, self.lengths)
+        self.tensor_scale = None
+        if extras.tensor_scale is not None:
+            self.tensor_scale = call.on_device(patterns_of(extras.tensor_scale, self.working))
 
     def run(self) -> bool | Tensor:
         rule, everything = self.plan.scaling.rule, boxes.whole(self.x.shape)
@@ -79,21 +82,21 @@ class _Job:
                 self._write(box, self._round(self._read(box), box))
             return self.accepted
 
-        two_level = rule in (Rule.two_level, Rule.two_level_torchao) and not self.given
-        scaler = Scaler(
-            self.plan, self.scale_table, self.x.device, self._tensor_amax() if two_level else None
-        )
+        scaler = Scaler(self.plan, self.x.device)
+        if self.tensor_scale is not None:
+            scaler.set_tensor_scale(self.tensor_scale)
+        elif rule in (Rule.two_level, Rule.two_level_torchao) and not self.given:
+            scaler.find_tensor_scale(self._tensor_amax())
         for panel in boxes.cut(everything, self.lengths, self.order, chunk_for(self.x)):
-            zero_point: list[Tensor] = []
             if self.given:
                 scale, *zero_point = (self._of_grid(array, panel) for array in self.given)
-                factors = Factors(scale, scale)
+                factors = Factors(scale, scale, scale, *zero_point)
             else:
                 factors = self._choose(scaler, panel)
             for box in self._parts(panel):
-                self._round_scaled(box, scaler, factors, *zero_point)
+                self._round_scaled(box, scaler, factors)
         if self.extras.block_scales is not None and scaler.tensor_scale is not None:
-            self.extras.block_scales[-1].copy_(scaler.tensor_scale)
+            kept_arrays(self.extras.block_scales, self.grid).tensor_scale.copy_(scaler.tensor_scale)
         return self.accepted
 
     def _parts(self, box: Box) -> Iterator[Box]:
@@ -117,28 +120,42 @@ class _Job:
         return reduce(torch.maximum, finite)
 
     def _choose(self, scaler: Scaler, panel: Box) -> Factors:
-        inside = tuple(range(1, 2 * len(panel), 2))
-        magnitudes = (magnitude(self._read(box), self.working) for box in self._parts(panel))
-        amax = reduce(torch.maximum, (a.amax(inside, keepdim=True) for a in magnitudes))
-        scale, factors = scaler.choose(amax)
+        inside, working = tuple(range(1, 2 * len(panel), 2)), self.working
+
+        def largest(of: Callable[[Tensor], Tensor]) -> Tensor:
+            parts = (of(self._read(box)).amax(inside, keepdim=True) for box in self._parts(panel))
+            return reduce(torch.maximum, parts)
+
+        def error_of(trial: Factors) -> Tensor:
+            parts, size = map(self._read, self._parts(panel)), math.prod(self.lengths)
+            errors = (squared_errors(scaler, x, amax, trial, size) for x in parts)
+            return reduce(torch.add, (each.sum(inside, keepdim=True) for each in errors))
+
+        if self.plan.scaling.rule == Rule.minmax:
+            # As integers, the patterns that have the other sign are negative.
+            below = largest(lambda x: x ^ -working.sign).clamp_(min=0)
+            above = largest(lambda x: x).clamp_(min=0)
+            amax, ends = torch.maximum(below, above), (below, above)
+        else:
+            amax, ends = largest(lambda x: magnitude(x, working)), None
+        trials = (scaler.choose(amax, ends, m) for m in self.plan.multipliers or (None,))
+        factors = least_error(trials, error_of)
         if self.extras.block_scales is not None:
-            kept = self.extras.block_scales[:-1].view(2, -1)
-            self._of_grid(kept[0], panel).copy_(amax)
-            self._of_grid(kept[1], panel).copy_(scale)
+            kept = kept_arrays(self.extras.block_scales, self.grid)
+            self._of_grid(kept.amax, panel).copy_(amax)
+            self._of_grid(kept.scales, panel).copy_(factors.scale)
+            if factors.zero_point is not None:
+                self._of_grid(kept.zero_points, panel).copy_(factors.zero_point)
         return factors
 
-    def _round_scaled(
-        self, box: Box, scaler: Scaler, factors: Factors, zero_point: Tensor | None = None
-    ) -> None:
+    def _round_scaled(self, box: Box, scaler: Scaler, factors: Factors) -> None:
         plan, q = self.plan, self._read(box)
         # Codes that are being read need no dividing, and those being written no multiplying.
         divides, multiplies = not plan.input_code_bytes, not plan.output_code_bytes
-        q = self._round(scaler.enter(q, factors.before) if divides else q, box)
-        if divides and zero_point is not None:
-            q = round_patterns(add(q, zero_point, self.working), plan.shifted, self.working)
-        if multiplies and zero_point is not None:
-            q = sub(q, zero_point, self.working)
-        self._write(box, scaler.leave(q, factors.after) if multiplies else q)
+        q = self._round(scaler.enter(q, factors) if divides else q, box)
+        if divides and self.given and factors.zero_point is not None:
+            q = round_patterns(add(q, factors.zero_point, self.working), plan.shifted, self.working)
+        self._write(box, scaler.leave(q, factors, plan.scaling.largest) if multiplies else q)
 
     def _round(self, x: Tensor, box: Box) -> Tensor:
         draws = self._draws(box).view(x.shape) if self.stochastic else None

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qfast._backends.call import NO_EXTRAS, Extras
+from qfast._backends.call import NO_EXTRAS, Extras, kept_arrays
 from qfast._backends.prepare import prepare
 from qfast._plan.dtypes import DType, kernel_dtype, signed_dtype, torch_dtype
 from qfast._plan.extent import has_zero
@@ -26,26 +26,35 @@ class BlockScales(NamedTuple):
     scales: Tensor
     tensor_scale: Tensor | None
     zero_blocks: Tensor | None
+    zero_points: Tensor | None = None
 
 
 def kept_parts(
     fmt: Scaled, found: Tensor, grid: tuple[int, ...], precision: torch.dtype, check: bool
 ) -> BlockScales:
     """From what a kernel wrote to `Extras.block_scales`."""
-    amax, scales = found[:-1].view(2, *grid)
-    codes = torch.empty_like(scales, dtype=code_dtype(fmt.scale))
-    task = Task(writes_codes=codes.itemsize)
-    call = prepare(fmt.scale, *_EXACT, torch.float64, torch.float64, task, found.device)
-    accepted = call.run(scales, codes, NO_EXTRAS, fresh=True)
+    kept = kept_arrays(found, grid)
+    codes, accepted = _codes_of(kept.scales, fmt.scale)
     if check and not accepted:
         raise ValueError(
             f"a block holds NaN or infinity, and its scale {fmt.scale} has no code for NaN"
         )
-    tensor_scale = None
+    tensor_scale = zero_points = None
     if fmt._rule._has_tensor_scale:
         call = prepare("float64", *_EXACT, torch.float64, precision, None, found.device)
-        tensor_scale = call.round(found[-1], precision, NO_EXTRAS)
-    return BlockScales(codes, tensor_scale, None if has_zero(fmt.element) else amax == 0)
+        tensor_scale = call.round(kept.tensor_scale, precision, NO_EXTRAS)
+    if fmt._rule._has_zero_point:
+        zero_points, _ = _codes_of(kept.zero_points.view(grid), fmt.element)
+    zero_blocks = None if has_zero(fmt.element) else kept.amax == 0
+    return BlockScales(codes, tensor_scale, zero_blocks, zero_points)
+
+
+def _codes_of(bits: Tensor, fmt: Format) -> tuple[Tensor, bool | Tensor]:
+    """And whether each value has one."""
+    codes = torch.empty_like(bits, dtype=code_dtype(fmt))
+    task = Task(writes_codes=codes.itemsize)
+    call = prepare(fmt, *_EXACT, torch.float64, torch.float64, task, bits.device)
+    return codes, call.run(bits, codes, NO_EXTRAS, fresh=True)
 
 
 @lru_cache(maxsize=16)
@@ -59,7 +68,7 @@ def factors(
     fmt: Scaled, blocks: BlockScales, precision: torch.dtype, working: DType, check: bool
 ) -> Tensor:
     """What each block's elements are multiplied by, as the working dtype's bits."""
-    codes, tensor_scale, zero_blocks = blocks
+    codes, tensor_scale, zero_blocks, _ = blocks
     bits = torch.empty_like(codes, dtype=signed_dtype(working.bits // 8))
     task = Task(scale=tensor_scale is not None, reads_codes=codes.itemsize)
     call = prepare(fmt.scale, *_EXACT, precision, torch_dtype(working), task, codes.device)

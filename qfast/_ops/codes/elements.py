@@ -14,7 +14,7 @@ from qfast._plan.plan import Task
 from qfast._torch import is_plain
 from qref._formats import Format, ListedFormat, check_unscaled, short_name
 
-from ..affine import as_tensor, checked_values
+from ..affine import as_tensor, check_block, checked_extras
 from ..operator import check_tensors
 from ..quantize import Data
 from ..randomness import INTEGER_DTYPES, check_sources, draw_key
@@ -31,6 +31,7 @@ def encode(
     axis: int = -1,
     scale: Any = None,
     zero_point: Any = None,
+    block: int | None = None,
     random_bits: int = 32,
     generator: torch.Generator | None = None,
     seed: int | None = None,
@@ -51,8 +52,9 @@ def encode(
     fmt = check_unscaled(get_format(fmt), "encode")
     tensor = plain_tensor("the input", x)
     sources = (generator, seed, offset, noise)
+    given = (scale, zero_point, block, None)
     call, extras = prepare_encoding(
-        tensor, fmt, rounding, overflow, random_bits, sources, axis, scale, zero_point, check
+        tensor, fmt, rounding, overflow, random_bits, sources, axis, given, check
     )
     codes = torch.empty_like(tensor, dtype=code_dtype(fmt))
     write_codes(call, tensor, codes, extras, check)
@@ -111,25 +113,28 @@ def prepare_encoding(
     random_bits: int,
     sources: tuple[Any, Any, Any, Any],
     axis: int,
-    scale: Any,
-    zero_point: Any,
+    given: tuple[Any, Any, Any, Any],
     check: bool,
 ) -> tuple[Call, Extras]:
-    """Checks everything, then draws the key. `sources` is generator, seed, offset and noise."""
+    """Checks everything, then draws the key. `sources` is generator, seed, offset and noise, and
+    `given` is scale, zero_point, block and tensor_scale."""
+    scale, zero_point, block, tensor_scale = given
     generator, _, _, noise = sources
     seed, offset = check_sources(*sources, x.device)
-    given = scale is not None or zero_point is not None
-    task = Task(given, zero_point is not None, writes_codes=code_dtype(fmt).itemsize)
+    scaled = scale is not None or zero_point is not None
+    task = Task(scaled, zero_point is not None, writes_codes=code_dtype(fmt).itemsize)
     call = prepare(fmt, rounding, overflow, random_bits, x.dtype, torch.float64, task, x.device)
     noise = None if noise is None else plain_tensor("noise", noise)
-    scale, zero_point = (
-        as_tensor("scale", scale, x.device),
-        as_tensor("zero_point", zero_point, x.device),
-    )
-    check_tensors(fmt, x, noise, axis, scale, zero_point)
-    affine = checked_values(fmt, x.dtype == torch.float64, scale, zero_point, check)
-    key = draw_key(generator, seed, x.device) if call.stochastic and noise is None else 0
-    return call, Extras(key, offset, noise, axis, *affine)
+    scale = as_tensor("scale", scale, x.device)
+    zero_point = as_tensor("zero_point", zero_point, x.device)
+    block, tensor_scale = check_block(block), as_tensor("tensor_scale", tensor_scale, x.device)
+    check_tensors(fmt, x, noise, axis, scale, zero_point, block, tensor_scale)
+    extras = Extras(0, offset, noise, axis, scale, zero_point, None, block, tensor_scale)
+    if scaled or tensor_scale is not None:
+        extras = checked_extras(fmt, x.dtype == torch.float64, extras, check)
+    if call.stochastic and noise is None:
+        extras = Extras(draw_key(generator, seed, x.device), *extras[1:])
+    return call, extras
 
 
 def write_codes(call: Call, x: Tensor, codes: Tensor, extras: Extras, check: bool) -> None:

@@ -33,13 +33,17 @@ from qref._formats import (
     short_name,
 )
 
-from ..affine import check_shapes, checked_values
+from ..affine import check_block, check_given, checked_values
 from .block_scales import BlockScales, codes_of_bfloat16, factors, kept_parts
 from .elements import code_dtype, decode, plain_tensor, prepare_encoding, write_codes
 
-STATE_VERSION = 1
+# Version 2 added these parts. A state without them is written as version 1, which more can read.
+STATE_VERSION = 2
+_SINCE_VERSION_2 = ("zero_points", "block")
 
 _WRITES_BYTES = Task(writes_codes=1)
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
+_UNSIGNED = {signed: unsigned for unsigned, signed in _SIGNED.items()}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,10 +60,12 @@ class Packed:
     source_dtype: torch.dtype  # of the input, which set the precision of scaling
     data: Tensor  # the elements' codes, as uint8
     scales: Tensor | None = None  # a code of `format.scale` for each block, in the blocks' grid
+    zero_points: Tensor | None = None  # under minmax, a code of the element for each block
     tensor_scale: Tensor | None = None  # under a two-level rule
     zero_blocks: Tensor | None = None  # marks blocks of zeros, if the element has no zero
     scale: Tensor | None = None  # as given
     zero_point: Tensor | None = None
+    block: int | None = None
 
     def __post_init__(self) -> None:
         # The kernels trust these sizes, and a state may come from any file.
@@ -71,11 +77,13 @@ class Packed:
         if isinstance(fmt, Scaled):
             grid = _grid(fmt, self.shape, self.axis)
             expected["scales"] = (code_dtype(fmt.scale), grid)
+            if fmt._rule._has_zero_point:
+                expected["zero_points"] = (code_dtype(fmt), grid)
             if fmt._rule._has_tensor_scale:
                 expected["tensor_scale"] = (self._precision, ())
             if not has_zero(fmt.element):
                 expected["zero_blocks"] = (torch.bool, grid)
-        for name in ("data", "scales", "tensor_scale", "zero_blocks"):
+        for name in ("data", "scales", "zero_points", "tensor_scale", "zero_blocks"):
             part = getattr(self, name)
             found = None if part is None else (plain_tensor(name, part).dtype, tuple(part.shape))
             if found != expected.get(name):
@@ -85,11 +93,12 @@ class Packed:
                     f"packed {name} is on {part.device}, and data on {self.data.device}"
                 )
         check_scaling(fmt, self.scale is not None, self.zero_point is not None)
-        check_shapes(self.shape, self.data.device, self.scale, self.zero_point)
+        given = (self.scale, self.zero_point, self.block)
+        check_given(fmt, self.shape, self.data.device, self.axis, *given)
 
     @property
     def nbytes(self) -> int:
-        """The size of the codes and scales."""
+        """The size of the codes, scales and zero points."""
         return sum(part.nbytes for part in vars(self).values() if isinstance(part, Tensor))
 
     def codes(self) -> Tensor:
@@ -108,8 +117,10 @@ class Packed:
         if isinstance(fmt, Scaled) and self.scales is not None:
             blocks = BlockScales(self.scales, self.tensor_scale, self.zero_blocks)
             scale = factors(fmt, blocks, self._precision, call.plan.working, check)
+            if self.zero_points is not None:
+                zero_point = decode(self.zero_points, fmt.element, check=check)
         values = torch.empty_like(codes, dtype=self.dtype)
-        extras = Extras(axis=self.axis, scale=scale, zero_point=zero_point)
+        extras = Extras(axis=self.axis, scale=scale, zero_point=zero_point, block=self.block)
         accepted = call.run(codes, values, extras, fresh=True)
         if check and not accepted:
             raise ValueError(f"packed data holds a code outside {short_name(fmt)}")
@@ -134,13 +145,15 @@ class Packed:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, which `torch.load` opens with `weights_only=True`."""
+        is_new = any(getattr(self, name) is not None for name in _SINCE_VERSION_2)
         plain = {
-            "version": STATE_VERSION,
+            "version": STATE_VERSION if is_new else 1,
             "format": str(self.format),
             "shape": list(self.shape),
             "axis": self.axis,
             "dtype": dtype_name(self.dtype),
             "source_dtype": dtype_name(self.source_dtype),
+            **({} if self.block is None else {"block": self.block}),
         }
         return plain | {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
 
@@ -149,10 +162,10 @@ class Packed:
         if not isinstance(state, Mapping):
             raise TypeError(f"a packed state is a dict, got {type(state).__name__}")
         required = ("version", "format", "shape", "axis", "dtype", "source_dtype", "data")
-        if state.get("version", STATE_VERSION) != STATE_VERSION:
+        if state.get("version", STATE_VERSION) not in (1, STATE_VERSION):
             raise ValueError(
-                f"this packed state has version {state['version']!r}, and this qfast reads version "
-                f"{STATE_VERSION}. Upgrade qfast"
+                f"this packed state has version {state['version']!r}, and this qfast reads up to "
+                f"version {STATE_VERSION}. Upgrade qfast"
             )
         if missing := [key for key in required if key not in state]:
             raise ValueError(f"a packed state lacks {', '.join(missing)}")
@@ -168,10 +181,11 @@ class Packed:
             axis=check_axis(state["axis"]),
             dtype=_torch_dtype(state["dtype"]),
             source_dtype=_torch_dtype(state["source_dtype"]),
+            block=check_block(state.get("block")),
             **{
                 key: plain_tensor(key, part)
                 for key, part in state.items()
-                if key not in required[:-1]
+                if key not in (*required[:-1], "block")
             },
         )
         packed._check_tensor_scale()
@@ -197,6 +211,13 @@ class Packed:
     def _precision(self) -> torch.dtype:
         return torch.float64 if self.source_dtype == torch.float64 else torch.float32
 
+    def __getstate__(self) -> dict[str, Any]:
+        # `pickle.loads` cannot restore a tensor of uint16 or uint32.
+        return _with_codes_as(_SIGNED, vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_codes_as(_UNSIGNED, state))
+
     def __repr__(self) -> str:
         return f"Packed({short_name(self.format)}, shape={self.shape}, {self.nbytes} bytes)"
 
@@ -216,6 +237,8 @@ def pack(
     axis: int = -1,
     scale: Any = None,
     zero_point: Any = None,
+    block: int | None = None,
+    tensor_scale: Any = None,
     random_bits: int = 32,
     generator: torch.Generator | None = None,
     seed: int | None = None,
@@ -234,12 +257,14 @@ def pack(
     dtype = _torch_dtype(tensor.dtype if dtype is None else dtype)
     options, sources = (fmt, rounding, overflow, random_bits), (generator, seed, offset, noise)
     unseeded = generator is None and seed is None and type(offset) is int and offset == 0
-    plain = unseeded and noise is None and scale is None and zero_point is None
+    nothing_given = scale is None and zero_point is None and block is None and tensor_scale is None
+    plain = unseeded and noise is None and nothing_given
     parts = _in_one_pass(tensor, options, axis) if plain else None
     if parts is None:
         if isinstance(fmt, Scaled):
             code_dtype(fmt.scale)
-        call, extras = prepare_encoding(tensor, *options, sources, axis, scale, zero_point, check)
+        given = (scale, zero_point, block, tensor_scale)
+        call, extras = prepare_encoding(tensor, *options, sources, axis, given, check)
         parts = _in_steps(call, tensor, extras, check)
     # The constructor's checks are for parts from elsewhere, and cost more than a small tensor does.
     packed = object.__new__(Packed)
@@ -255,7 +280,7 @@ def pack(
     return packed
 
 
-# These two return the tensors of a `Packed`.
+# These two return the parts of a `Packed`.
 
 
 def _in_one_pass(x: Tensor, options: tuple[Any, str, str, int], axis: int) -> dict[str, Any] | None:
@@ -284,6 +309,8 @@ def _sizes_in_one_pass(
         return None
     if (
         max(fmt.bits, fmt.scale.bits) > 8
+        or fmt._rule._has_zero_point
+        or fmt.search is not None
         or axis not in (-1, len(shape) - 1)
         or shape[-1] % fmt.block
     ):
@@ -298,7 +325,8 @@ def _sizes_in_one_pass(
 def _in_steps(call: Call, x: Tensor, extras: Extras, check: bool) -> dict[str, Any]:
     fmt = call.options.fmt
     grid = _grid(fmt, x.shape, extras.axis) if isinstance(fmt, Scaled) else ()
-    found = x.new_zeros(2 * math.prod(grid) + 1, dtype=torch.int64)
+    arrays = 3 if isinstance(fmt, Scaled) and fmt._rule._has_zero_point else 2
+    found = x.new_zeros(arrays * math.prod(grid) + 1, dtype=torch.int64)
     codes = x.new_empty(x.shape, dtype=code_dtype(fmt))
     write_codes(call, x, codes, extras._replace(block_scales=found), check)
 
@@ -308,7 +336,13 @@ def _in_steps(call: Call, x: Tensor, extras: Extras, check: bool) -> dict[str, A
     if isinstance(fmt, Scaled):
         precision = torch.promote_types(x.dtype, torch.float32)
         parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
-    return {"data": data} | {name: part.clone() for name, part in parts.items() if part is not None}
+    copies = {name: part.clone() for name, part in parts.items() if part is not None}
+    return copies | {"data": data, "block": extras.block}
+
+
+def _with_codes_as(dtypes: dict[torch.dtype, torch.dtype], parts: dict[str, Any]) -> dict[str, Any]:
+    codes = {name: parts[name] for name in ("scales", "zero_points") if parts.get(name) is not None}
+    return parts | {name: c.view(dtypes.get(c.dtype, c.dtype)) for name, c in codes.items()}
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:

@@ -13,6 +13,7 @@ from qfast._plan.rounding import Options
 from qfast._plan.scaling import Rule, kernel_rule
 from qref._formats import STOCHASTIC_MODES, Scaled, check_rounding, short_name
 
+from ..affine import spread
 from ..operator import Arguments
 from .elements import round_elements
 from .scales import round_blocks, round_with_given_scale
@@ -26,9 +27,13 @@ def round_for_onnx(a: Arguments) -> Tensor:
             "quantizers out with qfast.nn.strip_quantizers"
         )
     if isinstance(options.fmt, Scaled):
-        return round_blocks(a.x.float(), options, a.axis).to(a.dtype)
+        return round_blocks(a.x.float(), options, a.axis, a.tensor_scale).to(a.dtype)
     if a.scale is not None or a.zero_point is not None:
-        return round_with_given_scale(a.x.float(), options, a.scale, a.zero_point).to(a.dtype)
+        scale, zero_point = (
+            None if given is None else spread(given, a.x.shape, a.axis, a.block)
+            for given in (a.scale, a.zero_point)
+        )
+        return round_with_given_scale(a.x.float(), options, scale, zero_point).to(a.dtype)
     return round_elements(a.x.double(), options, kernel_dtype("dtype", a.dtype)).to(a.dtype)
 
 
@@ -39,6 +44,8 @@ def _obstacle(a: Arguments, options: Options) -> str | None:
         return "overflow='wrap'"
     if isinstance(options.fmt, Scaled) and kernel_rule(options.fmt) == Rule.given:
         return f"the rule {options.fmt.rule!r}"
+    if isinstance(options.fmt, Scaled) and options.fmt.search is not None:
+        return f"the search for each block's scale in {short_name(options.fmt)}"
     if torch.float64 in (a.x.dtype, a.dtype) or a.x.layout != torch.strided:
         return "the rounding of a float64 or sparse tensor"
     source, output = kernel_dtype("the input's dtype", a.x.dtype), kernel_dtype("dtype", a.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qfast._plan.dtypes import FLOAT32, FLOAT64
 from qfast._plan.rounding import Options
-from qfast._plan.scaling import Rule, exponent_range, scaling_for
+from qfast._plan.scaling import Rule, exponent_range, kernel_rule, scaling_for
 from qref._formats import Scaled
 
 from .elements import (
@@ -47,7 +47,7 @@ def round_with_given_scale(
     return (q - zero_point).float() * scale
 
 
-def round_blocks(x: Tensor, options: Options, axis: int) -> Tensor:
+def round_blocks(x: Tensor, options: Options, axis: int, tensor_scale: Tensor | None) -> Tensor:
     fmt = options.fmt
     assert isinstance(fmt, Scaled)
     finite = x.abs() < constant(np.inf, x)
@@ -63,9 +63,21 @@ def round_blocks(x: Tensor, options: Options, axis: int) -> Tensor:
         q = round_elements(x.double() / scale, element, FLOAT64)
         return _limited(q * torch.where(ordinary, scale, special.double())).float()
 
-    before, after = _factors(amax, magnitudes.max(), options)
+    if fmt._rule._has_zero_point:
+        values, zero = torch.where(finite, x, constant(0, x)), constant(0, x)
+        below, above = (torch.maximum(_over_blocks(v, fmt, axis), zero) for v in (-values, values))
+        scale, _ = _factors(below + above, amax, None, options)
+        nearest = element._replace(rounding="nearest_even")
+        z = round_elements(
+            (below / scale + constant(fmt.min, x)).double(), nearest, FLOAT32
+        ).float()
+        q = round_elements((values / scale + z).double(), element, FLOAT32).float()
+        return _limited((q - z) * torch.where(ordinary, scale, special))
+
+    given = None if tensor_scale is None else tensor_scale.to(x).reshape(())
+    before, after = _factors(amax, magnitudes.max(), given, options)
     before = torch.where(ordinary & (x != constant(0, x)), before, constant(1, x))
-    quotient = (x / before if fmt.rule == "absmax" else x * before).double()
+    quotient = (x / before if kernel_rule(fmt) == Rule.absmax else x * before).double()
     q = round_elements(_limited(quotient, 2.0**HIGHEST), element, FLOAT32).float()
     return _limited(q * torch.where(ordinary, after, special))
 
@@ -104,8 +116,13 @@ def _power_of_two(amax: Tensor, fmt: Scaled) -> Tensor:
     return constant(scales, amax)[index + carries.long()]
 
 
-def _factors(amax: Tensor, tensor_amax: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """What an element is divided or multiplied by, and what it is multiplied by afterwards."""
+def _factors(
+    amax: Tensor, tensor_amax: Tensor, given: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    """What an element is divided or multiplied by, and what it is multiplied by afterwards.
+
+    `given` is a tensor scale, in place of the one from `tensor_amax`.
+    """
     fmt = options.fmt
     assert isinstance(fmt, Scaled)
     k = scaling_for(options, False, FLOAT32, FLOAT32, False)
@@ -122,17 +139,17 @@ def _factors(amax: Tensor, tensor_amax: Tensor, options: Options) -> tuple[Tenso
         return torch.where(s > least, s, least)
 
     match k.rule:
-        case Rule.absmax:
+        case Rule.absmax | Rule.minmax:
             scale = to_scale(at_least(amax / largest))
             return scale, scale
         case Rule.two_level:
-            stretch = _limited(reach / tensor_amax)
+            stretch = _limited(reach / tensor_amax if given is None else one / given)
             # onnxruntime would rewrite (1 / a) b as b / a, so no Mul follows such a Div directly.
             scale = to_scale(amax * _limited(stretch * (one / largest).abs()))
-            after = _limited((one / stretch).abs() * scale)
+            after = _limited(((one / stretch).abs() if given is None else given) * scale)
             return _limited(one / after), after
         case Rule.two_level_torchao:
-            tensor_scale = tensor_amax / reach
+            tensor_scale = tensor_amax / reach if given is None else given
             scale = to_scale(at_least(amax / largest / tensor_scale))
             return one / tensor_scale / scale, _limited(tensor_scale * scale)
         case Rule.none | Rule.given | Rule.power_of_two:

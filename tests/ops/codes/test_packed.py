@@ -1,4 +1,5 @@
 import io
+import pickle
 
 import pytest
 import torch
@@ -17,6 +18,9 @@ CALLS = [
     ("nvfp4", {"dtype": torch.bfloat16}),
     ("scaled(table([-1,1]),(4,4),scale=float16,rule=absmax)", {}),
     ("uint4", {"scale": torch.rand(37, 1) + 0.1, "zero_point": 8}),
+    ("uint4", {"scale": torch.rand(37, 4) + 0.1, "zero_point": 8, "block": 16}),
+    ("nvfp4_4over6", {"tensor_scale": 0.003}),
+    ("scaled(int4,16,scale=float16,rule=minmax)", {"axis": 0}),
 ]
 
 
@@ -33,6 +37,12 @@ def test_a_state_survives_saving(fmt, options):
         expected.dtype,
     )
     assert_same_bits(packed.unpack(), expected)
+    assert_same_bits(pickle.loads(pickle.dumps(packed)).to("cpu").unpack(), expected)
+
+
+def test_only_a_state_with_newer_parts_has_the_newer_version():
+    states = [qfast.pack(normal(37, 50), fmt, **options).state_dict() for fmt, options in CALLS]
+    assert [state["version"] for state in states] == [1, 1, 1, 1, 1, 2, 1, 2]
 
 
 def test_a_state_of_version_1_opens():
@@ -53,6 +63,17 @@ def test_a_state_of_version_1_opens():
 @pytest.mark.parametrize(("fmt", "bits"), [("mxfp4", 4.25), ("mxfp6_e3m2", 6.25), ("int1", 1)])
 def test_storage_is_dense(fmt, bits):
     assert qfast.pack(normal(64, 4096), fmt).nbytes == 64 * 4096 * bits / 8
+
+
+def test_zero_points_count_in_the_size_and_are_checked():
+    packed = qfast.pack(normal(4, 256), "scaled(uint4,128,scale=float16,rule=minmax)")
+    assert packed.nbytes == 4 * 256 // 2 + 8 * (2 + 1)
+    state = packed.state_dict()
+    with pytest.raises(ValueError, match="16 is not a code of"):
+        Packed.from_state_dict(state | {"zero_points": torch.full((4, 2), 16).byte()}).unpack()
+    del state["zero_points"]
+    with pytest.raises(ValueError, match="packed zero_points should be"):
+        Packed.from_state_dict(state)
 
 
 def test_mxfp4_bytes_are_torchaos():
@@ -79,7 +100,7 @@ def test_a_packed_tensor_keeps_its_own_copy_of_a_scale():
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        ({"version": 2}, ValueError, "has version 2"),
+        ({"version": 3}, ValueError, "has version 3"),
         ({"format": None}, ValueError, "lacks format"),
         ({"colour": "red"}, ValueError, "colour"),
         ({"shape": [4, 10**9]}, ValueError, "packed data should be"),
@@ -91,6 +112,9 @@ def test_a_packed_tensor_keeps_its_own_copy_of_a_scale():
         ({"data": [1, 2]}, TypeError, "data must be a tensor"),
         ({"scales": None}, ValueError, "packed scales should be"),
         ({"tensor_scale": None}, ValueError, "packed tensor_scale should be"),
+        ({"zero_points": torch.zeros(4, 3).byte()}, ValueError, "packed zero_points should be"),
+        ({"block": 16}, ValueError, "has its own blocks"),
+        ({"block": "16"}, TypeError, "block must be"),
         ({"scale": torch.ones(())}, ValueError, "chooses its own scales"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Each block's scale: by its rule, and by a search."""
