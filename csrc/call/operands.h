@@ -35,7 +35,8 @@ struct Operands {
   Noise noise;
   Scales scales;
   // For a scaled format: the number of blocks, and optionally where their scales go. That has room
-  // for every amax, then every scale, then the tensor scale, each as a float64.
+  // for every amax, then every scale, then the tensor scale, then any zero points, each as a
+  // float64. Under a rule that has a tensor scale, `scales.before` is a given one, or null.
   int64_t blocks = 0;
   char* block_scales = nullptr;
   bool fresh = false;  // dst was just allocated

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <vector>
 
-#include "cpu/block_arrays.h"
+#include "cpu/search.h"
 #include "cpu/stage.h"
 #include "cpu/tiling.h"
 
@@ -29,7 +29,7 @@ void raise_each(int64_t bytes, const char* candidates, int64_t count, char* maxi
                                                                    stride);
 }
 
-void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, char* maxima) {
+void raise_maxima(const Job& job, int64_t begin, int64_t end, Side side, char* maxima) {
   const auto raise = job.kernels.scale_loops(job.plan.staged).raise_maxima;
   const int64_t bytes = bytes_of(job.plan.staged);
   const Dim& dim = job.layout[0];
@@ -41,19 +41,18 @@ void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, 
         direct ? end - cursor.position() : std::min(end - cursor.position(), chunk);
     if (!direct) stage.gather(cursor, count);
     if (!direct && job.layout.scales_in_order()) {
-      raise(stage.data(), count, dim.block, cursor.phase(), finite_only,
-            maxima + cursor.scale() * bytes);
+      raise(stage.data(), count, dim.block, cursor.phase(), side, maxima + cursor.scale() * bytes);
       cursor.skip(count);
       continue;
     }
     cursor.walk(count, [&](const Offsets& at, int64_t done, int64_t length) {
       const char* src = direct ? job.src + at.src : stage.data() + done * bytes;
       char* first = maxima + cursor.scale() * bytes;
-      if (adjacent) return raise(src, length, dim.block, cursor.phase(), finite_only, first);
+      if (adjacent) return raise(src, length, dim.block, cursor.phase(), side, first);
       char in_order[8 * (chunk + 1)];
       const int64_t blocks = (cursor.phase() + length - 1) / dim.block + 1;
       std::memset(in_order, 0, blocks * bytes);
-      raise(src, length, dim.block, cursor.phase(), finite_only, in_order);
+      raise(src, length, dim.block, cursor.phase(), side, in_order);
       raise_each(bytes, in_order, blocks, first, dim.stride.scale);
     });
   }
@@ -61,15 +60,34 @@ void raise_maxima(const Job& job, int64_t begin, int64_t end, bool finite_only, 
 
 // Each thread finds maxima of its own, so the more blocks there are, the fewer threads are worth
 // it.
-void find_maxima(const Job& job, char* maxima) {
+void find_maxima(const Job& job, Side side, char* maxima) {
   const int64_t blocks = job.blocks, bytes = bytes_of(job.plan.staged);
   std::mutex merging;
   for_ranges(job.layout.count(), std::max(parallel_grain, 8 * blocks),
              [&](int64_t begin, int64_t end) {
                std::vector<char> own(blocks * bytes);
-               raise_maxima(job, begin, end, false, own.data());
+               raise_maxima(job, begin, end, side, own.data());
                const std::lock_guard<std::mutex> lock(merging);
                raise_each(bytes, own.data(), blocks, maxima, 1);
+             });
+}
+
+int64_t block_size(const Layout& layout) {
+  int64_t size = 1;
+  for (int d = 0; d < layout.ndim(); ++d) size *= layout[d].block;
+  return size;
+}
+
+void find_errors(const Job& job, const BlockScales& arrays, uint64_t* sums) {
+  std::fill_n(sums, job.blocks, 0);
+  std::mutex merging;
+  for_ranges(job.layout.count(), std::max(parallel_grain, 2 * job.blocks),
+             [&](int64_t begin, int64_t end) {
+               const DefaultFloatingPoint guard(true);
+               std::vector<uint64_t> own(job.blocks);
+               add_errors(job, arrays, block_size(job.layout), begin, end, own.data());
+               const std::lock_guard<std::mutex> lock(merging);
+               for (int64_t i = 0; i < job.blocks; ++i) sums[i] += own[i];
              });
 }
 
@@ -78,21 +96,26 @@ Job with_layout(const Job& job, const Layout& layout) {
           job.stream, job.prefetch_bytes, job.refused, job.byte_values};
 }
 
-uint64_t find_tensor_amax(const Job& job, const Tiling& tiling) {
-  uint64_t amax = 0;  // little-endian, so a float32 fills its low half
-  if (!job.plan.has_tensor_scale()) return amax;
+TensorScale find_tensor_scale(const Job& job, const Tiling& tiling) {
+  TensorScale tensor{};  // little-endian, so a float32 fills the low half of a word
+  if (!job.plan.has_tensor_scale()) return tensor;
+  if (job.scales.before) {
+    std::memcpy(&tensor.given, job.scales.before, bytes_of(job.plan.staged));
+    return tensor;
+  }
   std::mutex merging;
   for_ranges(job.layout.count(), parallel_grain, [&](int64_t begin, int64_t end) {
     const std::optional<uint32_t> quick = tiling.maximum(job, begin, end);
     uint64_t own = quick.value_or(0);
     if (!quick) {
       const Layout whole = job.layout.as_one_block();
-      raise_maxima(with_layout(job, whole), begin, end, true, reinterpret_cast<char*>(&own));
+      raise_maxima(with_layout(job, whole), begin, end, Side::finite,
+                   reinterpret_cast<char*>(&own));
     }
     const std::lock_guard<std::mutex> lock(merging);
-    amax = std::max(amax, own);
+    tensor.amax = std::max(tensor.amax, own);
   });
-  return amax;
+  return tensor;
 }
 
 // It needs the default floating-point environment.
@@ -106,14 +129,17 @@ void copy_as_float64(DType working, const char* src, char* dst, int64_t count) {
   }
 }
 
-// Reads the input twice. It serves blocks too large for a panel, and callers who keep the scales.
-void round_in_two_passes(Job job, uint64_t tensor_amax) {
+// Reads the input at least twice. It serves blocks too large for a panel, and callers who keep the
+// scales.
+void round_in_two_passes(Job job, TensorScale tensor) {
   BlockArrays blocks(job.kernels, job.plan, job.blocks);
   const BlockScales arrays = blocks.arrays();
-  find_maxima(job, arrays.amax);
+  blocks.find_maxima([&](Side side, char* maxima) { find_maxima(job, side, maxima); });
   {
     const DefaultFloatingPoint guard(true);
-    const uint64_t tensor_scale = blocks.choose(tensor_amax);
+    const uint64_t tensor_scale = Search(job.plan, blocks).choose(tensor, [&](uint64_t* sums) {
+      find_errors(job, arrays, sums);
+    });
     if (job.block_scales) {
       const auto keep = [&](int64_t first, const void* values, int64_t count) {
         copy_as_float64(job.plan.staged, static_cast<const char*>(values),
@@ -122,9 +148,10 @@ void round_in_two_passes(Job job, uint64_t tensor_amax) {
       keep(0, arrays.amax, job.blocks);
       keep(job.blocks, arrays.scale, job.blocks);
       keep(2 * job.blocks, &tensor_scale, 1);
+      if (arrays.zero_point) keep(2 * job.blocks + 1, arrays.zero_point, job.blocks);
     }
   }
-  job.scales = {arrays.before, arrays.after};
+  job.scales = blocks.scales();
   round_all(job);
 }
 
@@ -167,13 +194,15 @@ class Panels {
   int64_t elements_ = 1, blocks_ = 1, count_ = 1;
 };
 
-void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, uint64_t tensor_amax,
+void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, TensorScale tensor,
                   int64_t begin, int64_t end) {
   const DefaultFloatingPoint guard(true);
   BlockArrays blocks(job.kernels, job.plan, panels.blocks());
+  Search search(job.plan, blocks);
+  const int64_t size = block_size(job.layout);
   Layout box = job.layout;
   Job part = with_layout(job, box);
-  part.scales = {blocks.arrays().before, blocks.arrays().after};
+  part.scales = blocks.scales();
   for (int64_t panel = begin; panel < end; ++panel) {
     const Offsets at = panels.locate(panel, &box);
     part.src = job.src + at.src;
@@ -182,13 +211,16 @@ void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, ui
     // The next panel comes in from memory while this one is rounded.
     part.prefetch_bytes = panels.locate(panel + 1, nullptr).src - at.src;
     const bool tiled = tiling.fits(box);
-    if (tiled) {
-      tiling.find_maxima(part, blocks.arrays().amax);
-    } else {
-      blocks.clear_maxima();
-      raise_maxima(part, 0, box.count(), false, blocks.arrays().amax);
-    }
-    blocks.choose(tensor_amax);
+    blocks.find_maxima([&](Side side, char* maxima) {
+      if (tiled) return tiling.find_maxima(part, side, maxima);
+      blocks.clear(maxima);
+      raise_maxima(part, 0, box.count(), side, maxima);
+    });
+    search.choose(tensor, [&](uint64_t* sums) {
+      if (tiled && tiling.find_errors(part, blocks.arrays(), sums)) return;
+      std::fill_n(sums, blocks.count(), 0);
+      add_errors(part, blocks.arrays(), size, 0, box.count(), sums);
+    });
     tiled ? tiling.round(part, blocks.arrays()) : round_range(part, 0, box.count());
   }
   if (job.stream) job.kernels.fence();
@@ -198,14 +230,14 @@ void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, ui
 
 void round_blocks(const Job& job) {
   const Tiling tiling(job);
-  const uint64_t tensor_amax = find_tensor_amax(job, tiling);
+  const TensorScale tensor = find_tensor_scale(job, tiling);
   const Panels panels(job.layout);
   if (job.block_scales || panels.elements() > largest_panel) {
-    return round_in_two_passes(job, tensor_amax);
+    return round_in_two_passes(job, tensor);
   }
   const int64_t grain = std::max<int64_t>(parallel_grain / panels.elements(), 1);
   parallel_for(panels.count(), grain, [&](int64_t begin, int64_t end) {
-    round_panels(job, panels, tiling, tensor_amax, begin, end);
+    round_panels(job, panels, tiling, tensor, begin, end);
   });
 }
 

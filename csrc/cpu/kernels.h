@@ -50,25 +50,28 @@ struct Spread {
 using FusedLoop = void (*)(const Rounding<uint64_t>& rounding, const Scaling& scaling,
                            const Spread& before, const char* after, const Run& run);
 
-// An entry for each block.
-struct BlockScales {
-  char *amax, *scale, *before, *after;
+// What a rule with a tensor scale takes it from: the given one, unless that is 0, or the amax.
+struct TensorScale {
+  uint64_t amax, given;
 };
 
 // These work on one working dtype, float32 or float64.
 struct ScaleLoops {
   // Blocks of `length`, of which the first has `phase` elements behind it. `count` may be ragged.
-  void (*raise_maxima)(const char* src, int64_t count, int64_t length, int64_t phase,
-                       bool finite_only, char* maxima);
-  // Fills in the rest from each amax, and returns the tensor scale.
-  uint64_t (*choose)(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
-                     const Table& scale_table, uint64_t tensor_amax, const BlockScales& blocks,
-                     int64_t count);
+  void (*raise_maxima)(const char* src, int64_t count, int64_t length, int64_t phase, Side side,
+                       char* maxima);
+  // Fills in the rest from each block's maxima and multiplier, and returns the tensor scale.
+  uint64_t (*choose)(const Plan& plan, const char* arrays, TensorScale tensor,
+                     const BlockScales& blocks, int64_t count);
   void (*divide)(const Scaling& scaling, const Spread& before, const char* src, char* dst,
                  int64_t count);
   void (*multiply)(const Scaling& scaling, const Spread& after, const char* src, char* dst,
                    int64_t count, bool stream);
-  void (*shift)(const Spread& zero_point, bool subtracts, char* data, int64_t count);
+  void (*shift)(const Scaling& scaling, const Spread& zero_point, bool subtracts, char* data,
+                int64_t count);
+  // Of the results `y` for the inputs `x`, in blocks of `size`. See core/squared_error.h.
+  void (*count_errors)(const Trials& trials, int64_t size, const Spread& amax, const char* x,
+                       const char* y, uint64_t* counts, int64_t count);
 };
 
 struct Kernels {

@@ -7,10 +7,12 @@
 
 namespace qfast::QFAST_ISA {
 
-template <bool finite_only, class V>
+template <Side side, class V>
 QFAST_INLINE V load_magnitudes(const char* src) {
+  if constexpr (side == Side::above) return max(load<V>(src), V{});
+  if constexpr (side == Side::below) return max(load<V>(src) ^ splat<V>(Working<V>::sign), V{});
   const V a = load<V>(src) & splat<V>(Working<V>::sign - 1);
-  return finite_only ? (less(a, splat<V>(Working<V>::infinity)) ? a : V{}) : a;
+  return side == Side::finite ? (less(a, splat<V>(Working<V>::infinity)) ? a : V{}) : a;
 }
 
 template <class V>
@@ -19,7 +21,7 @@ QFAST_INLINE void raise(char* maxima, V candidates) {
 }
 
 // One block of any length.
-template <bool finite_only, class V>
+template <Side side, class V>
 QFAST_INLINE Word<V> maximum_of(const char* src, int64_t count) {
   using W = Word<V>;
   constexpr int lanes = Lanes<V>::count;
@@ -29,15 +31,14 @@ QFAST_INLINE Word<V> maximum_of(const char* src, int64_t count) {
     V even{}, odd{};
     for (; i + 2 * lanes <= count; i += 2 * lanes) {
       prefetch<2 * sizeof(V)>(address_ahead(src + i * sizeof(W)));
-      even = max(even, load_magnitudes<finite_only, V>(src + i * sizeof(W)));
-      odd = max(odd, load_magnitudes<finite_only, V>(src + (i + lanes) * sizeof(W)));
+      even = max(even, load_magnitudes<side, V>(src + i * sizeof(W)));
+      odd = max(odd, load_magnitudes<side, V>(src + (i + lanes) * sizeof(W)));
     }
     W each[lanes];
     store(each, max(even, odd));
     for (const W word : each) largest = max(largest, word);
   }
-  for (; i < count; ++i)
-    largest = max(largest, load_magnitudes<finite_only, W>(src + i * sizeof(W)));
+  for (; i < count; ++i) largest = max(largest, load_magnitudes<side, W>(src + i * sizeof(W)));
   return largest;
 }
 
@@ -54,21 +55,20 @@ QFAST_INLINE auto fold(int first, Vector vector) {
 }
 
 // A block of whole vectors for each lane.
-template <class V>
+template <Side side, class V>
 QFAST_INLINE V fold_blocks(const char* src, int64_t block_bytes) {
   return fold<Lanes<V>::count>(0, [=](int i) QFAST_INLINE_LAMBDA {
     const char* block = src + i * block_bytes;
-    V largest = load_magnitudes<false, V>(block);
+    V largest = load_magnitudes<side, V>(block);
     for (int64_t at = sizeof(V); at < block_bytes; at += sizeof(V)) {
-      largest = max(largest, load_magnitudes<false, V>(block + at));
+      largest = max(largest, load_magnitudes<side, V>(block + at));
     }
     return largest;
   });
 }
 
-template <class V>
-void raise_maxima(const char* src, int64_t count, int64_t length, int64_t phase, bool finite_only,
-                  char* maxima) {
+template <Side side, class V>
+void raise_side(const char* src, int64_t count, int64_t length, int64_t phase, char* maxima) {
   using W = Word<V>;
   constexpr int lanes = Lanes<V>::count;
   const auto in_vectors = [&](auto block_length, auto maxima_of) {
@@ -78,25 +78,35 @@ void raise_maxima(const char* src, int64_t count, int64_t length, int64_t phase,
       maxima += sizeof(V);
     }
   };
-  if (!finite_only && length == 1) {
-    in_vectors(1, [&] { return load_magnitudes<false, V>(src); });
-  } else if constexpr (lane_bits<V> == 32) {
+  if (length == 1) {
+    in_vectors(1, [&] { return load_magnitudes<side, V>(src); });
+  } else if constexpr (lane_bits<V> == 32 && side != Side::finite) {
     // The lengths of NVFP4 and MX are spelled out, so that their loops unroll.
     const auto folded = [&](auto n) {
-      in_vectors(n, [&] { return fold_blocks<V>(src, n * sizeof(W)); });
+      in_vectors(n, [&] { return fold_blocks<side, V>(src, n * sizeof(W)); });
     };
-    if (!finite_only && phase == 0 && length <= count && length % lanes == 0) {
-      if (length == 16) folded(std::integral_constant<int64_t, 16>{});
-      if (length == 32) folded(std::integral_constant<int64_t, 32>{});
+    if (phase == 0 && length <= count && length % lanes == 0) {
+      if constexpr (side == Side::both) {
+        if (length == 16) folded(std::integral_constant<int64_t, 16>{});
+        if (length == 32) folded(std::integral_constant<int64_t, 32>{});
+      }
       folded(length);
     }
   }
   for (; count > 0; phase = 0, maxima += sizeof(W)) {
     const int64_t part = length - phase < count ? length - phase : count;
-    raise(maxima, finite_only ? maximum_of<true, V>(src, part) : maximum_of<false, V>(src, part));
+    raise(maxima, maximum_of<side, V>(src, part));
     src += part * sizeof(W);
     count -= part;
   }
+}
+
+template <class V>
+void raise_maxima(const char* src, int64_t count, int64_t length, int64_t phase, Side side,
+                  char* maxima) {
+  with_constant<Side::both, Side::finite>(side, [=](auto known) {
+    raise_side<decltype(known)::value, V>(src, count, length, phase, maxima);
+  });
 }
 
 }  // namespace qfast::QFAST_ISA

@@ -27,7 +27,8 @@ bool encode_scales(const char* __restrict scales, int64_t count, const uint8_t* 
 bool pack_blocks(const Kernels& kernels, const Program& plan, const Packing& p) {
   const TileLoops* loops = kernels.tile_loops(plan);
   const int shift = Tiling::shift_for(p.length);
-  if (!loops || !plan.output_code_bytes || shift < 0 || p.count % tile_granule != 0 || !p.src) {
+  if (!loops || !plan.output_code_bytes || shift < 0 || p.count % tile_granule != 0 || !p.src ||
+      plan.trials.length) {
     return false;
   }
   const int64_t bytes = plan.input_bytes(), bits = plan.coding.bits;
@@ -60,15 +61,15 @@ bool pack_blocks(const Kernels& kernels, const Program& plan, const Packing& p) 
       const int64_t count = std::min(panel_elements, end - at), blocks = count >> shift;
       const Tile tile{p.src + at * bytes,    codes, count, shift, 1, 0, 0, nullptr, false,
                       panel_elements * bytes};
-      loops->find_maxima(tile, arrays.amax);
-      const uint64_t tensor_scale = room.choose(tensor_amax);
-      if (!loops->are_ordinary(plan, arrays.amax, arrays.before, arrays.after, blocks) ||
+      loops->find_maxima(tile, Side::both, arrays.amax);
+      const uint64_t tensor_scale = room.choose({tensor_amax, 0});
+      if (!loops->are_ordinary(plan, arrays, blocks) ||
           !encode_scales(arrays.scale, blocks, p.scale_codes, p.scales + (at >> shift))) {
         ordinary = false;
         return;
       }
       if (at == 0 && plan.has_tensor_scale()) std::memcpy(p.tensor_scale, &tensor_scale, 4);
-      loops->round(plan, tile, arrays.before, arrays.after);
+      loops->round(plan, tile, arrays);
       pack_bits(codes, 1, bits, count, p.data + at * bits / 8);
     }
   });

@@ -1,5 +1,5 @@
 // The loops over scales, compiled once for each instruction set.
-#include "core/scaling.h"
+#include "core/squared_error.h"
 #include "cpu/maxima.h"
 #include "cpu/transfer.h"
 
@@ -55,27 +55,57 @@ void multiply(const Scaling& scaling, const Spread& after, const char* src, char
 }
 
 template <class V>
-void shift(const Spread& zero_point, bool subtracts, char* data, int64_t count) {
+void shift(const Scaling& scaling, const Spread& zero_point, bool subtracts, char* data,
+           int64_t count) {
+  // With a given zero point the sum must be exact.
+  const ScaleArithmetic<V> w{scaling.single && scaling.rule == Rule::minmax};
+  const V flip = splat<V>(subtracts ? Working<V>::sign : 0);
   for_each_vector<V>(zero_point, count, [=](int64_t i, V offset) {
-    const auto q = as_real(load<V>(data + i * sizeof(Word<V>)));
-    store(data + i * sizeof(Word<V>), subtracts ? q - as_real(offset) : q + as_real(offset));
+    store(data + i * sizeof(Word<V>), w.add(load<V>(data + i * sizeof(Word<V>)), offset ^ flip));
   });
 }
 
 template <class V>
-QFAST_INLINE uint64_t choose_by_rule(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
-                                     const Table& scale_table, uint64_t tensor_amax,
-                                     const BlockScales blocks, int64_t count) {
-  const ScaleRule<V> rule(scaling, tensor_amax);
+void count_errors(const Trials& trials, int64_t size, const Spread& amax, const char* x,
+                  const char* y, uint64_t* counts, int64_t count) {
+  using L = Lanes<V>;
+  const SquaredError<V> error(trials, size);
+  for_each_vector<V>(amax, count, [=](int64_t i, V largest) {
+    const int64_t at = i * sizeof(Word<V>);
+    const V relative = error.relative(load<V>(x + at), load<V>(y + at), error.factor(largest));
+    store(counts + i, error.counted(L::template convert<typename L::Doubles>(as_real(relative))));
+  });
+}
+
+template <class V>
+QFAST_INLINE uint64_t choose_by_rule(const Scaling& scaling, const Plan& plan, const char* arrays,
+                                     TensorScale tensor, const BlockScales blocks, int64_t count) {
+  const ScaleRule<V> rule(scaling, tensor.amax, tensor.given);
+  const bool minmax = scaling.rule == Rule::minmax;
   const int64_t end = count * sizeof(Word<V>);
-  for (int64_t at = 0; at < end; at += sizeof(V)) {
-    store(blocks.scale + at, rule.candidate(load<V>(blocks.amax + at)));
-  }
-  const Run scales{blocks.scale, blocks.scale, nullptr, count, false, 0};
-  if (scale_table.levels >= 0) {
-    choose_table_loop(to_scale.mode, working_dtype<V>)(scale_table, to_scale, scales);
+  const auto round = [&](const Rounding<uint64_t>& rounding, char* data) {
+    choose_round_loop(rounding.shape, rounding.mode, working_dtype<V>)(
+        rounding, {data, data, nullptr, count, false, 0});
+  };
+  with_constant<false, true>(blocks.multiplier != nullptr, [&](auto searches) {
+    for (int64_t at = 0; at < end; at += sizeof(V)) {
+      V extent = load<V>(blocks.amax + at);
+      if (minmax) {
+        const V above = load<V>(blocks.above + at), below = load<V>(blocks.below + at);
+        store(blocks.amax + at, max(above, below));
+        extent = rule.span(above, below);
+      }
+      store(blocks.scale + at, decltype(searches)::value
+                                   ? rule.candidate(extent, load<V>(blocks.multiplier + at))
+                                   : rule.candidate(extent));
+    }
+  });
+  if (plan.scale_table.exists()) {
+    choose_table_loop(plan.to_scale.mode, working_dtype<V>)(
+        plan.scale_table.in(arrays), plan.to_scale,
+        {blocks.scale, blocks.scale, nullptr, count, false, 0});
   } else if (scaling.rule != Rule::power_of_two) {
-    choose_round_loop(to_scale.shape, to_scale.mode, working_dtype<V>)(to_scale, scales);
+    round(plan.to_scale, blocks.scale);
   }
   for (int64_t at = 0; at < end; at += sizeof(V)) {
     const V amax = load<V>(blocks.amax + at), scale = rule.settled(load<V>(blocks.scale + at));
@@ -83,25 +113,31 @@ QFAST_INLINE uint64_t choose_by_rule(const Scaling& scaling, const Rounding<uint
     store(blocks.scale + at, rule.is_finite(amax) ? scale : splat<V>(Working<V>::nan));
     store(blocks.before + at, factors.before);
     store(blocks.after + at, factors.after);
+    if (minmax) {
+      store(blocks.zero_point + at,
+            rule.unrounded_zero_point(amax, load<V>(blocks.below + at), scale));
+    }
   }
+  if (minmax) round(plan.nearest, blocks.zero_point);
   const V tensor_scale = rule.tensor_scale();
   return load<Word<V>>(&tensor_scale);
 }
 
 // Each rule gets loops of its own.
 template <class V>
-uint64_t choose(const Scaling& scaling, const Rounding<uint64_t>& to_scale,
-                const Table& scale_table, uint64_t tensor_amax, const BlockScales& blocks,
+uint64_t choose(const Plan& plan, const char* arrays, TensorScale tensor, const BlockScales& blocks,
                 int64_t count) {
-  return with_constant<Rule::power_of_two, Rule::two_level_torchao>(scaling.rule, [&](auto rule) {
-    Scaling known = scaling;
-    known.rule = decltype(rule)::value;
-    return choose_by_rule<V>(known, to_scale, scale_table, tensor_amax, blocks, count);
-  });
+  return with_constant<Rule::power_of_two, Rule::two_level_torchao>(
+      plan.scaling.rule, [&](auto rule) {
+        Scaling known = plan.scaling;
+        known.rule = decltype(rule)::value;
+        return choose_by_rule<V>(known, plan, arrays, tensor, blocks, count);
+      });
 }
 
 template <class V>
-constexpr ScaleLoops loops{raise_maxima<V>, choose<V>, divide<V>, multiply<V>, shift<V>};
+constexpr ScaleLoops loops{raise_maxima<V>, choose<V>, divide<V>,
+                           multiply<V>,     shift<V>,  count_errors<V>};
 
 }  // namespace
 

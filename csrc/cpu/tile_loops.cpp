@@ -4,7 +4,7 @@
 #if QFAST_VECTOR_BYTES > 0
 #include "core/by_addition.h"
 #include "core/round.h"
-#include "core/scaling.h"
+#include "core/squared_error.h"
 #include "cpu/tile_maxima.h"
 
 namespace qfast::QFAST_ISA {
@@ -25,13 +25,15 @@ QFAST_INLINE V32 nearest_bfloat16(V32 x) {
   return V32(spread + (as_real(x) - spread));
 }
 
-bool are_ordinary(const Plan& plan, const char* amax, const char* before, const char* after,
-                  int64_t count) {
+bool are_ordinary(const Plan& plan, const BlockScales& blocks, int64_t count) {
+  const char *amax = blocks.amax, *before = blocks.before, *after = blocks.after;
   const Constants<uint64_t>& k = plan.rounding.constants;
   // The loops reach numbers up to 2^24 times a result.
   uint64_t limit = min<uint64_t>(plan.scaling.largest, C::infinity - (25u << C::man_bits));
   if (plan.stores) limit = min<uint64_t>(limit, plan.storing.constants.cap.positive);
-  const V32 furthest = splat<V32>(Adder::furthest(k));
+  // Less its zero point, an element is under four times as large.
+  const V32 furthest =
+      splat<V32>(Adder::furthest(k) + (blocks.zero_point ? 2 * C::smallest_normal : 0));
   const V32 smallest = splat<V32>(k.smallest);
   const bool divides = plan.scaling.divides();
   // As unsigned patterns, so that NaN of either sign is the largest.
@@ -71,9 +73,29 @@ QFAST_INLINE V32 factor_of(const char* factors, int shift, int64_t i, int j) {
   return factor_at(factors, (i + j / 16 * 16) >> shift);
 }
 
+// What an input meets before it is rounded. To shift is to divide, and then add a zero point.
+enum class Entry { multiply, divide, shift };
+
+Entry entry_for(const Scaling& scaling) {
+  return scaling.rule == Rule::minmax ? Entry::shift
+         : scaling.divides()          ? Entry::divide
+                                      : Entry::multiply;
+}
+
+// The result for `x`. `of(array)` gives its block's entry.
+template <Entry entry, class Of, class Round>
+QFAST_INLINE V32 round_scaled(V32 x, const BlockScales& blocks, Of of, Round round) {
+  x = entry == Entry::multiply ? w.mul(x, of(blocks.before)) : w.div(x, of(blocks.before));
+  if constexpr (entry == Entry::shift) {
+    const auto zero_point = as_real(of(blocks.zero_point));
+    return w.mul(V32(as_real(round(V32(as_real(x) + zero_point))) - zero_point), of(blocks.after));
+  }
+  return w.mul(round(x), of(blocks.after));
+}
+
 // A float32 to a lane. It serves every dtype, mode and direction.
-template <DType dtype, Mode mode, bool divides, bool columns>
-void round_in_order(const Plan& plan, const Tile tile, const char* before, const char* after) {
+template <DType dtype, Mode mode, Entry entry, bool columns>
+void round_in_order(const Plan& plan, const Tile tile, const BlockScales blocks) {
   const Rounding<V32> rounding = broadcast<V32>(plan.rounding);
   const Adder by_addition(plan.rounding.constants);
   const bool stores = dtype == DType::bfloat16 && plan.stores;
@@ -82,16 +104,15 @@ void round_in_order(const Plan& plan, const Tile tile, const char* before, const
         V32 y[tile_granule / lanes];
         QFAST_UNROLL
         for (int j = 0; j < tile_granule; j += lanes) {
-          const V32 b = factor_of<columns>(before, tile.shift, i, j);
-          V32 x = load_working<dtype>(src + j * bytes<dtype>);
-          x = divides ? w.div(x, b) : w.mul(x, b);
-          if constexpr (mode == Mode::nearest_even) {
-            x = by_addition(x);
-          } else {
-            const V32 noise = load<V32>(tile.words + row * tile.count + i + j);
-            x = round_lanes<Shape::grid, mode, Path::fast>(x, noise, rounding);
-          }
-          y[j / lanes] = w.mul(x, factor_of<columns>(after, tile.shift, i, j));
+          y[j / lanes] = round_scaled<entry>(
+              load_working<dtype>(src + j * bytes<dtype>), blocks,
+              [&](const char* array)
+                  QFAST_INLINE_LAMBDA { return factor_of<columns>(array, tile.shift, i, j); },
+              [&](V32 x) QFAST_INLINE_LAMBDA {
+                if constexpr (mode == Mode::nearest_even) return by_addition(x);
+                const V32 noise = load<V32>(tile.words + row * tile.count + i + j);
+                return round_lanes<Shape::grid, mode, Path::fast>(x, noise, rounding);
+              });
         }
         if (stores) {
           QFAST_UNROLL
@@ -230,7 +251,8 @@ void encode(const Plan& plan, const Tile tile, const char* before) {
 }
 
 template <DType dtype>
-void round_tile(const Plan& plan, const Tile& tile, const char* before, const char* after) {
+void round_tile(const Plan& plan, const Tile& tile, const BlockScales& blocks) {
+  const char *before = blocks.before, *after = blocks.after;
   const Constants<uint64_t>& k = plan.rounding.constants;
   const bool nearest = plan.rounding.mode == Mode::nearest_even;
   if (dtype == DType::bfloat16 && nearest && tile.shift > 0 && is_symmetric(k) &&
@@ -239,21 +261,82 @@ void round_tile(const Plan& plan, const Tile& tile, const char* before, const ch
                        Adder::fewest_dropped(k) >= 16;
     return folds ? fold_scales(plan, tile, after) : round_pairs(plan, tile, before, after);
   }
-  with_constant<false, true>(plan.scaling.divides(), [&](auto d) {
-    constexpr bool divides = decltype(d)::value;
-    if (plan.output_code_bytes) return encode<dtype, divides>(plan, tile, before);
+  if (plan.output_code_bytes) {
+    return (plan.scaling.divides() ? encode<dtype, true> : encode<dtype, false>)(plan, tile,
+                                                                                 before);
+  }
+  with_constant<Entry::multiply, Entry::shift>(entry_for(plan.scaling), [&](auto e) {
     with_constant<false, true>(tile.shift == 0, [&](auto c) {
+      constexpr Entry entry = decltype(e)::value;
       constexpr bool columns = decltype(c)::value;
-      (nearest
-           ? round_in_order<dtype, Mode::nearest_even, divides, columns>
-           : round_in_order<dtype, Mode::stochastic, divides, columns>)(plan, tile, before, after);
+      if constexpr (entry != Entry::shift) {
+        if (!nearest)
+          return round_in_order<dtype, Mode::stochastic, entry, columns>(plan, tile, blocks);
+      }
+      round_in_order<dtype, Mode::nearest_even, entry, columns>(plan, tile, blocks);
     });
   });
 }
 
+// In one loop the chain of dependent steps would be too long for the processor to overlap.
+template <DType dtype, Entry entry>
+void sum_errors(const Plan& plan, const Tile tile, const BlockScales blocks, uint64_t* sums) {
+  const int64_t length = int64_t{1} << tile.shift;
+  const Adder by_addition(plan.nearest.constants);
+  Trials trials = plan.trials;
+  trials.single = false;
+  const SquaredError<V32> error(trials, length);
+  V32 relative[longest_tile_block / lanes];
+  for (int64_t first = 0; first < tile.count; first += longest_tile_block) {
+    const int64_t count =
+        tile.count - first < longest_tile_block ? tile.count - first : longest_tile_block;
+    const char* src = tile.src + first * bytes<dtype>;
+    for (uint64_t i = 0; i < uint64_t(count); i += shortest_tile_block) {
+      const auto of = [block = (first + i) >> tile.shift](const char* array)
+                          QFAST_INLINE_LAMBDA { return factor_at(array, block); };
+      const V32 factor = error.factor(of(blocks.amax));
+      prefetch<shortest_tile_block * bytes<dtype>>(
+          reinterpret_cast<uintptr_t>(src + i * bytes<dtype>) + tile.prefetch_bytes);
+      QFAST_UNROLL
+      for (int j = 0; j < shortest_tile_block; j += lanes) {
+        const V32 x = load_working<dtype>(src + (i + j) * bytes<dtype>);
+        relative[(i + j) / lanes] =
+            error.relative_to_held(x, round_scaled<entry>(x, blocks, of, by_addition), factor);
+      }
+    }
+    using L = Lanes<V64>;
+    const char* halves = reinterpret_cast<const char*>(relative);
+    for (int64_t i = 0; i < count; i += length) {
+      V64 sum{};
+      for (int64_t j = i; j < i + length; j += shortest_tile_block) {
+        QFAST_UNROLL
+        for (int k = 0; k < shortest_tile_block; k += L::count) {
+          sum += V64(error.counted(L::convert<L::Real>(load<L::Singles>(halves + 4 * (j + k)))));
+        }
+      }
+      uint64_t total = 0;
+      for (int lane = 0; lane < L::count; ++lane) total += sum[lane];
+      *sums++ = total;
+    }
+  }
+}
+
 template <DType dtype>
-constexpr TileLoops loops{TileMaxima<dtype>::find, TileMaxima<dtype>::of_row, are_ordinary,
-                          round_tile<dtype>};
+void find_errors(const Plan& plan, const Tile& tile, const BlockScales& blocks, uint64_t* sums) {
+  with_constant<Entry::multiply, Entry::shift>(entry_for(plan.scaling), [&](auto entry) {
+    sum_errors<dtype, decltype(entry)::value>(plan, tile, blocks, sums);
+  });
+}
+
+template <DType dtype>
+void find_maxima(const Tile& tile, Side side, char* maxima) {
+  with_constant<Side::both, Side::below>(
+      side, [&](auto known) { TileMaxima<dtype, decltype(known)::value>::find(tile, maxima); });
+}
+
+template <DType dtype>
+constexpr TileLoops loops{find_maxima<dtype>, TileMaxima<dtype>::of_row, are_ordinary,
+                          round_tile<dtype>, find_errors<dtype>};
 
 bool serves(const Plan& plan) {
   const Rounding<uint64_t>& rounding = plan.rounding;
@@ -264,6 +347,8 @@ bool serves(const Plan& plan) {
   }
   // To nearest, a guard changes nothing but quotients that are not finite.
   const bool adds = rounding.mode == Mode::nearest_even && Adder::serves(rounding);
+  if (plan.trials.length && !Adder::serves(plan.nearest)) return false;
+  if (plan.scaling.rule == Rule::minmax && !adds) return false;
   if (plan.output_code_bytes) {
     return adds && plan.output_code_bytes == 1 && plan.coding.family == Family::floating &&
            is_symmetric(rounding.constants);

@@ -6,13 +6,16 @@
 
 namespace qfast::QFAST_ISA {
 
-template <DType dtype>
+template <DType dtype, Side side = Side::both>
 struct TileMaxima {
   using Magnitudes = std::conditional_t<dtype == DType::float32, Lanes<V32>::Signed, V16>;
   static constexpr int lanes = Lanes<V32>::count, per_vector = sizeof(V32) / bytes<dtype>;
 
   static QFAST_INLINE Magnitudes read(const char* src) {
-    return Magnitudes(load<V32>(src) & (dtype == DType::float32 ? 0x7FFFFFFF : 0x7FFF7FFF));
+    constexpr uint32_t signs = dtype == DType::float32 ? 0x80000000 : 0x80008000;
+    const V32 x = load<V32>(src);
+    if constexpr (side == Side::both) return Magnitudes(x & ~signs);
+    return max_of(Magnitudes(side == Side::below ? x ^ signs : x), Magnitudes{});
   }
 
   // Of `count` vectors, `step` bytes apart.

@@ -15,6 +15,24 @@ constexpr int64_t tile_granule = 32;
 // A block along a row has a power of two of elements, within these limits.
 constexpr int64_t shortest_tile_block = 16, longest_tile_block = 512;
 
+// What a maximum is taken of: magnitudes, finite ones, or those on one side of zero.
+enum class Side { both, above, below, finite };
+
+// An entry for each block, in the working dtype.
+struct BlockScales {
+  char *amax, *scale, *before, *after;
+  char *above, *below, *zero_point;  // under minmax
+  char* multiplier;                  // in a search
+
+  // What `TileLoops` read of later blocks, this many bytes on.
+  BlockScales from(int64_t bytes) const {
+    BlockScales rest = *this;
+    rest.amax += bytes, rest.before += bytes, rest.after += bytes;
+    if (zero_point) rest.zero_point += bytes;
+    return rest;
+  }
+};
+
 // One row of blocks of 2^shift elements each. Or, with a shift of 0, rows whose columns are blocks.
 struct Tile {
   const char* src;
@@ -29,14 +47,16 @@ struct Tile {
 
 // Each array has a float32 for each block, and a granule of room beyond.
 struct TileLoops {
-  void (*find_maxima)(const Tile& tile, char* amax);
+  void (*find_maxima)(const Tile& tile, Side side, char* maxima);
   // The largest magnitude of one row.
   uint32_t (*maximum)(const char* src, int64_t count);
   // Whether `round` is right for all of these blocks.
-  bool (*are_ordinary)(const Plan& plan, const char* amax, const char* before, const char* after,
-                       int64_t count);
+  bool (*are_ordinary)(const Plan& plan, const BlockScales& blocks, int64_t count);
   // It writes codes if the plan does.
-  void (*round)(const Plan& plan, const Tile& tile, const char* before, const char* after);
+  void (*round)(const Plan& plan, const Tile& tile, const BlockScales& blocks);
+  // For a search, in one row of ordinary blocks. core/squared_error.h describes the sums.
+  void (*find_errors)(const Plan& plan, const Tile& tile, const BlockScales& blocks,
+                      uint64_t* sums);
 };
 
 }  // namespace qfast

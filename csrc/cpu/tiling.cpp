@@ -66,12 +66,19 @@ Tile Tiling::tile_at(const Job& panel, int64_t position, int64_t count) const {
           panel.prefetch_bytes};
 }
 
-void Tiling::find_maxima(const Job& panel, char* amax) const {
+void Tiling::find_maxima(const Job& panel, Side side, char* maxima) const {
   const Layout& box = panel.layout;
   for (int64_t at = 0, size = tile_size(box); at < box.count(); at += size) {
-    loops_->find_maxima(tile_at(panel, at, std::min(size, box.count() - at)), amax);
-    if (!in_one_row()) amax += 4 * box[1].stride.scale;
+    loops_->find_maxima(tile_at(panel, at, std::min(size, box.count() - at)), side, maxima);
+    if (!in_one_row()) maxima += 4 * box[1].stride.scale;
   }
+}
+
+bool Tiling::find_errors(const Job& panel, const BlockScales& blocks, uint64_t* sums) const {
+  const int64_t count = panel.layout.count();
+  if (!in_one_row() || !loops_->are_ordinary(panel.plan, blocks, count >> shift_)) return false;
+  loops_->find_errors(panel.plan, tile_at(panel, 0, count), blocks, sums);
+  return true;
 }
 
 void Tiling::round(const Job& panel, const BlockScales& blocks) const {
@@ -85,18 +92,16 @@ void Tiling::round(const Job& panel, const BlockScales& blocks) const {
       return 4 *
              (in_one_row() ? position >> shift_ : position / tile_size(box) * box[1].stride.scale);
     };
-    const int64_t first = scales_at(begin);
-    if (!loops_->are_ordinary(plan, blocks.amax + first, blocks.before + first,
-                              blocks.after + first,
+    if (!loops_->are_ordinary(plan, blocks.from(scales_at(begin)),
                               in_one_row() ? (end - begin) >> shift_ : box[0].size)) {
       return false;
     }
     const int64_t most = !draws ? end - begin : in_one_row() ? chunk : chunk - chunk % box[0].size;
     for (int64_t at = begin; at < end; at += most) {
-      const int64_t count = std::min(most, end - at), scales = scales_at(at);
+      const int64_t count = std::min(most, end - at);
       Tile tile = tile_at(panel, at, count);
       if (draws) tile.words = noise.read(Cursor(box, at), count);
-      loops_->round(plan, tile, blocks.before + scales, blocks.after + scales);
+      loops_->round(plan, tile, blocks.from(scales_at(at)));
     }
     return true;
   };

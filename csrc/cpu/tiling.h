@@ -11,9 +11,11 @@ class Tiling {
  public:
   explicit Tiling(const Job& job);
 
-  // Whether the next two can take this panel.
+  // Whether the next three can take this panel.
   bool fits(const Layout& box) const;
-  void find_maxima(const Job& panel, char* amax) const;
+  void find_maxima(const Job& panel, Side side, char* maxima) const;
+  // For a search. Returns false if the general loops must do it.
+  bool find_errors(const Job& panel, const BlockScales& blocks, uint64_t* sums) const;
   void round(const Job& panel, const BlockScales& blocks) const;
 
   // Of elements in a dense input. It has no value unless that is finite and this is the quick way.
