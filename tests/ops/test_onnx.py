@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
 
-FORMATS = Selection().kernel_formats()
+FORMATS = [fmt for fmt in Selection().kernel_formats() if not getattr(fmt, "search", None)]
 BFLOAT16_INPUTS = every_16_bit_input()[1].float()[::7]
 
 
@@ -120,6 +120,33 @@ def test_onnxruntime_keeps_the_order_of_nvfp4s_operations(dynamo):
     x *= 7 / x.abs().max()  # with this tensor scale, (1 / a) b is not b / a
     x[0] = 7
     assert_same_bits(run_exported(model, normal(3, 16), x, dynamo)[0], model(x)[0])
+
+
+class Deployed(torch.nn.Module):
+    def forward(self, x):
+        scale, zero_point = torch.tensor([0.1, 0.37, 2]), torch.tensor([3, 0, 15])
+        return (
+            qfast.quantize(x, "uint4", scale=scale, zero_point=zero_point, block=16),
+            qfast.quantize(x, "nvfp4", tensor_scale=0.0007),
+            qfast.quantize(x, "nvfp4_torchao", tensor_scale=torch.tensor([0.3])),
+            qfast.quantize(x, "scaled(int4,16,scale=float16,rule=symmetric)"),
+            qfast.quantize(x, "scaled(int4,16,scale=float16,rule=minmax)", "toward_negative"),
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:No names were found", "ignore:Constant folding")
+def test_onnxruntime_takes_zero_points_blocks_and_tensor_scales():
+    edges = BFLOAT16_INPUTS[: len(BFLOAT16_INPUTS) // 40 * 40].view(-1, 40)
+    x = torch.cat([edges, normal(50, 40), normal(1, 40) * 0, normal(2, 40).sign() * 3e38])
+    results = run_exported(Deployed(), normal(3, 40), x, dynamo=False)  # the other takes a minute
+    for got, expected in zip(results, Deployed()(x), strict=True):
+        assert_same_bits(got, expected)
+
+
+def test_a_search_is_refused():
+    with pytest.raises(ValueError, match="ONNX cannot express the search for each block's scale"):
+        formula(normal(4), "nvfp4_4over6", "nearest_even")
 
 
 @pytest.mark.slow

@@ -178,6 +178,13 @@ def a_dtensor_has_the_bits_of_the_whole(rank, mesh):
             scale = x[0].abs()
             got = quantize(sharded, "int4", scale=scale)
             assert_same_bits(got.full_tensor(), quantize(x, "int4", scale=scale))
+            for fmt, given in (
+                ("int4", {"scale": scale[::4], "block": 4}),
+                ("nvfp4_4over6", {"tensor_scale": 0.003, "axis": 0}),
+                ("scaled(uint4,4,scale=float16,rule=minmax)", {}),
+            ):
+                got = quantize(sharded, fmt, **given)
+                assert_same_bits(got.full_tensor(), quantize(x, fmt, **given))
     partial = DTensor.from_local(torch.full((3,), 0.3), mesh, [Partial()])
     assert quantize(partial, "int4").full_tensor().tolist() == [1, 1, 1]
     leaf = distribute_tensor(normal(4, 8), mesh, [Shard(1)]).requires_grad_()
