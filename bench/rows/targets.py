@@ -16,6 +16,7 @@ from .row import Row, Versus
 from .surveys import FAMILIES
 
 LARGE, MEDIUM, SMALL = 1 << 24, 1 << 20, 64
+_GROUPED = {"minmax": "uint4", "symmetric": "int4"}  # each rule's usual element
 
 
 def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row]:
@@ -26,11 +27,12 @@ def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row
         *_modes(quick),
         *_dtypes(quick),
         *_scaled(quick),
-        *_scaled_bfloat16(),
+        *_scale_rules(quick),
+        *_scaled_bfloat16(quick),
         *_allocating(),
         *surveys.layouts(quick),
         *_peers(),
-        *_scaled_peers(),
+        *_scaled_peers(quick),
         *_codes(),
         *_portable(),
         *surveys.halves(),
@@ -95,7 +97,34 @@ def _scaled(quick: bool) -> Iterator[Row]:
             yield row(f"a table of {size} normal quantiles", f"table({uneven})", bound)
 
 
-def _scaled_bfloat16() -> Iterator[Row]:
+def _grouped(element: str, rule: str, block: int = 128, scale: str = "float16") -> str:
+    return f"scaled({element},{block},scale={scale},rule={rule})"
+
+
+def _scale_rules(quick: bool) -> Iterator[Row]:
+    def row(name: str, run: Work, versus: Versus) -> Row:
+        return Row("4096 x 4096 float32, out=", name, run, LARGE, versus)
+
+    def into(fmt: str, **options: Any) -> Work:
+        return ours(fmt, allocates=False, **options)
+
+    copy, two_copies = Versus("copy_", rounding.copy), Versus("copy_", rounding.copy, 2)
+    for rule, element in _GROUPED.items():
+        yield row(f"{element} {rule}, groups of 128", into(_grouped(element, rule)), two_copies)
+    yield row("nvfp4_4over6", into("nvfp4_4over6"), Versus("nvfp4", into("nvfp4"), 2))
+    if quick:
+        return
+    yield row("nvfp4, given tensor scale", into("nvfp4", tensor_scale=0.002), copy)
+    yield row("uint4, given scales for each 128", rounding.with_given_blocks("uint4", 128), copy)
+    searched = qfast.Scaled("int4", 128, scale="float16", rule="symmetric", search=(1, 0.9, 0.8))
+    yield row("int4 symmetric, a search of 3", into(str(searched)), copy)
+    for rule, element in _GROUPED.items():
+        name, fmt = f"{element} {rule}, groups of", _grouped(element, rule)
+        yield row(f"{name} 32", into(_grouped(element, rule, 32)), copy)
+        yield row(f"{name} 128, first axis", into(fmt, axis=0), copy)
+
+
+def _scaled_bfloat16(quick: bool) -> Iterator[Row]:
     section = "4096 x 4096 bfloat16, out="
     for fmt, bound in (("mxfp8", 1.3), ("mxfp4", 1.3), ("nvfp4", 2.2)):
         run = ours(fmt, allocates=False)
@@ -104,9 +133,13 @@ def _scaled_bfloat16() -> Iterator[Row]:
             (f"{fmt}, beside float32", Versus("float32", run, 1, dtype=torch.float32)),
         ):
             yield Row(section, name, run, LARGE, versus, torch.bfloat16)
+    for rule, element in () if quick else _GROUPED.items():
+        run, name = ours(_grouped(element, rule), allocates=False), f"{element} {rule}"
+        versus = Versus("copy_", rounding.copy)
+        yield Row(section, f"{name}, groups of 128", run, LARGE, versus, torch.bfloat16)
 
 
-def _scaled_peers() -> Iterator[Row]:
+def _scaled_peers(quick: bool) -> Iterator[Row]:
     section = "1024 x 1024 float32, allocating"
     for fmt, times in (("mxfp4", 50), ("nvfp4", 40)):
         yield Row(section, f"qfast {fmt}", ours(fmt), MEDIUM, Versus("clone", rounding.clone))
@@ -114,6 +147,10 @@ def _scaled_peers() -> Iterator[Row]:
         yield Row(
             section, f"torchao {fmt}", peers.torchao_round_trip(fmt), MEDIUM, versus, peer="torchao"
         )
+    for rule in () if quick else _GROUPED:
+        fmt, name = _grouped("int4", rule, scale="float32"), f"compressed-tensors int4 {rule}"
+        theirs, versus = peers.compressed_tensors_round_trip(fmt), Versus("qfast", ours(fmt))
+        yield Row(section, name, theirs, MEDIUM, versus, peer="compressed_tensors")
 
 
 def _codes() -> Iterator[Row]:

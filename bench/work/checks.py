@@ -83,11 +83,16 @@ def _expected(
         noise = np.array([next(seeded_draws(key, index, 32)) for index in indices])
     precision = np.float64 if x.dtype == torch.float64 else np.float32
     if not isinstance(fmt, qfast.Scaled):
+        if (length := options.pop("block", None)) is not None:
+            places = list(np.unravel_index(indices, x.shape))
+            places[axis] //= length
+            for name in options.keys() & {"scale", "zero_point"}:
+                options[name] = options[name].cpu().numpy()[tuple(places)]
         return qref.quantize(
             values.astype(precision), fmt, rounding, noise=noise, **options
         ).astype(np.float64)
 
-    if isinstance(fmt._rule, qref.ScaleRule):
+    if isinstance(fmt._rule, qref.ScaleRule) or fmt._rule._has_zero_point or fmt.search:
         return _by_whole_blocks(x, indices, fmt, rounding, axis, noise, options)
 
     # An element's result depends only on its block's amax and the tensor's, so a pair stands in.
@@ -113,12 +118,16 @@ def _by_whole_blocks(
 ) -> Any:
     """For a rule that may look at more than amax."""
     lengths, results = fmt._block_shape(x.shape, axis), []
-    whole = qfast.Scaled(fmt.element, "tensor", scale=fmt.scale, rule=fmt.rule)
+    by_rows = qfast.Scaled(fmt.element, "axis", scale=fmt.scale, rule=fmt.rule, search=fmt.search)
+    precision, largest = torch.promote_types(x.dtype, torch.float32), float(x.abs().max())
     for draw, *place in zip(noise, *np.unravel_index(indices, x.shape), strict=True):
         sides = list(zip(place, lengths, strict=True))
-        block = x[tuple(slice(i - i % n, i - i % n + n) for i, n in sides)].cpu().numpy()
-        rounded = qref.quantize(block, whole, rounding, noise=np.full(block.shape, draw), **options)
-        results.append(rounded[tuple(i % n for i, n in sides)])
+        block = x[tuple(slice(i - i % n, i - i % n + n) for i, n in sides)].cpu().to(precision)
+        rows = block.numpy().reshape(1, -1)
+        if fmt._rule._has_tensor_scale:  # a second block stands in for the rest of the tensor
+            rows = np.concatenate([rows, np.full_like(rows, largest)])
+        rounded = qref.quantize(rows, by_rows, rounding, noise=np.full(rows.shape, draw), **options)
+        results.append(rounded[0].reshape(block.shape)[tuple(i % n for i, n in sides)])
     return np.array(results, np.float64)
 
 

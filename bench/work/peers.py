@@ -97,6 +97,28 @@ def torchao_round_trip(fmt: str, graphs: int = 0) -> Work:
     return nvfp4 if fmt == "nvfp4" else mx
 
 
+def compressed_tensors_round_trip(spec: str) -> Work:
+    """For signed integers in groups, with float32 scales."""
+    fmt: Any = qfast.get_format(spec)
+
+    def prepare(x: Tensor, out: Tensor) -> Call:
+        from compressed_tensors.quantization import QuantizationArgs, fake_quantize
+        from compressed_tensors.quantization.utils import calculate_qparams
+
+        matrix, symmetric = square(x), fmt.rule == "symmetric"
+        how = QuantizationArgs(num_bits=fmt.bits, symmetric=symmetric, group_size=fmt.block)
+
+        def run() -> Any:
+            groups = matrix.unflatten(1, (-1, fmt.block))
+            found = calculate_qparams(groups.amin(2), groups.amax(2), how)
+            return fake_quantize(matrix, *found, how)
+
+        # The sign of a zero is not among its aims.
+        return Call(run, lambda y: checks.wholly_rounded(matrix, spec)(y + 0.0))
+
+    return prepare
+
+
 def qpytorch(package: str, spec: str, rounding: str = "nearest") -> Work:
     fmt: Any = qfast.get_format(spec)
     if isinstance(fmt, qfast.Float):

@@ -44,6 +44,19 @@ def ours(
     return prepare
 
 
+def with_given_blocks(fmt: str, block: int) -> Work:
+    """Into `out`, with a scale and a zero point for each block of a row."""
+
+    def prepare(x: Tensor, out: Tensor) -> Call:
+        x, out = square(x), square(out)
+        low, high = x.unflatten(1, (-1, block)).float().aminmax(dim=2)
+        scale = (high - low) / qfast.get_format(fmt).max
+        given = {"scale": scale, "zero_point": qfast.quantize(-low / scale, fmt)}
+        return ours(fmt, allocates=False, block=block, **given)(x, out)
+
+    return prepare
+
+
 def viewed(work: Work, of_input: View, of_output: View | None = None) -> Work:
     return lambda x, out: work(of_input(x), (of_output or of_input)(out))
 

@@ -11,8 +11,10 @@ import qfast
 from qfast._cli import main
 from qfast.bench import command, launch
 from qfast.bench.rows import gpu, targets
-from qfast.bench.work import layers
+from qfast.bench.work import layers, rounding
 from qfast.bench.work.calls import SEED
+
+from ..support.helpers import normal
 
 pytest.importorskip("pytest_benchmark")
 
@@ -90,6 +92,23 @@ def test_each_kind_of_check_can_fail(text):
     check, result = checks(next(row for row in targets.rows(quick=False) if text in row.id))
     assert check(result).all()
     assert not check(result + 1 if result.dtype == torch.uint8 else result * 1.1).all()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        rounding.ours("scaled(uint4,8,scale=float16,rule=minmax)", axis=0),
+        rounding.ours("scaled(e2m1,4,scale=e4m3,rule=two_level_headroom,search=[1,1.5])"),
+        rounding.ours("nvfp4", tensor_scale=0.002),
+        rounding.with_given_blocks("uint4", 16),
+    ],
+)
+def test_the_checks_of_whole_blocks_and_given_scales_can_fail(work):
+    x = normal(1024)
+    call = work(x, torch.empty_like(x))
+    result = call.run()
+    assert call.check(result).all()
+    assert not call.check(result * 1.1).all()
 
 
 def test_the_check_of_a_simulated_layer_can_fail():

@@ -57,6 +57,14 @@ def test_a_round_trip_that_the_compiler_removes_is_wrong():
     assert agreement(peers.torch_round_trip("bfloat16", graphs=1)).mean() < 0.01
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["minmax", "symmetric"])
+def test_compressed_tensors_is_right(rule):
+    pytest.importorskip("compressed_tensors")
+    fmt = f"scaled(int4,8,scale=float32,rule={rule})"
+    assert agreement(peers.compressed_tensors_round_trip(fmt)).all()
+
+
 def test_one_wrong_element_or_sign_of_zero_is_found_anywhere():
     x = normal(100_000)
     x[777] = 0
