@@ -11,8 +11,10 @@ from qfast._ops.affine import as_tensor
 from qfast._ops.tracing import exporting_to_onnx, is_tracing
 from qfast._torch import transforms_active
 
-from .cast import Cast
-from .saturation import round_and_flag
+from .cast import Cast, call
+from .saturation import flag_saturation, round_and_flag
+
+_WIDEST = Cast("float64")
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 # A traced or exported graph cannot hold a Python function, so it gets this operator.
@@ -60,6 +62,8 @@ def on_gradient(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> 
 
 def round_gradient(cast: Cast, gradient: Tensor) -> Tensor:
     """The rounded gradient, or NaN if it went out of range under a dynamic loss scale."""
+    if cast.fmt is None:  # a function's range is unknown, but it must not hide an infinity
+        return flag_saturation(_WIDEST, gradient, call(cast, gradient))
     return round_and_flag(cast, gradient)
 
 
@@ -69,6 +73,8 @@ def rounding_gradient(x: Tensor, cast: Cast | None, copies: bool) -> Tensor:
         return x
     if not (is_tracing() or torch.compiler.is_exporting()):
         return on_gradient(x, partial(round_gradient, cast), copies)
+    if cast.fmt is None:
+        raise ValueError(f"a traced graph cannot keep {cast!r} for its backward pass. Use a Cast")
     if cast.generator is not None:
         raise ValueError(
             "a traced graph cannot keep the generator of a backward cast. Leave it out"

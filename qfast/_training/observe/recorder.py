@@ -22,6 +22,7 @@ from ..simulate.operands.geometry import C
 from ..simulate.operands.layout import Dims, has_tensor_scale
 from ..simulate.policies.policy import Policy
 from ..simulate.products.product import UNSIMULATED, Product
+from ..simulate.products.rotation import as_rounded
 from .statistics import TensorStatistics
 
 # With no gradient these may take a fused path, whose bits differ from those of their parts.
@@ -141,7 +142,12 @@ class Recorder(Listener):
         with _lock, torch.no_grad(), modes_disabled():
             if key not in self.statistics:
                 self.statistics[key] = TensorStatistics()
-            self.statistics[key].add(local_part(x.detach()), dims, cast, self.candidates)
+            values = local_part(x.detach())
+            if dims is not None and dims.rotation is not None:
+                values, dims = as_rounded(values, dims)
+            # A function is not measured, since another call might change its state or draw.
+            in_use = None if cast is None or cast.fmt is None else cast
+            self.statistics[key].add(values, dims, in_use, self.candidates)
         return x
 
 

@@ -118,7 +118,7 @@ def simulate(
         if not any(rule.policy and can_cache(rule.policy.weight) for rule in matched.values()):
             raise ValueError(
                 "cache_weights=True would keep nothing: no policy has a `weight` cast that is "
-                "deterministic, with any scale on the CPU. Leave cache_weights out"
+                "deterministic and no function, with any scale on the CPU. Leave cache_weights out"
             )
         rules.cache = WeightCache()
     with lock:

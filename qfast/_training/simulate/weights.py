@@ -100,6 +100,11 @@ class _Finder(Listener):
     def _add(self, frame: ModuleCall, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
         if not x.numel():
             return
+        if cast is not None and dims is not None and dims.rotation is not None:
+            raise ValueError(
+                f"the weight in {frame.label()} is rounded after a rotation, which its input needs "
+                "too. Leave rotation out, or use simulate with cache_weights=True"
+            )
         sources, where = frame.origin(x).sources, frame.label()
         memory = x.untyped_storage().data_ptr()
         # A lazy module's parameter had no memory when `_by_memory` was made.

@@ -28,8 +28,9 @@ _SAMPLED = 16
 
 
 def can_cache(cast: Cast | None) -> bool:
-    """Whether its results can be reused. Reading a scale on a device would wait for that device."""
-    if cast is None or is_stochastic(cast):
+    """Whether its results can be reused. A function may be random or have state, and reading a
+    scale on a device would wait for that device."""
+    if cast is None or cast.fmt is None or is_stochastic(cast):
         return False
     given = (x for x in (cast.scale, cast.zero_point) if isinstance(x, Tensor))
     return all(is_plain(x) and x.is_cpu for x in given)

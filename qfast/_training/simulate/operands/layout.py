@@ -23,6 +23,7 @@ class Dims(NamedTuple):
     kept: Axes  # not summed, and absent from the other operand
     window: Axes = ()  # summed too, but no block runs along them: a convolution's kernel
     groups: tuple[int, int] | None = None  # a dimension, and how many groups it is split into
+    rotation: tuple[int, int] | None = None  # the size and the seed of one that precedes rounding
 
     def unsplit(self) -> Axes:
         """`summed`, as dimensions of the operand itself."""
@@ -58,17 +59,26 @@ def has_tensor_scale(cast: Cast) -> bool:
     return isinstance(fmt, Scaled) and (fmt.block == "tensor" or fmt._rule._has_tensor_scale)
 
 
+def has_axis(cast: Cast | None) -> bool:
+    """Whether its result may depend on the axis, as that of a function may."""
+    return cast is not None and (cast.fmt is None or isinstance(cast.fmt, Scaled))
+
+
 def arrange(cast: Cast, x: Tensor, dims: Dims | None) -> Arranged:
     """With no `dims`, the tensor is a result, and the cast keeps its own axis."""
     fmt = cast.fmt
-    if dims is None or not isinstance(fmt, Scaled) or fmt.block == "tensor":
+    # A function has no format, and is given an axis as if it had blocks.
+    block = fmt.block if isinstance(fmt, Scaled) else "axis" if fmt is None else "tensor"
+    if dims is None or block == "tensor":
         return Arranged(x, cast)
     if dims.groups is not None:
         x = x.unflatten(dims.groups[0], (dims.groups[1], -1))
     line = dims.summed
-    if fmt.block == "channel":  # one scale for all that an output channel or a token sums
+    if (
+        isinstance(fmt, Scaled) and block == "channel"
+    ):  # one scale for all that an output channel or a token sums
         line, cast = tuple(sorted(line + dims.window)), cast._with("fmt", fmt._by_lines)
-    tiled = isinstance(fmt.block, tuple)
+    tiled = isinstance(block, tuple)
     runs, order, inverse, axis = _layout(x.ndim, line, dims.kept if tiled else None)
     if not tiled and axis != cast.axis:
         cast = cast._with("axis", axis)

@@ -23,7 +23,7 @@ from ..operands.contraction import (
     tensordot_labels,
     vecdot_labels,
 )
-from . import experts
+from . import attention, experts
 
 Native = Callable[..., Tensor]
 
@@ -59,6 +59,12 @@ def _pair(
     if not (is_dense_float(a) and is_dense_float(b)):
         site.cannot_round("its operands are not dense and real", op)
         return None
+    policy = site.frame.policy
+    if policy is not None and policy._attention is not None:
+        if site.frame.projection is not None and site.covers("attention"):
+            return attention.in_multi_head(site, policy._attention, a, b)
+        if op == "matmul":
+            attention.look_for_written_out(site, a, b, labels)
     if stacks and op == "linear" and (b if roles[1] == "weight" else a).ndim > 2:
         return experts.stacked_product(site, native, [a, b], labels, bias, roles)
     geometry = contraction(a, b, labels)

@@ -76,7 +76,9 @@ class Repeat:
         self._cache, self._weight = product.cache, policy.weight
         self._dims, self._call = product.geometry.dims(B, C), _kernel(policy.input, x)
         has_input = policy.input is None or self._call is not None
-        self._is_direct = has_input and policy.output is None and policy.accumulator is None
+        self._is_direct = (
+            has_input and policy.output is policy.accumulator is policy.rotation is None
+        )
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         direct = self._is_direct and not torch.is_grad_enabled() and unobserved()
@@ -96,7 +98,7 @@ def _kernel(cast: Cast | None, x: Tensor) -> Call | None:
     """What rounds a linear layer's input, if that takes no other operand and no new layout."""
     if cast is None or is_stochastic(cast) or not cast.scale is cast.zero_point is None:
         return None
-    if type(getattr(cast.fmt, "block", 1)) is not int:
+    if cast.fmt is None or type(getattr(cast.fmt, "block", 1)) is not int:
         return None
     options = (cast.fmt, cast.rounding, cast.overflow, cast.random_bits)
     return prepare(*options, x.dtype, x.dtype, None, x.device)

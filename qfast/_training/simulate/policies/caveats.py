@@ -5,19 +5,33 @@ from functools import lru_cache
 
 import torch
 
-from qfast._training.casts.cast import Cast
+from qfast._training.casts.cast import Cast, is_stochastic
+from qfast._training.casts.function import FunctionCast
 from qref._formats import Format, Scaled, display_name
 
 from ..operands.layout import has_tensor_scale
-from .policy import Policy
+from .policy import ATTENTION, Policy
 
 _LEAK = "so in a causal model later tokens change earlier results"
 
 
-def caveats(policy: Policy, op: str, roles: tuple[str, ...], dtype: str) -> Iterator[str]:
-    """For one covered operator. `roles` are a product's operands', and `dtype` theirs."""
+def name_of(cast: Cast) -> str:
+    return f"function {cast.name}" if isinstance(cast, FunctionCast) else display_name(cast.fmt)
+
+
+def caveats(
+    policy: Policy, op: str, roles: tuple[str, ...], names: tuple[str, ...], dtype: str
+) -> Iterator[str]:
+    """For one covered operator. `roles`, `names` and `dtype` are a product's operands'."""
     of_activations = op in ("attention", "matmul")
-    for role in ("input", "output") if "input" in roles else ("output",):
+    own = [name for name in names if name in ATTENTION and getattr(policy, ATTENTION[name])]
+    for name in own:
+        yield from _of_attention(policy, name)
+    casts = [policy._given(name, role) for name, role in zip(names, roles, strict=True)]
+    may_sum_keys = of_activations and "Q" not in names and not policy._is_stored(names[-1])
+    if policy.rotation and may_sum_keys and any(casts):
+        yield f"in attention, the rotation of P and V runs along the keys, {_LEAK}"
+    for role in ("input", "output") if roles.count("input") > len(own) else ("output",):
         cast = getattr(policy, role)
         if cast is None or not isinstance(cast.fmt, Scaled):
             continue
@@ -33,13 +47,32 @@ def caveats(policy: Policy, op: str, roles: tuple[str, ...], dtype: str) -> Iter
                 "can set its block's scale"
             )
     if dtype in ("float16", "bfloat16") and policy.accumulator is None:
-        for cast in (getattr(policy, role) for role in (*roles, "grad_output")):
-            if cast is not None and not _fits(cast, dtype):
+        for cast in (*casts, policy.grad_output):
+            if cast is not None and cast.fmt is not None and not _fits(cast, dtype):
                 yield (
                     f"products run in {dtype}, which does not hold every value of "
                     f"{display_name(cast.fmt)}{'' if cast.scale is None else ' times its scale'}, "
                     "so those operands are rounded again. Run the model in float32 to keep them"
                 )
+
+
+def _of_attention(policy: Policy, letter: str) -> Iterator[str]:
+    """For an operand that has a role of its own."""
+    cast = policy._given(letter, "input")
+    assert cast is not None
+    role, name = ATTENTION[letter], name_of(cast)
+    shares = has_tensor_scale(cast) or isinstance(getattr(cast.fmt, "block", None), tuple)
+    if not policy._is_stored(letter):
+        if shares:
+            yield f"the {role} in {name} shares a scale among tokens and samples, {_LEAK}"
+        elif letter in "PV" and isinstance(cast.fmt, Scaled):
+            yield f"the blocks of the {role} in {name} run along the keys, {_LEAK}"
+    elif cast.fmt is None:
+        yield f"the {role} {name} gets all tokens, and is a KV cache only if it keeps them apart"
+    elif shares:
+        yield f"in a KV cache, {name} takes its scales from one head of one token at a time"
+    if policy._is_stored(letter) and is_stochastic(cast):
+        yield f"a stochastic {role} cast draws afresh on each call, where a real cache rounds once"
 
 
 def _fits(cast: Cast, dtype: str) -> bool:

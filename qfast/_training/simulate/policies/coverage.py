@@ -9,10 +9,10 @@ from torch.nn import Module
 
 from qfast._training.casts.cast import Cast
 from qfast._training.text_table import printable, text_table
-from qref._formats import Scaled, display_name
 
 from ..operands.geometry import A, B, C, others
-from .caveats import caveats
+from ..operands.layout import has_axis
+from .caveats import caveats, name_of
 from .policy import Policy
 from .record import ALONE, OPERATOR, RAN, UNROUNDED, USED
 from .rules import Assignment
@@ -65,7 +65,7 @@ class Coverage:
         rounded = [
             [*_where(entry), entry.product, entry.operand, *_how(entry.cast, entry.axis)]
             for entry in self.covered
-            if entry.cast is not None or (entry.product == "forward" and entry.axis)
+            if entry.cast is not None or (entry.product.startswith("forward") and entry.axis)
         ]
         headings = ["Module", "Op", "Function", "Product", "Operand", "Format", "Rounding", "Axis"]
         parts = [text_table(headings, rounded) if rounded else "Nothing has been rounded."]
@@ -82,7 +82,7 @@ def _where(entry: Covered | LeftOut) -> list[str]:
 
 
 def _how(cast: Cast | None, axis: tuple[int, ...]) -> list[str]:
-    how = ["not rounded", ""] if cast is None else [display_name(cast.fmt), cast.rounding]
+    how = ["not rounded", ""] if cast is None else [name_of(cast), cast.rounding]
     return [*how, ",".join(map(str, axis))]
 
 
@@ -95,17 +95,18 @@ def coverage_of(
     unrounded: list[str] = []
     remarks, alone = list(notes), []
     for name, module, assignment in members:
-        policy, record = assignment.policy, assignment.record
+        record = assignment.record
         operators = [CoverageRecord(*fields) for fields in record.facts(OPERATOR)]
         for operator in operators:
             where = (name, operator.op, operator.function)
+            policy = assignment.policy and assignment.policy._for(operator.op)
             if operator.reason or policy is None:
                 left_out.append(LeftOut(*where, operator.reason))
                 continue
             for product, operand, cast, axis in _tensors(operator, policy):
                 entry = Covered(*where, product, operand, cast, axis)
                 covered[*where, product, operand, axis] = entry
-            remarks += caveats(policy, operator.op, operator.roles, operator.dtype)
+            remarks += caveats(policy, operator.op, operator.roles, operator.names, operator.dtype)
         alone += [name] * len(record.facts(ALONE))
         weights = [own for (own,) in record.facts(UNROUNDED)]
         if module is not None:
@@ -146,8 +147,7 @@ def _tensors(
 ) -> Iterator[tuple[str, str, Cast | None, tuple[int, ...]]]:
     def result(product: str, role: str) -> tuple[str, str, Cast | None, tuple[int, ...]]:
         cast = getattr(policy, role)
-        has_axis = cast is not None and isinstance(cast.fmt, Scaled)
-        return product, role, cast, (cast.axis,) if has_axis else ()
+        return product, role, cast, (cast.axis,) if has_axis(cast) else ()
 
     if not operator.roles:
         yield from (result("forward", "output"), result("backward", "grad_output"))
@@ -157,12 +157,21 @@ def _tensors(
         (*operator.names, "grad_output"),
         iter(operator.axes),
     )
+    casts = [policy._given(names[i], roles[i]) for i in (A, B, C)]
+    is_stored = policy._is_stored(names[B])
     for made in (C, A, B)[: len(operator.axes) // 2]:
         product = "forward" if made == C else f"{names[made]} gradient"
         if made != C and roles[made] == "weight" and policy.hadamard:
             product += f", Hadamard {policy.hadamard}"
+        rounded = [i for i in others(made) if not (i == B and is_stored and made != C)]
+        if policy.rotation and (policy.accumulator or any(casts[i] for i in rounded)):
+            product += f", Hadamard {policy.rotation}"
         for operand in others(made):
-            yield product, names[operand], getattr(policy, roles[operand]), next(axes)
+            axis = next(axes)
+            if operand == B and is_stored:  # along the head dimension, whatever the pass
+                last = operator.axes[1][0]  # K is transposed, and V is not
+                axis = (last,) if names[B] == "K" else (last + 1,)
+            yield product, names[operand], casts[operand], axis
         if made == C and operator.has_bias:
             yield result(product, "bias")
         yield result(product, "output" if made == C else f"grad_{roles[made]}")

@@ -16,12 +16,15 @@ from qfast._torch import evaluated_while_tracing, with_side_effects
 from qfast._training.text_table import printable
 
 from ..operands.cache import WeightCache
-from .policy import Policies, Policy
+from .policy import WRITTEN_OUT, Policies, Policy
 from .record import Record
 
 
 class Rule:
     """A pattern and its policy."""
+
+    # If attention's operands have roles: whether they have been used, and whether any were missed.
+    attended = written_out = False
 
     def __init__(self, pattern: str, policy: Policy | None) -> None:
         self.pattern, self.policy = pattern, policy
@@ -29,10 +32,16 @@ class Rule:
         self.ran = self.rounded = self.reported = False
 
     def is_idle(self) -> bool:
-        """Whether its modules have run, yet its casts have rounded nothing."""
-        return self.has_casts and self.ran and not self.rounded
+        """Whether its modules have run, yet its casts have rounded nothing, or missed attention."""
+        return self.has_casts and self.ran and (not self.rounded or self._misses_attention())
+
+    def _misses_attention(self) -> bool:
+        asks = self.policy is not None and self.policy._attention is not None
+        return asks and (self.written_out or not self.attended)
 
     def complaint(self) -> str:
+        if self._misses_attention():
+            return _missed(self.pattern, self.written_out)
         return _idle(self.pattern, self.policy.ops if self.policy else ())
 
 
@@ -43,6 +52,15 @@ def _idle(pattern: str, ops: tuple[str, ...]) -> str:
         f"ops={ops} and has a role with a cast. coverage() shows what they ran. Change its ops or "
         "roles, give it None, or put a Quantizer after what is written out in arithmetic"
     )
+
+
+@evaluated_while_tracing
+def _missed(pattern: str, written_out: bool) -> str:
+    ran = "no attention that qfast can take apart"
+    ran = (
+        "attention that is written out, whose operands cannot be told apart" if written_out else ran
+    )
+    return f"the modules of the pattern {pattern!r} ran {ran}: {WRITTEN_OUT}"
 
 
 @evaluated_while_tracing
@@ -92,7 +110,7 @@ class Assignment:
 
     def __init__(self, rules: Rules, rule: Rule | None, name: str) -> None:
         self.rules, self.rule, self.name = rules, rule, name
-        self.policy = None if rule is None else rule.policy
+        self.policy = None if rule is None or rule.policy is None else rule.policy._in(name)
         self.is_root = False  # of the model that was given to `simulate`
         self.is_removed = False  # taken out alone, from a model that is still simulated
         self.record = Record()

@@ -1,4 +1,4 @@
-"""The random Hadamard rotation of a weight gradient's operands."""
+"""The random Hadamard rotation of a product's operands."""
 
 from functools import lru_cache
 
@@ -55,6 +55,11 @@ def rotate(x: Tensor, size: int, seed: int) -> Tensor:
     return _by_rows(x, rotation)
 
 
+def unrotate(x: Tensor, size: int, seed: int) -> Tensor:
+    """The inverse of `rotate`. It leaves any padding in place."""
+    return _by_rows(x, _rotation(size, seed, x.dtype, x.device).mT)
+
+
 def _rotation(size: int, seed: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return signed_hadamard(size, seed, device).to(dtype) * size**-0.5
 
@@ -66,7 +71,9 @@ def _kept_rotation(size: int, seed: int, dtype: torch.dtype, device: torch.devic
 
 def _by_rows(x: Tensor, rotation: Tensor) -> Tensor:
     size = len(rotation)
-    blocks = torch.nn.functional.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
+    if x.shape[-1] % size or not x.is_contiguous():
+        x = torch.nn.functional.pad(x, (0, -x.shape[-1] % size))
+    blocks = x.unflatten(-1, (x.shape[-1] // size, size))
     return in_full_precision("matmul", torch.matmul, blocks, rotation).flatten(-2)
 
 

@@ -1,5 +1,6 @@
 """A product whose three passes each round their own operands, from the unrounded tensors."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,15 +11,15 @@ from qfast._ops.tracing import is_tracing
 from qfast._torch import bare_apply, is_plain, unobserved
 from qfast._training.casts.cast import Cast, is_stochastic
 from qfast._training.casts.gradients import round_gradient
-from qref._formats import Scaled
 
 from ..operands.cache import WeightCache
 from ..operands.contraction import Contraction, matmul_labels
 from ..operands.geometry import A, B, C, Geometry, others
-from ..operands.layout import Dims, round_operand
+from ..operands.layout import Dims, has_axis, round_operand
 from ..policies.policy import Policy
 from .hadamard import rotate
 from .precision import in_full_precision, is_reduced, result_dtype
+from .rotation import round_rotated
 from .summed import summed
 
 # The policy of a product that is only observed, and so must keep its bits.
@@ -38,12 +39,26 @@ class Product(NamedTuple):
         return self.casts[operand]
 
     def dims(self, operand: int, made: int) -> Dims:
-        return self.geometry.dims(operand, made)
+        dims, rotation = self.geometry.dims(operand, made), self.rotation(made)
+        return dims if rotation is None else dims._replace(rotation=rotation)
+
+    def rotation(self, made: int) -> tuple[int, int] | None:
+        """The size and the seed of the policy's `rotation`, in a pass that rounds something."""
+        policy = self.policy
+        if policy.rotation is None or (made == C and self.is_stored):
+            return None
+        first, second = others(made)
+        exact = self.casts[first] is None and self.casts[second] is None
+        return (
+            None
+            if exact and policy.accumulator is None
+            else (policy.rotation, policy.hadamard_seed)
+        )
 
     def _shares_gradient(self) -> bool:
         """Whether every pass would round the gradient to the same bits."""
         cast = self.cast(C)
-        return cast is None or not (isinstance(cast.fmt, Scaled) or is_stochastic(cast))
+        return cast is None or not (has_axis(cast) or is_stochastic(cast) or self.policy.rotation)
 
     def needs_no_passes(self, a: Tensor) -> bool:
         """Whether torch's own backward pass will do, once the gradient is rounded."""
@@ -53,16 +68,24 @@ class Product(NamedTuple):
         plain = untouched and self.policy.accumulator is None and self._shares_gradient()
         return plain and not is_reduced(self.geometry.kernel, a)
 
-    def rotates(self, made: int) -> bool:
-        return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"
+    def _rotates_lowered(self, made: int) -> bool:
+        """Whether the pass is rotated once it is written as matrices. An operand that sums over
+        one dimension is rotated as it is, so that it keeps its kernel and its cached copy."""
+        if self.policy.rotation is None:
+            return bool(self.policy.hadamard) and made != C and self.roles[made] == "weight"
+        several = len(self.geometry.dims(others(made)[0], made).summed) != 1
+        return several and self.rotation(made) is not None
 
-    def rounded(
-        self, operand: int, made: int, x: Tensor, geometry: Geometry | None = None
-    ) -> Tensor:
-        cast = self.cast(operand)
+    def rounded(self, operand: int, made: int, x: Tensor) -> Tensor:
+        cast = self.casts[operand]
+        if self.policy.rotation is not None and self.rotation(made) is not None:
+            dims, cache = self.dims(operand, made), self._cache(operand, made)
+            if cache is not None and cast is not None:
+                return cache.get(round_rotated, cast, x, dims)
+            return round_rotated(cast, x, dims, operand == C)
         if cast is None:
             return x
-        dims, cache = (geometry or self.geometry).dims(operand, made), self._cache(operand, made)
+        dims, cache = self.geometry.dims(operand, made), self._cache(operand, made)
         if cache is not None:
             return cache.get(round_operand, cast, x, dims)
         return round_operand(cast, x, dims, operand == C)
@@ -74,65 +97,81 @@ class Product(NamedTuple):
     def forward(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         if self.policy is UNSIMULATED:
             return self.native(a, b, bias)
-        if self.policy.accumulator is None:
+        if self.policy.rotation is not None and self._rotates_lowered(C):
+            y = self._rotated_pass(C, [a, b, a], result_dtype(a))
+        elif self.policy.accumulator is None:
             a, b = self.rounded(A, C, a), self.rounded(B, C, b)
             return in_full_precision(self.geometry.kernel, self.native, a, b, bias)
-        y = self._pass(self.geometry, C, [a, b, a], result_dtype(a), None)
+        else:
+            y = self._pass(C, [a, b, a], result_dtype(a), None)
         return y if bias is None else self.geometry.add_bias(y, bias)
 
     def backward(
         self, a: Tensor, b: Tensor, bias: Tensor | None, gradient: Tensor, needed: tuple[bool, ...]
     ) -> list[Tensor | None]:
-        shares = self._shares_gradient() and self.policy.accumulator is None
-        shared = self.rounded(C, A, gradient) if shares else None
+        shares = self._shares_gradient() and self.policy.accumulator is self.policy.rotation is None
+        shared = self._rounded_gradient(gradient) if shares else None
         results: list[Tensor | None] = [None, None, None]
         for made in (A, B):
             # Under autocast, the products run in the gradient's dtype.
-            if needed[made] and self.rotates(made):
-                results[made] = self._rotated_pass(made, [a, b, gradient])
+            if needed[made] and self._rotates_lowered(made):
+                results[made] = self._rotated_pass(made, [a, b, gradient], gradient.dtype)
             elif needed[made]:
-                results[made] = self._pass(
-                    self.geometry, made, [a, b, gradient], gradient.dtype, shared
-                )
+                results[made] = self._pass(made, [a, b, gradient], gradient.dtype, shared)
         if bias is not None and needed[2]:
             # A block format applies only to products, so the bias then sums the unrounded gradient.
             if shared is None:
-                blocked = isinstance(getattr(self.cast(C), "fmt", None), Scaled)
-                shared = gradient if blocked else self.rounded(C, A, gradient)
+                shared = gradient if has_axis(self.cast(C)) else self._rounded_gradient(gradient)
             results[2] = self.geometry.bias_gradient(shared, bias)
         return results
 
+    def _rounded_gradient(self, gradient: Tensor) -> Tensor:
+        """With no rotation."""
+        return round_operand(self.casts[C], gradient, self.geometry.dims(C, A), True)
+
     def _pass(
-        self,
-        geometry: Geometry,
-        made: int,
-        tensors: list[Tensor],
-        dtype: torch.dtype,
-        shared: Tensor | None,
+        self, made: int, tensors: list[Tensor], dtype: torch.dtype, shared: Tensor | None
     ) -> Tensor:
         """`shared` is the gradient, if it has been rounded."""
+        geometry = self.geometry
         if self.policy.accumulator is not None:
             casts = list(self.casts)
             caches = [self._cache(A, made), self._cache(B, made), None]
-            return summed(self.policy.accumulator, geometry, made, tensors, casts, caches, dtype)
+            how, rotation = self.policy.accumulator, self.rotation(made)
+            return summed(how, geometry, made, tensors, casts, caches, dtype, rotation)
         rounded = list(tensors)
         for i in others(made):
             given = shared if i == C else None
-            rounded[i] = self.rounded(i, made, tensors[i], geometry) if given is None else given
+            rounded[i] = self.rounded(i, made, tensors[i]) if given is None else given
         return in_full_precision(
             geometry.kernel,
             lambda *each: geometry.gradient(made, list(each)),
             *[x if x.dtype == dtype else x.to(dtype) for x in rounded],
         )
 
-    def _rotated_pass(self, made: int, tensors: list[Tensor]) -> Tensor:
+    def _rotated_pass(self, made: int, tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
         left, right, first, finish = self.geometry.lower(made, tensors)
-        second, policy = sum(others(made)) - first, self.policy
-        rotated, which = list(tensors), (policy.hadamard or 1, policy.hadamard_seed)
-        rotated[first], rotated[second] = rotate(left, *which), rotate(right.mT, *which).mT
+        second, policy, matrices = sum(others(made)) - first, self.policy, list(tensors)
+        if policy.rotation is None:
+            which = (policy.hadamard or 1, policy.hadamard_seed)
+            left, right = rotate(left, *which), rotate(right.mT, *which).mT
+        else:
+            _check_scale(self.casts[first])
+            _check_scale(self.casts[second])
+        matrices[first], matrices[second] = left, right
         labels = matmul_labels(left, right)
         by_tensor = [labels[0 if i == first else 1 if i == second else 2] for i in (A, B, C)]
-        return finish(self._pass(Contraction(by_tensor), made, rotated, tensors[C].dtype, None))
+        lowered = self._replace(geometry=Contraction(by_tensor))
+        return finish(lowered._pass(made, matrices, dtype, None))
+
+
+def _check_scale(cast: Cast | None) -> None:
+    for given in () if cast is None else (cast.scale, cast.zero_point):
+        if isinstance(given, (list, tuple)) or math.prod(getattr(given, "shape", ())) != 1:
+            raise ValueError(
+                "rotation reshapes the operands of a sum over several dimensions, so the scales "
+                f"of {cast!r} no longer fit. Give it one scale, or use a Scaled format"
+            )
 
 
 class _Rounded(torch.autograd.Function):

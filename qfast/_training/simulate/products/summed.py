@@ -14,6 +14,7 @@ from qref._formats import Accumulator, AnyAccumulator, display_name
 from ..operands.cache import WeightCache
 from ..operands.geometry import C, Geometry, others
 from ..operands.layout import round_operand
+from .rotation import round_rotated, split_rotated
 from .unscaled import Unscaled, element_format, split
 
 
@@ -25,23 +26,25 @@ def summed(
     casts: list[Cast | None],
     caches: list[WeightCache | None],
     dtype: torch.dtype,
+    rotation: tuple[int, int] | None,
 ) -> Tensor:
     """`tensors` are the unrounded a, b and gradient of c. Each may have a cast and a cache."""
     pair, rounded = others(made), list(tensors)
 
     def prepared(rounding: Callable[..., Any], i: int) -> Any:
         cast, cache, dims = casts[i], caches[i], geometry.dims(i, made)
+        dims = dims if rotation is None else dims._replace(rotation=rotation)
         if cast is None or cache is None:
             return rounding(cast, tensors[i], dims, i == C)
         return cache.get(rounding, cast, tensors[i], dims)
 
     if isinstance(how, Accumulator):
         for i in pair:
-            rounded[i] = prepared(round_operand, i)
+            rounded[i] = prepared(round_operand if rotation is None else round_rotated, i)
         left, right, _, finish = geometry.lower(made, rounded)
         return finish(run_described(left, right, describe(how, "", ""), dtype))
 
-    parts = {i: prepared(split, i) for i in pair}
+    parts = {i: prepared(split if rotation is None else split_rotated, i) for i in pair}
     for i in pair:
         rounded[i] = parts[i].elements
     left, right, first, finish = geometry.lower(made, rounded)
