@@ -36,7 +36,7 @@ class Extras(NamedTuple):
     zero_point: Tensor | float | None = None
     block_scales: Tensor | None = None  # gets a `Kept`'s arrays, end to end
     block: int | None = None  # how many elements along `axis` share a given scale
-    tensor_scale: Tensor | None = None  # given, with no dimensions
+    tensor_scale: Tensor | float | None = None  # given: one number
 
 
 NO_EXTRAS = Extras()
@@ -121,7 +121,7 @@ class Call(ABC):
         arrays = [to_bits(scale) if scale.is_floating_point() else scale]
         if isinstance(zero_point, Tensor):
             arrays.append(to_bits(zero_point))
-        arrays = list(map(self.on_device, arrays))
+        arrays = [a if a.device == self.device else self._filled(int(a), a.dtype) for a in arrays]
         if len(arrays) > 1:
             arrays = torch.broadcast_tensors(*arrays)
         return [each.contiguous() for each in arrays]
@@ -139,10 +139,6 @@ class Call(ABC):
         if block is not None and shape and lengths[axis] < shape[axis]:
             lengths[axis] = block
         return lengths
-
-    def on_device(self, bits: Tensor) -> Tensor:
-        """They are there already, or are a single number on the host."""
-        return bits if bits.device == self.device else self._filled(int(bits), bits.dtype)
 
     def _filled(self, bits: int, dtype: torch.dtype) -> Tensor:
         # A number from the host goes as a kernel's argument. Copying it would wait for the device.

@@ -41,7 +41,7 @@ class CompiledCall(Call):
         arrays = self.given_scales(extras, self._bits_of)
         given_shape = arrays[0].shape if arrays else None
         if extras.tensor_scale is not None:
-            arrays = [self.on_device(self._bits_of(extras.tensor_scale))]
+            arrays = self.given_scales(Extras(scale=extras.tensor_scale), self._bits_of)
         scale, zero_point, *_ = *map(Tensor.data_ptr, arrays), 0, 0
         kept = 0 if extras.block_scales is None else extras.block_scales.data_ptr()
 

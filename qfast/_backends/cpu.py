@@ -45,9 +45,12 @@ class CpuCall(CompiledCall):
             arrays = self.given_scales(extras, self._bits_of)
             given = arrays[0].shape
             scale_at, zero_point_at, *_ = *map(Tensor.data_ptr, arrays), 0
+        elif type(tensor_scale) is float:
+            numbers = self.given_numbers(tensor_scale, None)
+            scale_at = numbers.buffer_info()[0]
         elif tensor_scale is not None:
-            word = self._bits_of(tensor_scale)
-            scale_at = word.data_ptr()
+            arrays = self.given_scales(Extras(scale=tensor_scale), self._bits_of)
+            scale_at = arrays[0].data_ptr()
         src, dst = x.data_ptr(), out.data_ptr()
         uniform = self.elementwise or given == ()
         if uniform and x.is_contiguous() and (fresh or out.is_contiguous()):

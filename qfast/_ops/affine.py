@@ -92,7 +92,7 @@ def check_given(
     scale: Any,
     zero_point: Any,
     block: int | None = None,
-    tensor_scale: Tensor | None = None,
+    tensor_scale: Tensor | float | None = None,
 ) -> None:
     """All but the values, for an input of this shape."""
     target, whose = shape, "the input's"
@@ -115,6 +115,8 @@ def check_given(
     if tensor_scale is None:
         return
     check_tensor_scale(fmt)
+    if not isinstance(tensor_scale, Tensor):
+        return
     _check_operand("tensor_scale", tensor_scale, device)
     if tensor_scale.numel() != 1:
         raise ValueError(f"tensor_scale must be one number, got shape {tuple(tensor_scale.shape)}")
@@ -155,7 +157,7 @@ def _blocked_dim(given: tuple[int, ...], ndim: int, axis: int, block: int | None
 def checked_extras(fmt: Format, wide: bool, extras: Extras, reads: bool = False) -> Extras:
     """With `checked_values` applied to its tensors. A tensor scale is treated as a scale is."""
     key, offset, noise, axis, scale, zero_point, kept, block, tensor_scale = extras
-    if tensor_scale is not None:
+    if isinstance(tensor_scale, Tensor):
         tensor_scale = _checked_scale("tensor_scale", wide, tensor_scale.reshape(()), reads)
     affine = checked_values(fmt, wide, scale, zero_point, reads)  # type: ignore[arg-type]
     return Extras(key, offset, noise, axis, *affine, kept, block, tensor_scale)

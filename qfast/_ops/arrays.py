@@ -35,26 +35,28 @@ def round_array(
     if noise is not None:
         check_noise(noise, array.shape)
     check_axis_of(call.options.fmt, array.shape, extras.axis)
-    given = (extras.scale, extras.zero_point, extras.block, extras.tensor_scale)
-    check_given(call.options.fmt, array.shape, call.device, extras.axis, *given)
+    scale, zero_point, _, block, tensor_scale = extras[4:]
+    given = not (scale is None and zero_point is None and block is None and tensor_scale is None)
+    if given:
+        fmt, axis = call.options.fmt, extras.axis
+        check_given(fmt, array.shape, call.device, axis, scale, zero_point, block, tensor_scale)
     if out is not None:
         _check_out(out, array.shape, dtype)
     mask = np.ma.getmask(array)
     _check_masks(call, x, extras.noise, out)
-    scale = _unused_filled(extras.scale, mask, 1, extras)
-    zero_point = _unused_filled(extras.zero_point, mask, 0, extras)
-    extras = Extras(0, extras.offset, noise, extras.axis, scale, zero_point, *extras[6:])
-    extras = checked_extras(call.options.fmt, array.dtype == np.float64, extras)
+    if given:
+        scale = _unused_filled(scale, mask, 1, extras)
+        zero_point = _unused_filled(zero_point, mask, 0, extras)
+        extras = Extras(*extras[:4], scale, zero_point, *extras[6:])
+        extras = checked_extras(call.options.fmt, array.dtype == np.float64, extras)
     if out is not None:
-        names = ("noise", "scale", "zero_point", "tensor_scale")
-        check_writable(
-            view_of(out), view_of(array), {name: getattr(extras, name) for name in names}
-        )
+        operands = {name: getattr(extras, name) for name in ("scale", "zero_point", "tensor_scale")}
+        check_writable(view_of(out), view_of(array), {"noise": noise} | operands)
 
     key = draw_key(generator, seed, call.device) if call.stochastic and noise is None else 0
     fresh = out is None or not out.dtype.isnative
     result = np.empty_like(array, dtype=dtype.newbyteorder("=")) if fresh else out
-    extras = Extras(key, *extras[1:])
+    extras = Extras(key, extras.offset, noise, *extras[3:])
     # Backends get plain views, since assigning to a masked array would clear its mask.
     call.run(np.asarray(array), np.asarray(result), extras, fresh)
     if out is not None:

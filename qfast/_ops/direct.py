@@ -44,8 +44,8 @@ def round_directly(
 ) -> Tensor | None:
     """`quantize` for a plain tensor. It checks the operands in `extras`, and draws the random key.
 
-    A scale and a zero point that are numbers must come from `checked_numbers`. If an operand needs
-    the operator after all, it gives None, and has drawn nothing.
+    Scales and zero points that are numbers must have been checked. If an operand needs the
+    operator after all, it gives None, and has drawn nothing.
     """
     simple = (extras is NO_EXTRAS and not call.tiled) or _plainly_valid(call, x, extras)
     if not (simple and (out is None or _plainly_writable(out, x))):
@@ -72,7 +72,7 @@ def _plainly_valid(call: Call, x: Tensor, extras: Extras) -> bool:
     return (
         noise is None
         and block is None
-        and tensor_scale is None
+        and (tensor_scale is None or type(tensor_scale) is float)
         and (type(scale) is float or (scale is None and zero_point is None))
         and type(axis) is int
         and (-ndim <= axis < ndim or axis == -1)
@@ -96,7 +96,7 @@ def _checked(call: Call, x: Tensor, extras: Extras, out: Tensor | None) -> Extra
         check_tensors(call.options.fmt, x, noise, axis, scale, zero_point, block, tensor_scale)
     if not all(map(is_plain, tensors.values())) or (out is not None and not is_plain(out)):
         return None
-    if "scale" in tensors or "zero_point" in tensors or tensor_scale is not None:
+    if "scale" in tensors or "zero_point" in tensors or "tensor_scale" in tensors:
         extras = checked_extras(call.options.fmt, x.dtype is torch.float64, extras)
     if out is not None:
         check_writable(view_of(out), view_of(x), tensors)

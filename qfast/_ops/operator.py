@@ -65,7 +65,7 @@ def check_tensors(
     scale: Any,
     zero_point: Any,
     block: int | None = None,
-    tensor_scale: Tensor | None = None,
+    tensor_scale: Tensor | float | None = None,
 ) -> None:
     if x.is_nested or (x.layout != torch.strided and x.layout not in SPARSE_LAYOUTS):
         kind = "a nested tensor" if x.is_nested else x.layout

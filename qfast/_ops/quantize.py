@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from qref._formats import STOCHASTIC_MODES, mentions_a_users_name
+from qref._formats import STOCHASTIC_MODES, check_tensor_scale, mentions_a_users_name
 
 from .._backends.call import NO_EXTRAS, Extras
 from .._backends.choice import CPU
@@ -93,7 +93,9 @@ def quantize(
     task = task_for(scale, zero_point)
     usual = block is None and tensor_scale is None
     if not usual:
-        block, tensor_scale = check_block(block), as_tensor("tensor_scale", tensor_scale, device)
+        block = check_block(block)
+        if not (direct and are_ordinary_numbers(tensor_scale, None)):
+            tensor_scale = as_tensor("tensor_scale", tensor_scale, device)
     numbers = task is not None and direct and usual and are_ordinary_numbers(scale, zero_point)
     if task is not None and not numbers:
         scale = as_tensor("scale", scale, device)
@@ -114,6 +116,10 @@ def quantize(
         if numbers:
             wide = source is torch.float64
             scale, zero_point = checked_numbers(call.options.fmt, wide, scale, zero_point)
+        elif not usual and isinstance(tensor_scale, float | int):
+            check_tensor_scale(call.options.fmt)
+            wide = source is torch.float64
+            tensor_scale, _ = checked_numbers(call.options.fmt, wide, tensor_scale, None)
         extras = NO_EXTRAS
         last_axis = type(axis) is int and axis == -1
         if task is not None or noise is not None or offset or not (last_axis and usual):
@@ -123,6 +129,7 @@ def quantize(
             return result
         scale = as_tensor("scale", scale, device)
         zero_point = as_tensor("zero_point", zero_point, device)
+        tensor_scale = as_tensor("tensor_scale", tensor_scale, device)
     elif not is_compiling():
         options, _ = checked_plan(fmt, rounding, overflow, random_bits, source, dtype, task)
         check_tensors(options.fmt, x, noise, axis, scale, zero_point, block, tensor_scale)

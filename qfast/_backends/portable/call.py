@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -67,13 +67,12 @@ class _Job:
         self.x, self.out = x, out.view(signed_dtype(out.itemsize))
         self.order = sorted(range(x.ndim), key=out.stride)
         self.accepted: bool | Tensor = True
-        self.given = call.given_scales(extras, lambda values: patterns_of(values, self.working))
+        to_bits = partial(patterns_of, working=self.working)
+        self.given = call.given_scales(extras, to_bits)
         given_shape = self.given[0].shape if self.given else None
         self.lengths = call.lengths(x.shape, extras.axis, given_shape, extras.block)
         self.grid = grid_shape(x.shape, self.lengths)
-        self.tensor_scale = None
-        if extras.tensor_scale is not None:
-            self.tensor_scale = call.on_device(patterns_of(extras.tensor_scale, self.working))
+        self.tensor_scale = call.given_scales(Extras(scale=extras.tensor_scale), to_bits)
 
     def run(self) -> bool | Tensor:
         rule, everything = self.plan.scaling.rule, boxes.whole(self.x.shape)
@@ -83,8 +82,8 @@ class _Job:
             return self.accepted
 
         scaler = Scaler(self.plan, self.x.device)
-        if self.tensor_scale is not None:
-            scaler.set_tensor_scale(self.tensor_scale)
+        if self.tensor_scale:
+            scaler.set_tensor_scale(*self.tensor_scale)
         elif rule in (Rule.two_level, Rule.two_level_torchao) and not self.given:
             scaler.find_tensor_scale(self._tensor_amax())
         for panel in boxes.cut(everything, self.lengths, self.order, chunk_for(self.x)):

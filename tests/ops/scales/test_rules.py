@@ -129,6 +129,14 @@ def test_a_bad_tensor_scale_names_its_cause(function, fmt, bad, error, cause):
             function(x, fmt, tensor_scale=bad)
 
 
+def test_a_number_serves_where_a_call_takes_the_longer_way(backend):
+    x, noise = normal(4, 16), normal(4, 16, seed=1).view(torch.int32)
+    expected = reference(x, "nvfp4", "stochastic", tensor_scale=0.1, noise=noise.numpy())
+    for out in (None, torch.empty(16, 4).t(), torch.nn.Parameter(x.clone()) * 1):
+        got = qfast.quantize(x, "nvfp4", "stochastic", tensor_scale=0.1, noise=noise, out=out)
+        assert_same_bits(got, expected)
+
+
 def test_out_may_not_hold_the_tensor_scale():
     x = normal(4).exp()
     for data in (x, x.numpy()):
