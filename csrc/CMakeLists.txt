@@ -19,7 +19,7 @@ endif()
 add_library(qfast_cpu STATIC
   call/plan.cpp cpu/bits.cpp cpu/blocks.cpp cpu/buckets.cpp cpu/job.cpp cpu/matmul.cpp
   cpu/noise.cpp cpu/packing.cpp cpu/search.cpp cpu/stage.cpp cpu/system.cpp cpu/tiling.cpp
-  cpu/transpose.cpp cpu/worker.cpp)
+  cpu/rotation.cpp cpu/transpose.cpp cpu/worker.cpp)
 target_link_libraries(qfast_cpu PUBLIC qfast_options)
 set_target_properties(qfast_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)
 

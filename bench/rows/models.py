@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from qfast import Cast, Policy
 
 from ..work import layers, training
+from . import rotation
 from .row import Row, Versus
 
 
 def rows(quick: bool) -> Iterator[Row]:
     yield from _training()
     yield from _layers(quick)
+    yield from rotation.rows(quick)
 
 
 def _training() -> Iterator[Row]:

@@ -9,6 +9,7 @@
 #include "cpu/job.h"
 #include "cpu/matmul.h"
 #include "cpu/packing.h"
+#include "cpu/rotation.h"
 #include "cpu/system.h"
 
 namespace nb = nanobind;
@@ -118,6 +119,16 @@ NB_MODULE(_native, m) {
         unpack_bits(pointer<uint8_t>(stream), bytes, bits, count, pointer(codes));
       },
       without_gil());
+
+  m.def(
+      "rotate",
+      [](uintptr_t src, uintptr_t dst, int64_t blocks, uintptr_t matrix, int size) {
+        return rotate(pointer<float>(src), pointer<float>(dst), blocks, pointer<float>(matrix),
+                      size);
+      },
+      without_gil());
+  m.def("advise_huge_pages",
+        [](uintptr_t data, int64_t bytes) { advise_huge_pages(pointer(data), bytes); });
 
   m.def("matmul", [](const std::string& build, const nb::bytes& plan,
                      const std::array<uintptr_t, 4>& addresses, const std::array<int64_t, 4>& sizes,

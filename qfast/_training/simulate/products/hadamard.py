@@ -46,7 +46,7 @@ def rotate(x: Tensor, size: int, seed: int) -> Tensor:
     eager = not torch.compiler.is_compiling() and is_plain(x) and unobserved()
     if not eager or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return _by_rows(x, _rotation(size, seed, x.dtype, x.device))
-    rotation = _kept_rotation(size, seed, x.dtype, x.device)
+    rotation = kept_rotation(size, seed, x.dtype, x.device)
     # The usual operand is a transposed matrix, with a row in memory for each token.
     usual = x.is_cpu and x.ndim == 2 and x.stride() == (1, len(x)) and x.shape[1] % size == 0
     exact = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
@@ -65,7 +65,7 @@ def _rotation(size: int, seed: int, dtype: torch.dtype, device: torch.device | s
 
 
 @lru_cache(maxsize=8)
-def _kept_rotation(size: int, seed: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def kept_rotation(size: int, seed: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return kept_on(device, _rotation(size, seed, dtype, "cpu").numpy())
 
 

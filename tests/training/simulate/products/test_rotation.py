@@ -7,6 +7,8 @@ from torch.nn import functional
 
 import qfast
 from qfast import Cast, Policy, observe, quantize, simulate
+from qfast._training.simulate.operands.layout import Dims
+from qfast._training.simulate.products.rotation import rotated, round_rotated
 
 from ....support.helpers import assert_same_bits, normal
 from .test_passes import BLOCKS, LINEAR_FORMS, Apply, along, assert_equal, passes, wide
@@ -61,6 +63,24 @@ def test_a_layer_has_the_bits_of_the_plain_matrix_product(fmt, dtype):
         with torch.no_grad():
             for _ in range(2):  # a repeated call takes a shorter way
                 assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.parametrize("size", [16, 32, 64, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_large_operands_take_a_quicker_way_to_the_same_values(size, dtype):
+    x = normal(5, 128, 131, dtype=dtype)
+    x[0, :, 0], x[1, :, 1], x[2, 3, 2] = -0.0, 1e-40, torch.inf
+    for operand in (x, x.mT.contiguous().mT, x[..., :-1]):
+        before, dims = operand.clone(), Dims((1,), (0, 2), rotation=(size, 7))
+        expected = turned(operand.to(torch.promote_types(dtype, torch.float32)), 1, size, 7)
+        with torch.no_grad():
+            got, rounded = rotated(operand, dims), round_rotated(Cast("mxfp8"), operand, dims)
+        if operand.stride(1) == 1:
+            assert_same_bits(got + 0, expected + 0)
+        else:  # BLAS multiplies by the transposed matrix, and may sum in another order
+            torch.testing.assert_close(got, expected)
+        assert_same_bits(rounded, quantize(got, "mxfp8", axis=1).to(dtype))
+        assert_same_bits(operand, before)
 
 
 def test_autocast_does_not_narrow_the_rotation():
