@@ -19,13 +19,8 @@ from ..support.helpers import COMPILED, assert_same_bits, normal, reference
     strategies.scaled_formats(), st.sampled_from(qfast.ROUNDING_MODES), strategies.dtypes, st.data()
 )
 def test_any_scaled_format_equals_qref(fmt, rounding, dtype, data):
-    shape = data.draw(st.sampled_from([(1, 70), (3, 33), (2, 3, 7), (2, 64), (0, 3)]))
-    x = data.draw(strategies.laid_out(data.draw(strategies.wide_ranging(shape, dtype))))
-    options = {
-        "axis": data.draw(st.integers(-x.ndim, x.ndim - 1)),
-        "seed": 3,
-        "dtype": data.draw(st.just(dtype) | strategies.dtypes),
-    }
+    shapes = [(1, 70), (3, 33), (2, 3, 7), (2, 64), (0, 3)]
+    x, options = data.draw(strategies.calls_with_blocks(shapes, dtype))
     expected = reference(x, fmt, rounding, **options)
     for backend in qfast.backends():
         with qfast.use_backend(backend):

@@ -160,3 +160,11 @@ def laid_out(draw, values):
     view = torch.full(sizes, 7, dtype=values.dtype)
     view = view[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
     return view.permute(np.argsort(order).tolist()).copy_(values)
+
+
+@st.composite
+def calls_with_blocks(draw, shapes, dtype):
+    """An input of one of these shapes, and the options to round it with."""
+    x = draw(laid_out(draw(wide_ranging(draw(st.sampled_from(shapes)), dtype))))
+    axis = draw(st.integers(-x.ndim, x.ndim - 1))
+    return x, {"axis": axis, "seed": 3, "dtype": draw(st.just(dtype) | dtypes)}

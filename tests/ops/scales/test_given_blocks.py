@@ -30,11 +30,10 @@ def repeated(given, x, axis, block):
 @settings(max_examples=40)
 @given(st.sampled_from(qfast.ROUNDING_MODES), strategies.dtypes, st.data())
 def test_it_equals_qref(rounding, dtype, data):
-    shape = data.draw(st.sampled_from([(2, 37), (3, 2, 5), (33,), (0, 3), (2, 0)]))
-    x = data.draw(strategies.laid_out(data.draw(strategies.wide_ranging(shape, dtype))))
-    axis = data.draw(st.integers(-x.ndim, x.ndim - 1))
+    shapes = [(2, 37), (3, 2, 5), (33,), (0, 3), (2, 0)]
+    x, options = data.draw(strategies.calls_with_blocks(shapes, dtype))
     block = data.draw(st.sampled_from([1, 2, 3, 16, 2**63 - 1]))
-    options = for_each_block(shape, axis, block) | {"axis": axis, "block": block, "seed": 3}
+    options |= for_each_block(x.shape, options["axis"], block) | {"block": block}
     shared = data.draw(st.sampled_from([None, "scale", "zero_point"]))
     options |= {} if shared is None else {shared: 2}
     expected = reference(x, "uint4", rounding, **options)

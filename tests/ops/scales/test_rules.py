@@ -44,13 +44,8 @@ def assert_equals_qref(x, fmt, rounding="nearest_even", **options):
 @settings(max_examples=100)
 @given(formats(), st.sampled_from(qfast.ROUNDING_MODES), strategies.dtypes, st.data())
 def test_any_such_format_equals_qref(fmt, rounding, dtype, data):
-    shape = data.draw(st.sampled_from([(1, 40), (2, 17), (2, 3, 7), (1, 32), (0, 3)]))
-    x = data.draw(strategies.laid_out(data.draw(strategies.wide_ranging(shape, dtype))))
-    options = {
-        "axis": data.draw(st.integers(-x.ndim, x.ndim - 1)),
-        "seed": 3,
-        "dtype": data.draw(st.just(dtype) | strategies.dtypes),
-    }
+    shapes = [(1, 40), (2, 17), (2, 3, 7), (1, 32), (0, 3)]
+    x, options = data.draw(strategies.calls_with_blocks(shapes, dtype))
     if fmt._rule._has_tensor_scale:
         options["tensor_scale"] = data.draw(st.sampled_from([None, 0.003, 1, 1e-42, 3e38]))
     assert_equals_qref(x, fmt, rounding, **options)
