@@ -122,9 +122,9 @@ NB_MODULE(_native, m) {
 
   m.def(
       "rotate",
-      [](uintptr_t src, uintptr_t dst, int64_t blocks, uintptr_t matrix, int size) {
-        return rotate(pointer<float>(src), pointer<float>(dst), blocks, pointer<float>(matrix),
-                      size);
+      [](uintptr_t src, uintptr_t dst, int64_t blocks, int size, int64_t step, uintptr_t matrix) {
+        return rotate(pointer<float>(src), pointer<float>(dst), blocks, size, step,
+                      pointer<float>(matrix));
       },
       without_gil());
   m.def("advise_huge_pages",

@@ -81,13 +81,11 @@ def _quickly(x: Tensor, axis: int, size: int, seed: int) -> Tensor | None:
     order = sorted(range(x.ndim), key=lambda d: -x.stride(d))
     if x.shape[axis] % size or not x.permute(order).is_contiguous():
         return None
-    y = _empty_like(x, torch.promote_types(x.dtype, torch.float32))
-    matrix, step = kept_rotation(size, seed, y.dtype, y.device), x.stride(axis)
-    if step == 1 and y.dtype == torch.float32 and _kernel_agrees(size):
-        x = x if x.dtype == y.dtype else y.copy_(x)
-        native.rotate(x.data_ptr(), y.data_ptr(), x.numel() // size, matrix.data_ptr(), size)
+    wide, step = torch.promote_types(x.dtype, torch.float32), x.stride(axis)
+    x = x if x.dtype == wide else _empty_like(x, wide).copy_(x)
+    y, matrix = _empty_like(x, wide), kept_rotation(size, seed, wide, x.device)
+    if wide == torch.float32 and _kernel_agrees(size) and _run_kernel(x, y, step, matrix):
         return y
-    x = x if x.dtype == y.dtype else _empty_like(x, y.dtype).copy_(x)
     shape = (-1, size) if step == 1 else (-1, size, step)
     blocks, out = (each.permute(order).view(shape) for each in (x, y))
     operands = (blocks, matrix) if step == 1 else (matrix.T.expand(len(blocks), -1, -1), blocks)
@@ -101,5 +99,12 @@ def _kernel_agrees(size: int) -> bool:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_LARGE // size, size, generator=generator, dtype=torch.float32, device="cpu")
     y, matrix = torch.empty_like(x), kept_rotation(size, 0, x.dtype, x.device)
-    ran = native.rotate(x.data_ptr(), y.data_ptr(), len(x), matrix.data_ptr(), size)
-    return ran and torch.equal(y, in_full_precision("matmul", torch.matmul, x, matrix))
+    plain = in_full_precision("matmul", torch.matmul, x, matrix)
+    return _run_kernel(x, y, 1, matrix) and torch.equal(y, plain)
+
+
+def _run_kernel(x: Tensor, y: Tensor, step: int, matrix: Tensor) -> bool:
+    """Returns whether there is one for this processor, size and step between a block's elements."""
+    size = len(matrix)
+    blocks = x.numel() // (size * step)
+    return native.rotate(x.data_ptr(), y.data_ptr(), blocks, size, step, matrix.data_ptr())

@@ -70,14 +70,14 @@ def test_a_layer_has_the_bits_of_the_plain_matrix_product(fmt, dtype):
 def test_large_operands_take_a_quicker_way_to_the_same_values(size, dtype):
     x = normal(5, 128, 131, dtype=dtype)
     x[0, :, 0], x[1, :, 1], x[2, 3, 2] = -0.0, 1e-40, torch.inf
-    for operand in (x, x.mT.contiguous().mT, x[..., :-1]):
+    for operand in (x, x.mT.contiguous().mT, x[..., :-1], x[..., :128].contiguous()):
         before, dims = operand.clone(), Dims((1,), (0, 2), rotation=(size, 7))
         expected = turned(operand.to(torch.promote_types(dtype, torch.float32)), 1, size, 7)
         with torch.no_grad():
             got, rounded = rotated(operand, dims), round_rotated(Cast("mxfp8"), operand, dims)
         if operand.stride(1) == 1:
             assert_same_bits(got + 0, expected + 0)
-        else:  # BLAS multiplies by the transposed matrix, and may sum in another order
+        else:  # with no kernel for the step, BLAS has the matrix transposed, and may sum otherwise
             torch.testing.assert_close(got, expected)
         assert_same_bits(rounded, quantize(got, "mxfp8", axis=1).to(dtype))
         assert_same_bits(operand, before)
