@@ -1,4 +1,4 @@
-// A thread's place in its thread group and its tile, and the maximum over a thread group.
+// A thread's place in its thread group and its tile, and reductions over a thread group.
 #pragma once
 
 #include "cuda/packs.cuh"
@@ -85,21 +85,32 @@ QFAST_DEVICE void raise_to(Pack<V, blocks>& amax, const Pack<V, n>& x, bool fini
   }
 }
 
-// Every thread of the block must call this, once. Each gets its thread group's maxima.
-template <class V, int blocks>
-QFAST_DEVICE void share_maxima(Pack<V, blocks>& amax, int group) {
+// Every thread of the block must call this, with a barrier before any second call. Each gets its
+// thread group's values, combined.
+template <class V, int blocks, class Combine>
+QFAST_DEVICE void share(Pack<V, blocks>& x, int group, Combine combine) {
   for (int distance = 1; distance < group && distance < warp; distance *= 2) {
-    amax = each(amax, [&](V a, int) { return max(a, __shfl_xor_sync(~0u, a, distance)); });
+    x = each(x, [&](V a, int) { return combine(a, __shfl_xor_sync(~0u, a, distance)); });
   }
   if constexpr (blocks == 1) {
     if (group <= warp) return;
     __shared__ V of_warp[threads / warp];
-    if (threadIdx.x % warp == 0) of_warp[threadIdx.x / warp] = amax.at[0];
+    if (threadIdx.x % warp == 0) of_warp[threadIdx.x / warp] = x.at[0];
     __syncthreads();
+    x.at[0] = of_warp[0];
     QFAST_UNROLL
-    for (int w = 0; w < threads / warp; ++w) amax.at[0] = max(amax.at[0], of_warp[w]);
+    for (int w = 1; w < threads / warp; ++w) x.at[0] = combine(x.at[0], of_warp[w]);
   }
 }
+
+template <class V, int blocks>
+QFAST_DEVICE void share_maxima(Pack<V, blocks>& amax, int group) {
+  share(amax, group, [](V a, V b) { return max(a, b); });
+}
+
+// The types that atomic functions take.
+template <class V>
+using Atomic = std::conditional_t<sizeof(V) == 8, unsigned long long, unsigned>;
 
 template <class V>
 QFAST_DEVICE Pack<V, pack_size> read_values(DType dtype, const Span<const char>& span) {

@@ -23,34 +23,51 @@ void round_elements(const Job& job) {
   is_dense(job) ? round_dense(job) : round_tiles(job, Tiles::of_packs(job.layout), nullptr);
 }
 
-// Scratch memory holds the tensor's amax. For two passes, each block's amax and factors follow.
-void round_blocks(const Job& job) {
-  const Tiles tiles = Tiles::of_blocks(job.layout);
-  const int64_t bytes = bytes_of(job.plan.staged), array = job.blocks * bytes;
-  const bool two_level = job.plan.has_tensor_scale();
-  if (two_level || !tiles.hold_blocks) {
-    check(cudaMemsetAsync(job.scratch, 0, bytes + (tiles.hold_blocks ? 0 : array), job.stream));
-  }
-  char* tensor_amax = two_level ? job.scratch : nullptr;
-  if (two_level) raise_tensor_amax(job, true, tensor_amax);
-  if (is_lean(job)) return round_lean(job, tensor_amax);
-  if (tiles.hold_blocks) return round_tiles(job, tiles, tensor_amax);
+bool needs_survey(const Program& plan) {
+  return plan.scaling.rule == Rule::minmax || plan.trials.length > 0;
+}
 
-  char *maxima = job.scratch + bytes, *before = maxima + array, *after = before + array;
+// Scratch memory starts with room for the tensor's amax.
+constexpr int64_t amax_bytes = 8;
+
+// After that it holds each block's amax, and then its factors.
+Scales factors_from_maxima(const Job& job, const Tiles& tiles, const char* tensor_amax) {
+  const int64_t array = job.blocks * bytes_of(job.plan.staged);
+  char *maxima = job.scratch + amax_bytes, *before = maxima + array, *after = before + array;
   job.blocks == 1 ? raise_tensor_amax(job, false, maxima) : raise_maxima(job, tiles, false, maxima);
   choose_factors(job, maxima, tensor_amax, before, after);
+  return {before, after};
+}
+
+void round_blocks(const Job& job) {
+  const Tiles tiles = Tiles::of_blocks(job.layout);
+  const bool surveys = needs_survey(job.plan);
+  const bool finds_amax = job.plan.has_tensor_scale() && !job.gives_tensor_scale();
+  const int64_t maxima = surveys || tiles.hold_blocks ? 0 : job.blocks * bytes_of(job.plan.staged);
+  if (finds_amax || maxima > 0) {
+    check(cudaMemsetAsync(job.scratch, 0, amax_bytes + maxima, job.stream));
+  }
+  char* tensor_amax = finds_amax ? job.scratch : nullptr;
+  if (finds_amax) raise_tensor_amax(job, true, tensor_amax);
+  if (is_lean(job)) return round_lean(job, tensor_amax);
+  if (tiles.hold_blocks && !surveys) return round_tiles(job, tiles, tensor_amax);
+
   Job scaled = job;
-  scaled.scales = {before, after};
+  scaled.scales = surveys ? survey_blocks(job, tensor_amax, job.scratch + amax_bytes)
+                          : factors_from_maxima(job, tiles, tensor_amax);
   scaled.blocks = 0;
   round_elements(scaled);
 }
 
 }  // namespace
 
-int64_t scratch_bytes(const Program& plan, const Layout& layout, int64_t blocks) {
-  if (blocks == 0 || layout.count() == 0) return 0;
-  const bool one_pass = Tiles::of_blocks(layout).hold_blocks;
-  return (one_pass ? plan.has_tensor_scale() : 1 + 3 * blocks) * bytes_of(plan.staged);
+int64_t scratch_bytes(const Job& job) {
+  if (job.blocks == 0 || job.layout.count() == 0) return 0;
+  const bool surveys = needs_survey(job.plan);
+  if (surveys ? is_lean(job) : Tiles::of_blocks(job.layout).hold_blocks) {
+    return job.plan.has_tensor_scale() ? amax_bytes : 0;
+  }
+  return amax_bytes + (surveys ? survey_bytes(job) : 3 * job.blocks * bytes_of(job.plan.staged));
 }
 
 void run(const Job& job) {

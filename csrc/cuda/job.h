@@ -24,9 +24,11 @@ struct Job : Operands, Buffers {
   const Program& plan;
   const Layout& layout;
   cudaStream_t stream;
+
+  bool gives_tensor_scale() const { return blocks > 0 && scales.before; }
 };
 
-int64_t scratch_bytes(const Program& plan, const Layout& layout, int64_t blocks);
+int64_t scratch_bytes(const Job& job);  // which needs no buffers yet
 void run(const Job& job);
 
 // Copies the plan's tables to the device inside kernel arguments. A copy from host memory could

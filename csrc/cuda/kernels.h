@@ -23,7 +23,7 @@ void round_lean(const Job& job, const char* tensor_amax);
 void round_dense(const Job& job);
 
 // Anything, with the job's scales. If it has blocks instead, each tile is one of them, or a pack of
-// them, and finds its own scales.
+// them, and finds its own scales from their amax.
 void round_tiles(const Job& job, const Tiles& tiles, const char* tensor_amax);
 
 // Raises each block's entry of `maxima` to its amax.
@@ -35,6 +35,11 @@ void raise_tensor_amax(const Job& job, bool finite_only, char* amax);
 // Fills in the factors of the job's blocks from their maxima.
 void choose_factors(const Job& job, const char* maxima, const char* tensor_amax, char* before,
                     char* after);
+
+// Finds the factors and any zero points of the job's blocks, under minmax or in a search. They lie
+// in `scratch`, of which it needs `survey_bytes`, aligned to 8.
+int64_t survey_bytes(const Job& job);
+Scales survey_blocks(const Job& job, const char* tensor_amax, char* scratch);
 
 // A tensor core's product, for matrices that fill enough of a tile.
 bool suits_tensor_core_tiles(const Summing& summing, const Matrices& matrices);

@@ -4,6 +4,7 @@
 // A GPU has time for so few instructions an element that the other kernels' choices cost bandwidth.
 // These make them when they are compiled, and test each vector's amax once in place of all the
 // steps that only rare values need.
+#include "core/squared_error.h"
 #include "cuda/by_addition.cuh"
 #include "cuda/draws.cuh"
 #include "cuda/kernels.h"
@@ -16,10 +17,16 @@ using V = uint32_t;
 
 enum class Method : uint64_t { adds, draws, adds_pairs };
 
-// Where factors come from, and what the first of them does.
-enum class Scaled : uint64_t { no, blocks_multiply, blocks_divide, arrays_divide };
+// Where factors come from, and what the first of them does. A search's multiply, and minmax's
+// divide.
+enum class Scaled : uint64_t { no, blocks_multiply, search, blocks_divide, minmax, arrays_divide };
 
 constexpr bool divides(Scaled scaled) { return scaled >= Scaled::blocks_divide; }
+
+// These have no stochastic kernels, which keeps the build short.
+constexpr bool is_only_nearest(Scaled scaled) {
+  return scaled == Scaled::search || scaled == Scaled::minmax;
+}
 
 // A thread's vectors hold this many elements, and a warp's vectors are side by side.
 constexpr int per_thread = 16;
@@ -35,7 +42,9 @@ class Ordinary {
   explicit Ordinary(const Plan& plan) {
     const Constants<uint64_t>& k = plan.rounding.constants;
     amax_ = std::min(static_cast<V>(k.ordinary), bit_cast<V>(0x1p126f));
-    cap_ = as_real(static_cast<V>(Singles::furthest(k)));
+    // Less a zero point, an element may be as large as its whole range.
+    const bool shifts = plan.scaling.rule == Rule::minmax;
+    cap_ = as_real(static_cast<V>(shifts ? plan.scaling.element_max : Singles::furthest(k)));
     smallest_ = as_real(static_cast<V>(k.smallest));
     const uint64_t stored =
         plan.stores ? plan.storing.constants.cap.positive : Binary32::infinity - 1;
@@ -77,6 +86,9 @@ struct Lean {
   Chooser<V> chooser;
   bool stores;
   Rounding<V> rounding, storing;
+  SquaredError<V> error;
+  int trials;
+  const uint64_t* multipliers;
 };
 
 // The correctly rounded quotient, for an ordinary divisor, from a reciprocal that a vector shares.
@@ -90,8 +102,9 @@ QFAST_DEVICE float quotient(float x, float divisor, float reciprocal) {
 }
 
 // Right for every input. It is called and not inlined, so that it costs the usual path nothing.
-template <DType dtype, Mode mode, bool scaled>
-QFAST_CALLED void round_one_by_one(const Lean& job, uint32_t vector, Factors<V> factors) {
+template <DType dtype, Mode mode, bool scaled, class... ZeroPoint>
+QFAST_CALLED void round_one_by_one(const Lean& job, uint32_t vector, Factors<V> factors,
+                                   ZeroPoint... zero_point) {
   const int64_t first = int64_t{vector} * in_vector<dtype>;
   QFAST_ROLLED
   for (int64_t i = first; i < first + in_vector<dtype>; ++i) {
@@ -100,7 +113,9 @@ QFAST_CALLED void round_one_by_one(const Lean& job, uint32_t vector, Factors<V> 
         is_stochastic(mode) ? word_at(job.random.current_key(), job.random.noise.offset + i) : 0;
     if (scaled) scale_down(x, Pack<V, 1>{factors.before}, job.chooser.scaling);
     V& value = x.at[0];
+    ((value = bit_cast<V>(as_real(value) + zero_point)), ...);
     value = round_lanes<Shape::grid, mode, Path::slow>(value, word, job.rounding);
+    ((value = bit_cast<V>(as_real(value) - zero_point)), ...);
     if (scaled) scale_up(x, Pack<V, 1>{factors.after}, job.chooser.scaling);
     if (scaled && dtype != DType::float32 && job.stores) {
       value = round_lanes<Shape::grid, Mode::nearest_even, Path::slow>(value, V{}, job.storing);
@@ -109,11 +124,11 @@ QFAST_CALLED void round_one_by_one(const Lean& job, uint32_t vector, Factors<V> 
   }
 }
 
-// The amax of each vector, or of its block if `group` neighbouring threads hold one.
-template <DType dtype, int depth>
+// The largest `magnitudes` of each vector, or of its block if `group` neighbouring threads hold
+// one.
+template <DType dtype, uint32_t magnitudes(const Words&), int depth>
 QFAST_DEVICE Pack<V, depth> maxima_of(const Pack<Words, depth>& x, uint32_t group) {
-  const auto largest =
-      each(x, [](const Words& words, int) { return largest_magnitudes<dtype>(words); });
+  const auto largest = each(x, [](const Words& words, int) { return magnitudes(words); });
   // Two 16-bit maxima go through the shuffles as one pair.
   auto amax = each(Pack<V, depth / in_word<dtype>>{}, [&](V, int k) {
     if constexpr (dtype == DType::float32) {
@@ -133,26 +148,106 @@ QFAST_DEVICE Pack<V, depth> maxima_of(const Pack<Words, depth>& x, uint32_t grou
 }
 
 // A block spans at least `depth` threads, which hold parts of the same `depth` blocks. So each
-// chooses the factors of one, and hands them to the others.
+// chooses the factors of one, its own, and hands them to the others.
 template <int depth>
-QFAST_DEVICE Pack<Factors<V>, depth> chosen_factors(const Chooser<V>& chooser,
-                                                    const Pack<V, depth>& amax) {
-  V own = amax.at[0];
+QFAST_DEVICE V own_of(const Pack<V, depth>& blocks) {
+  V own = blocks.at[0];
   QFAST_UNROLL
   for (unsigned k = 1; k < depth; ++k) {
-    const V other = eagerly(amax.at[k]);  // or nvcc would index the array, in local memory
+    const V other = eagerly(blocks.at[k]);  // or nvcc would index the array, in local memory
     own = threadIdx.x % depth == k ? other : own;
   }
-  const Factors<V> f = chooser.choose(chooser.rule(), own, 0, false);
-  return each(amax, [&](V, int k) {
-    return Factors<V>{__shfl_sync(~0u, f.before, k, depth), __shfl_sync(~0u, f.after, k, depth)};
+  return own;
+}
+
+template <int depth>
+QFAST_DEVICE Pack<Factors<V>, depth> handed_out(Factors<V> own) {
+  return each(Pack<V, depth>{}, [&](V, int k) {
+    return Factors<V>{__shfl_sync(~0u, own.before, k, depth),
+                      __shfl_sync(~0u, own.after, k, depth)};
   });
+}
+
+// What a thread knows of the blocks that its vectors lie in.
+template <int depth>
+struct Blocks {
+  Pack<V, depth> amax;
+  Pack<Factors<V>, depth> factors;
+  Pack<float, depth> zero_points;
+};
+
+// Elements saturate, so `add` is right for all but NaN, here and in a search. Only a block that is
+// not finite has that, and its choice does not matter.
+template <DType dtype, int depth>
+QFAST_DEVICE Blocks<depth> by_minmax(const Lean& job, const Pack<Words, depth>& x) {
+  const auto above = maxima_of<dtype, furthest_above<dtype>>(x, job.in_block);
+  const auto below = maxima_of<dtype, furthest_below<dtype>>(x, job.in_block);
+  const V own_above = own_of(above), own_below = own_of(below), own = max(own_above, own_below);
+  const ScaleRule<V> rule(job.chooser.scaling, 0);
+  const V scale = job.chooser.scale_for(rule, rule.span(own_above, own_below));
+  const V zero_point = job.add(rule.unrounded_zero_point(own, own_below, scale));
+  return {each(above, [&](V a, int k) { return max(a, below.at[k]); }),
+          handed_out<depth>(rule.factors(own, scale)),
+          each(above, [&](V, int k) { return as_real(__shfl_sync(~0u, zero_point, k, depth)); })};
+}
+
+template <DType dtype, int depth>
+QFAST_DEVICE Pack<Factors<V>, depth> by_search(const Lean& job, const Pack<Words, depth>& x,
+                                               const Pack<V, depth>& amax) {
+  const ScaleRule<V> rule = job.chooser.rule();
+  const V own = job.chooser.seen(rule, own_of(amax));
+  Pack<Factors<V>, depth> best{};
+  Pack<uint64_t, depth> least{};
+  QFAST_ROLLED
+  for (int trial = 0; trial < job.trials; ++trial) {
+    const V scale = job.chooser.scale_for(rule, own, static_cast<V>(job.multipliers[trial]));
+    const auto factors = handed_out<depth>(rule.factors(own, scale));
+    auto sums = each(x, [&](const Words& words, int k) {
+      const float before = as_real(factors.at[k].before), after = as_real(factors.at[k].after);
+      const auto values = values_in<dtype>(words);
+      uint64_t sum = 0;
+      QFAST_UNROLL
+      for (const V v : values.at) {
+        const V y = bit_cast<V>(as_real(job.add(bit_cast<V>(as_real(v) * before))) * after);
+        const double relative = as_real(job.error.relative(v, y, job.error.factor(amax.at[k])));
+        sum += bit_cast<uint64_t>(job.error.counted(relative));
+      }
+      return sum;
+    });
+    QFAST_ROLLED
+    for (uint32_t distance = 1; distance < job.in_block; distance *= 2) {
+      sums = each(sums, [&](uint64_t a, int) { return a + __shfl_xor_sync(~0u, a, distance); });
+    }
+    QFAST_UNROLL
+    for (int k = 0; k < depth; ++k) {
+      if (trial == 0 || job.error.is_less(sums.at[k], least.at[k])) {
+        best.at[k] = factors.at[k], least.at[k] = sums.at[k];
+      }
+    }
+  }
+  return best;
 }
 
 QFAST_DEVICE Factors<V> given_factors(const Lean& job, uint32_t vector) {
   const int64_t at = min_unsigned(vector, job.vectors - 1) / job.in_block * job.scale_stride;
   return {reinterpret_cast<const V*>(job.scales.before)[at],
           reinterpret_cast<const V*>(job.scales.after)[at]};
+}
+
+template <DType dtype, Scaled scaled, int depth>
+QFAST_DEVICE Blocks<depth> blocks_of(const Lean& job, const Pack<Words, depth>& x, uint32_t first) {
+  if (scaled == Scaled::minmax) return by_minmax<dtype>(job, x);
+  constexpr bool finds_scales = scaled != Scaled::no && scaled != Scaled::arrays_divide;
+  const auto amax = maxima_of<dtype, largest_magnitudes<dtype>>(x, finds_scales ? job.in_block : 1);
+  Pack<Factors<V>, depth> factors{};
+  if constexpr (scaled == Scaled::search) {
+    factors = by_search<dtype>(job, x, amax);
+  } else if constexpr (finds_scales) {
+    factors = handed_out<depth>(job.chooser.choose(job.chooser.rule(), own_of(amax), 0, false));
+  } else if constexpr (scaled == Scaled::arrays_divide) {
+    factors = each(amax, [&](V, int k) { return given_factors(job, first + k * threads); });
+  }
+  return {amax, factors, {}};
 }
 
 // With a power of two for a scale, both products are as exact in bfloat16 as they need to be: a
@@ -168,21 +263,19 @@ QFAST_DEVICE Words round_pairs(const Lean& job, const Words& x, Factors<V> f) {
 }
 
 template <DType dtype, Method method, Scaled scaled>
-__global__ __launch_bounds__(threads, 4) void lean_kernel(const Lean __grid_constant__ job) {
+__global__ __launch_bounds__(threads, scaled == Scaled::search
+                                          ? 3
+                                          : 4) void lean_kernel(const Lean __grid_constant__ job) {
   constexpr int n = in_vector<dtype>, depth = depth_of<dtype>;
-  constexpr bool in_blocks = scaled == Scaled::blocks_multiply || scaled == Scaled::blocks_divide;
+  constexpr bool shifts = scaled == Scaled::minmax;
   constexpr Mode mode = method == Method::draws ? Mode::stochastic : Mode::nearest_even;
   const uint32_t first = blockIdx.x * (threads * depth) + threadIdx.x;
 
   const auto x = each(Pack<Words, depth>{}, [&](const Words&, int k) {
     return read_words(job.src, first + k * threads, job.vectors);
   });
-  const Pack<V, depth> amax = maxima_of<dtype>(x, in_blocks ? job.in_block : 1);
-  Pack<Factors<V>, depth> factors{};
-  if constexpr (in_blocks) factors = chosen_factors(job.chooser, amax);
-  if constexpr (scaled == Scaled::arrays_divide) {
-    factors = each(amax, [&](V, int k) { return given_factors(job, first + k * threads); });
-  }
+  const Blocks<depth> blocks = blocks_of<dtype, scaled>(job, x, first);
+  const auto& factors = blocks.factors;
   const uint64_t key = is_stochastic(mode) ? job.random.current_key() : 0;
 
   unsigned unusual = 0;  // a bit for each vector
@@ -190,20 +283,21 @@ __global__ __launch_bounds__(threads, 4) void lean_kernel(const Lean __grid_cons
   for (int k = 0; k < depth; ++k) {
     const uint32_t vector = first + k * threads;
     const float before = as_real(factors.at[k].before), after = as_real(factors.at[k].after);
+    const float zero_point = blocks.zero_points.at[k];
     const float reciprocal = divides(scaled) ? 1 / before : 0;
     const auto down = [&](V v) {
       if (scaled == Scaled::no) return v;
       return bit_cast<V>(divides(scaled) ? quotient(as_real(v), before, reciprocal)
                                          : as_real(v) * before);
     };
-    const V top = down(amax.at[k]);
+    const V top = down(blocks.amax.at[k]);
     bool ordinary = job.ordinary.has_amax(top);
     if (scaled != Scaled::no) ordinary &= job.ordinary.has_products(as_real(top), after);
     if (divides(scaled)) ordinary &= job.ordinary.has_divisor(before);
 
     Words y;
     if constexpr (method == Method::adds_pairs) {
-      y = round_pairs<in_blocks>(job, x.at[k], factors.at[k]);
+      y = round_pairs<scaled != Scaled::no>(job, x.at[k], factors.at[k]);
     } else {
       Pack<uint32_t, n> drawn{};
       if constexpr (method == Method::draws) {
@@ -212,8 +306,9 @@ __global__ __launch_bounds__(threads, 4) void lean_kernel(const Lean __grid_cons
             key, (job.random.noise.offset / 4 + uint64_t{vector} * (n / 4)) * 4);
       }
       y = words_of<dtype>(each(values_in<dtype>(x.at[k]), [&](V v, int j) {
-        const V q = method == Method::draws ? job.draw(down(v), drawn.at[j]) : job.add(down(v));
-        return scaled == Scaled::no ? q : bit_cast<V>(as_real(q) * after);
+        const V t = shifts ? bit_cast<V>(as_real(down(v)) + zero_point) : down(v);
+        const float q = as_real(method == Method::draws ? job.draw(t, drawn.at[j]) : job.add(t));
+        return bit_cast<V>(scaled == Scaled::no ? q : (shifts ? q - zero_point : q) * after);
       }));
     }
     if (ordinary & (vector < job.vectors))
@@ -224,12 +319,25 @@ __global__ __launch_bounds__(threads, 4) void lean_kernel(const Lean __grid_cons
   if (QFAST_RARELY(unusual)) {
     QFAST_UNROLL
     for (int k = 0; k < depth; ++k) {
-      if (unusual >> k & 1 && first + k * threads < job.vectors) {
-        round_one_by_one<dtype, mode, scaled != Scaled::no>(job, first + k * threads,
-                                                            factors.at[k]);
+      const uint32_t vector = first + k * threads;
+      if (!(unusual >> k & 1) || vector >= job.vectors) continue;
+      if constexpr (shifts) {
+        round_one_by_one<dtype, mode, true>(job, vector, factors.at[k], blocks.zero_points.at[k]);
+      } else {
+        round_one_by_one<dtype, mode, scaled != Scaled::no>(job, vector, factors.at[k]);
       }
     }
   }
+}
+
+Scaled scaled_of(const Job& job) {
+  const Scaling& scaling = job.plan.scaling;
+  return scaling.rule == Rule::none     ? Scaled::no
+         : job.blocks == 0              ? Scaled::arrays_divide
+         : job.plan.trials.length > 0   ? Scaled::search
+         : scaling.rule == Rule::minmax ? Scaled::minmax
+         : scaling.divides()            ? Scaled::blocks_divide
+                                        : Scaled::blocks_multiply;
 }
 
 bool suits_plan(const Program& plan) {
@@ -255,6 +363,10 @@ bool suits_operands(const Job& job) {
   if (job.plan.scaling.rule == Rule::none) return true;
   if (job.scales.zero_point) return false;
   if (job.blocks == 0) return job.plan.scaling.divides() && run.block * bytes % vector_bytes == 0;
+  if (is_only_nearest(scaled_of(job)) && is_stochastic(job.plan.rounding.mode)) return false;
+  // A trial has no steps for a rare divisor, or for a factor that is infinite.
+  const Scaling& scaling = job.plan.scaling;
+  if (job.plan.trials.length > 0 && (scaling.divides() || scaling.guarded)) return false;
   const bool within_a_warp = run.block >= per_thread && run.block * bytes <= warp * vector_bytes;
   return within_a_warp && (run.block & (run.block - 1)) == 0 && run.size % run.block == 0 &&
          !job.block_scales;
@@ -264,14 +376,12 @@ template <DType dtype>
 auto* kernel_for(const Job& job) {
   const Scaling& scaling = job.plan.scaling;
   const Rounding<uint64_t>& rounding = job.plan.rounding;
-  const Scaled scaled = scaling.rule == Rule::none ? Scaled::no
-                        : job.blocks == 0          ? Scaled::arrays_divide
-                        : scaling.divides()        ? Scaled::blocks_divide
-                                                   : Scaled::blocks_multiply;
-  return with_constant<Scaled::no, Scaled::arrays_divide>(scaled, [&](auto s) {
+  return with_constant<Scaled::no, Scaled::arrays_divide>(scaled_of(job), [&](auto s) {
     constexpr Scaled constant = decltype(s)::value;
-    if (is_stochastic(rounding.mode)) return lean_kernel<dtype, Method::draws, constant>;
-    if constexpr (dtype == DType::bfloat16 && !divides(constant)) {
+    if constexpr (!is_only_nearest(constant)) {
+      if (is_stochastic(rounding.mode)) return lean_kernel<dtype, Method::draws, constant>;
+    }
+    if constexpr (dtype == DType::bfloat16 && constant <= Scaled::blocks_multiply) {
       const bool exact = scaling.rule == Rule::none || scaling.rule == Rule::power_of_two;
       if (exact && PairsByAddition::serves(rounding.constants)) {
         return lean_kernel<dtype, Method::adds_pairs, constant>;
@@ -304,7 +414,10 @@ void round_lean(const Job& job, const char* tensor_amax) {
                   Chooser<V>(job, tensor_amax),
                   plan.stores != 0,
                   broadcast<V>(plan.rounding),
-                  broadcast<V>(plan.storing)};
+                  broadcast<V>(plan.storing),
+                  SquaredError<V>(plan.trials, run.block),
+                  static_cast<int>(plan.trials.length),
+                  reinterpret_cast<const uint64_t*>(job.table)};
   with_constant<DType::float16, DType::float32>(plan.input, [&](auto dtype) {
     const int64_t blocks = ceil_div(run.size, threads * per_thread);
     launch(kernel_for<decltype(dtype)::value>(job), blocks * threads, lean, job.stream);

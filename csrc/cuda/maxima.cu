@@ -7,10 +7,6 @@
 namespace qfast::gpu {
 namespace {
 
-// The types that `atomicMax` takes.
-template <class V>
-using Atomic = std::conditional_t<sizeof(V) == 8, unsigned long long, unsigned>;
-
 struct Maxima {
   const char* src;
   char* maxima;

@@ -56,8 +56,8 @@ NB_MODULE(_cuda_native, m) {
           without_gil())
       .def("scratch_bytes",
            [](const Kernel& kernel, const Arguments& arguments) {
-             const int64_t blocks = operands_of(arguments, false).blocks;
-             return gpu::scratch_bytes(kernel.plan, layout_of(arguments), blocks);
+             return gpu::scratch_bytes(
+                 {operands_of(arguments, false), {}, kernel.plan, layout_of(arguments), nullptr});
            })
       .def(
           "launch",

@@ -15,34 +15,58 @@ struct Chooser {
       : scaling(job.plan.scaling),
         to_scale(broadcast<V>(job.plan.to_scale)),
         table(job.plan.scale_table.in(job.table)),
-        tensor_amax(reinterpret_cast<const V*>(tensor_amax)),
+        is_given(job.gives_tensor_scale()),
+        of_tensor(reinterpret_cast<const V*>(is_given ? job.scales.before : tensor_amax)),
         kept(reinterpret_cast<V*>(job.block_scales)),
         blocks(job.blocks) {}
 
-  QFAST_DEVICE ScaleRule<V> rule() const { return {scaling, tensor_amax ? *tensor_amax : 0}; }
+  QFAST_DEVICE ScaleRule<V> rule() const {
+    const V word = of_tensor ? *of_tensor : 0;
+    return {scaling, word, is_given ? word : 0};
+  }
 
-  // One thread of each block `keeps` its scale, for a caller who asked.
-  QFAST_DEVICE Factors<V> choose(const ScaleRule<V>& rule, V amax, int64_t block,
-                                 bool keeps) const {
-    V scale = rule.candidate(amax);
+  // A bad tensor scale on the device arrives as NaN, and then every block counts as holding one.
+  static QFAST_DEVICE V seen(const ScaleRule<V>& rule, V amax) {
+    return rule.is_finite(rule.tensor_scale()) ? amax : splat<V>(Working<V>::nan);
+  }
+
+  // Takes what `ScaleRule::candidate` does.
+  template <class... Multiplier>
+  QFAST_DEVICE V scale_for(const ScaleRule<V>& rule, V amax, Multiplier... multiplier) const {
+    V scale = rule.candidate(amax, multiplier...);
     if (table.levels >= 0) {
       scale = round_to_table<Mode::nearest_even>(scale, V{}, table, to_scale.constants);
     } else if (scaling.rule != Rule::power_of_two) {
       scale = round_lanes<Shape::grid, Mode::nearest_even, Path::slow>(scale, V{}, to_scale);
     }
-    scale = rule.settled(scale);
-    if (kept && keeps) {
-      kept[block] = amax;
-      kept[blocks + block] = rule.is_finite(amax) ? scale : splat<V>(Working<V>::nan);
-      if (block == 0) kept[2 * blocks] = rule.tensor_scale();
-    }
+    return rule.settled(scale);
+  }
+
+  // One thread of each block keeps its scale, for a caller who asked.
+  QFAST_DEVICE void keep(const ScaleRule<V>& rule, int64_t block, V amax, V scale) const {
+    if (!kept) return;
+    kept[block] = amax;
+    kept[blocks + block] = rule.is_finite(amax) ? scale : splat<V>(Working<V>::nan);
+    if (block == 0) kept[2 * blocks] = rule.tensor_scale();
+  }
+
+  QFAST_DEVICE void keep_zero_point(int64_t block, V zero_point) const {
+    if (kept) kept[2 * blocks + 1 + block] = zero_point;
+  }
+
+  QFAST_DEVICE Factors<V> choose(const ScaleRule<V>& rule, V amax, int64_t block,
+                                 bool keeps) const {
+    amax = seen(rule, amax);
+    const V scale = scale_for(rule, amax);
+    if (keeps) keep(rule, block, amax, scale);
     return rule.factors(amax, scale);
   }
 
   Scaling scaling;
   Rounding<V> to_scale;
   Table table;
-  const V* tensor_amax;
+  bool is_given;
+  const V* of_tensor;  // its scale if that is given, and otherwise any amax
   V* kept;
   int64_t blocks;
 };

@@ -84,6 +84,13 @@ class Steps {
     const bool divides = scaled && !(wide && input_code_bytes_);
     const bool multiplies = scaled && !(wide && output_code_bytes_);
     if (divides) scale_down(x, before, scaling_);
+    // A rule's own zero point is added before the rounding, and a given one after it.
+    const bool own = scaling_.rule == Rule::minmax;
+    if (divides && own) {
+      const auto zero = read_scales<blocks>(zero_point_, place.at.scale, place.count);
+      const ScaleArithmetic<V> w{scaling_.single != 0};
+      x = each(x, [&](V q, int j) { return w.add(q, zero.at[j % blocks]); });
+    }
     round_elements(x, place);
     if (zero_point_) {
       const auto zero = read_scales<blocks>(zero_point_, place.at.scale, place.count);
@@ -92,7 +99,7 @@ class Steps {
           return bit_cast<V>(as_real(q) + direction * as_real(zero.at[j % blocks]));
         });
       };
-      if (divides) {
+      if (divides && !own) {
         shift(1);
         round_pack<Mode::nearest_even, Mode::to_odd>(x, {}, shifted_);
       }

@@ -20,7 +20,7 @@ Tiles with_extents(const Layout& layout, int64_t width, int rows, int64_t height
     throw std::invalid_argument(
         "a CUDA tensor may have 25 dimensions that cannot be merged, at most");
   }
-  Tiles tiles{1, layout.ndim(), rows, group_bits, layout[0].block == 1, true, {}};
+  Tiles tiles{1, layout.ndim(), rows, group_bits, layout[0].block == 1 && width > 1, true, {}};
   for (int d = 0; d < layout.ndim(); ++d) {
     const Dim& dim = layout[d];
     const int64_t period = d == 0 && tiles.across ? pack_size : dim.block;
@@ -54,6 +54,12 @@ Tiles Tiles::of_blocks(const Layout& layout) {
                         : packs < threads ? std::min<int64_t>(packs, warp)
                                           : threads;
   return with_extents(layout, in_row * pack_size, rows, height, bits_for(group));
+}
+
+Tiles Tiles::of_single_blocks(const Layout& layout) {
+  const Tiles tiles = of_blocks(layout);
+  if (!tiles.across) return tiles;
+  return with_extents(layout, 1, tiles.rows, tiles.axes[tiles.rows].extent, 0);
 }
 
 }  // namespace qfast::gpu

@@ -27,6 +27,9 @@ struct Tiles {
   static Tiles of_packs(const Layout& layout);
   // Each is as much of a block as a thread group should take.
   static Tiles of_blocks(const Layout& layout);
+  // The same, but never across blocks. Where they are one element wide, so is a tile, and it is for
+  // one thread.
+  static Tiles of_single_blocks(const Layout& layout);
 
   int64_t count;
   int ndim;

@@ -64,6 +64,21 @@ QFAST_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
                                  : bit_cast<uint32_t>(__hmax2_nan(as_pair(a), as_pair(b)));
 }
 
+// How far the values in each place reach above zero. `larger_magnitudes` puts negative ones lowest.
+template <DType dtype>
+QFAST_DEVICE uint32_t furthest_above(const Words& x) {
+  uint32_t above = 0;
+  QFAST_UNROLL
+  for (const uint32_t word : x.at) above = larger_magnitudes<dtype>(above, word);
+  return above;
+}
+
+template <DType dtype>
+QFAST_DEVICE uint32_t furthest_below(const Words& x) {
+  constexpr uint32_t signs = dtype == DType::float32 ? 0x80000000 : 0x80008000;
+  return furthest_above<dtype>(each(x, [](uint32_t word, int) { return word ^ signs; }));
+}
+
 template <DType dtype>
 QFAST_DEVICE uint32_t largest_magnitudes(const Words& x) {
   const Words a = each(x, [](uint32_t word, int) {

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import qfast
+import qref
 from qfast._backends.choice import cuda_unavailable
 from qfast._backends.portable import boxes
 
-from ..support.helpers import DTYPES, assert_same_bits, normal
+from ..support.helpers import DTYPES, assert_same_bits, normal, reference
 from .cuda import emulation, hard_inputs
 
 
@@ -131,7 +132,7 @@ def test_blocks(target, block):
             target.check(view, qfast.Scaled("e2m1", block, **rules[(index + axis) % 3]), axis=axis)
 
 
-@pytest.mark.parametrize("fmt", ["e2m1", "mxfp4", "nvfp4", "scaled(e2m1,(64,64))"])
+@pytest.mark.parametrize("fmt", ["e2m1", "mxfp4", "nvfp4", "nvfp4_4over6", "scaled(e2m1,(64,64))"])
 def test_in_place(target, fmt):
     for axis in (0, 1):
         x = target.put(normal(100, 130))
@@ -181,6 +182,7 @@ def test_nan_has_the_same_bits(target, dtype):
             "float32",
         ),
         *("mxfp4", "nvfp4", "scaled(nf4,channel,scale=bfloat16,rule=absmax)", "scaled(e8m0,4)"),
+        "scaled(uint3,channel,scale=float16,rule=minmax,search=[1,0.7])",
     ],
 )
 def test_packed_states_are_equal(target, fmt):
@@ -296,6 +298,84 @@ def test_lean_kernels_with_blocks(target, dtype, rounding):
         # The tensor's scale leaves room for only its largest blocks.
         for part in (x[:4096], x[28672:36864], x[-8192:]):
             check_lean(target, part, fmt, rounding)
+
+
+@only_cuda
+@lean_dtypes
+def test_lean_kernels_with_blocks_under_minmax_and_in_a_search(target, dtype):
+    x = hard_inputs.mixed_patterns(dtype)[-65536 - 512 :]
+    for fmt in (
+        "scaled(uint4,32,scale=float16,rule=minmax)",
+        "scaled(int8,128,scale=float32,rule=minmax)",
+        "scaled(int4,64,scale=bfloat16,rule=symmetric)",
+        "scaled(e2m1,32,search=[2,1,0.5])",
+    ):
+        check_lean(target, x, fmt, "nearest_even")
+    # These have one sign in a block.
+    one_sided = hard_inputs.patterns(dtype).view(-1, 16)[::8].contiguous()
+    check_lean(target, one_sided, "scaled(int4,16,scale=e5m2,rule=minmax)", "nearest_even")
+    for part in (x[:4096], normal(4096, dtype=dtype), x[-8192:]):
+        check_lean(target, part, "nvfp4_4over6", "nearest_even")
+    for fmt in ("nvfp4", "nvfp4_4over6"):
+        check_lean(target, normal(4096, dtype=dtype), fmt, "nearest_even", tensor_scale=0.0012)
+
+
+SURVEYED = (
+    ("uint4", {"scale": "float16", "rule": "minmax"}),
+    ("int3", {"scale": "float32", "rule": "minmax", "search": (1, 0.8, 0.5)}),
+    ("e2m1", {"scale": "e4m3", "rule": "two_level_headroom", "search": (1, 1.5)}),
+    ("nf4", {"scale": "hif8", "rule": "symmetric", "search": (1.3, 0.6, 0.9)}),
+    ("e2m1", {"search": (1, 1.5, 0.5)}),
+    ("posit(5,0)", {"scale": "e4m3", "rule": "two_level_torchao", "search": (0.5, 1)}),
+    ("table([-1,0.5,2])", {"scale": "bfloat16", "rule": "absmax", "search": (1, 0.7, 0.4)}),
+)
+
+
+@only_cuda
+@pytest.mark.parametrize(("element", "options"), SURVEYED, ids=str)
+def test_minmax_and_searches_equal_qref(target, element, options):
+    fmt = qfast.Scaled(element, 16, **options)
+    x = normal(5, 32) * normal(5, 1, seed=1).exp()
+    x[1, :16], x[1, 16:], x[2] = -0.0, x[1, 16:].abs(), -x[2].abs()
+    x[3, 5], x[3, 20] = -torch.nan, -torch.inf
+    cases = (
+        (x, "nearest_even", {}),
+        (x.double()[:, :21], "toward_positive", {"dtype": torch.float16}),
+        (x.bfloat16().t(), "stochastic", {"seed": 3, "axis": 0}),
+        (x, "to_odd", {"axis": 0} | ({"tensor_scale": 0.01} if "two" in fmt.rule else {})),
+    )
+    for view, rounding, more in cases:
+        got = target.call(qfast.quantize, view, fmt, rounding, **more)
+        assert_same_bits(got.cpu(), reference(view, fmt, rounding, **more))
+    packed = target.call(qfast.pack, x, fmt).to("cpu")
+    assert_same_bits(packed.unpack(), reference(x, fmt))
+    expected = qref.pack(x.numpy(), fmt)
+    assert packed.scales.tolist() == expected.scales.tolist()
+    if fmt.rule == "minmax":
+        assert packed.zero_points.tolist() == expected.zero_points.tolist()
+
+
+@only_cuda
+@pytest.mark.parametrize("block", [1, 5, 100, (2, 3), (128, 128), "axis", "channel"], ids=str)
+def test_blocks_under_minmax_and_in_a_search(target, block):
+    x = normal(14, 40) * normal(14, 40, seed=1).exp()
+    cases = [(view(x), axis) for name, view in VIEWS.items() if name != "one" for axis in (0, -1)]
+    if not isinstance(block, int) and block != (2, 3):
+        # Blocks for a whole thread block, and blocks that several share.
+        cases += [(normal(2, 17000), 0), (normal(2, 17000).half(), -1), (normal(40, 130), 0)]
+        cases += [(normal(300, 9).double(), 0), (normal(300, 9), -1)]
+    for index, (view, axis) in enumerate(cases):
+        for element, options in (SURVEYED[index % 2], SURVEYED[2 + index % 5]):
+            target.check(view, qfast.Scaled(element, block, **options), axis=axis)
+
+
+@pytest.mark.parametrize(("axis", "block"), [(-1, 16), (-1, 20), (0, 4)])
+def test_given_scales_for_blocks(target, axis, block):
+    x, grid = normal(6, 48), [6, 48]
+    grid[axis] = -(-grid[axis] // block)
+    options = {"scale": normal(*grid).exp() / 4, "block": block, "axis": axis}
+    target.check(x, "e2m1", "nearest_even", **options)
+    target.check(x, "uint4", zero_point=(normal(*grid, seed=1).abs() * 4).int(), **options)
 
 
 @only_cuda

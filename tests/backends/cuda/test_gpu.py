@@ -11,6 +11,7 @@ from ...support.helpers import assert_same_bits, normal
 pytestmark = pytest.mark.skipif(bool(cuda_unavailable()), reason=cuda_unavailable() or "")
 
 FORMATS = ["e4m3", "nf4", "mxfp4", "nvfp4", "scaled(e4m3,tensor,scale=float32,rule=absmax)"]
+FORMATS += ["nvfp4_4over6", "scaled(uint4,tensor,scale=float32,rule=minmax,search=[1,0.7])"]
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
@@ -21,6 +22,8 @@ def test_nothing_waits_for_the_device():
         results = [qfast.quantize(x, fmt, "stochastic") for fmt in FORMATS]
         results.append(qfast.quantize(x, "uint8", scale=0.1, zero_point=3))
         results.append(qfast.quantize(x, "uint8", scale=scale, zero_point=scale.round()))
+        results.append(qfast.quantize(x, "int4", scale=scale[:3], block=100))
+        results += [qfast.quantize(x, "nvfp4", tensor_scale=t) for t in (0.1, scale[0])]
         results.append(qfast.pack(x, "nvfp4", check=False).unpack(check=False))
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -79,6 +82,8 @@ def test_a_bad_scale_on_the_device_gives_nan():
     zero_point = torch.tensor([0, 0, 0, 0, 300], device="cuda")
     got = qfast.quantize(torch.ones(5, device="cuda"), "uint8", scale=scale, zero_point=zero_point)
     assert got.isnan().tolist() == [False, True, True, True, True]
+    for bad in scale[1:4]:
+        assert qfast.quantize(normal(32).cuda(), "nvfp4", tensor_scale=bad).isnan().all()
 
 
 def test_a_simulated_convolution_does_not_use_tf32():

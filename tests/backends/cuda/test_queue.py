@@ -16,6 +16,7 @@ from . import emulation
 __test__ = bool(emulation.MODULE)
 
 FORMATS = ["e4m3", "nf4", "mxfp4", "nvfp4", "scaled(nf4,tensor)"]
+FORMATS += ["scaled(uint4,tensor,scale=float32,rule=minmax,search=[1,0.7])"]
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +90,26 @@ def test_parts_of_a_vector_or_of_a_counter_are_left_to_other_kernels(start, end,
     ):
         got = qfast.quantize(x, "e4m3", "stochastic", **options)
     assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4_4over6"])
+def test_a_given_tensor_scale_spares_a_pass(fmt):
+    with (
+        pytest.raises(AssertionError, match="Lean"),
+        qfast.use_backend("cuda"),
+        emulation.launching("RunAmax"),
+    ):
+        qfast.quantize(normal(64), fmt, tensor_scale=0.01)
+
+
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4_4over6", "nvfp4_torchao"])
+def test_a_tensor_scale_that_could_not_be_refused_gives_nan(fmt):
+    x, extras = normal(3, 32), Extras(tensor_scale=torch.tensor(torch.nan))
+    x[1] = 0
+    with qfast.use_backend("cuda"):
+        call = prepare(fmt, "nearest_even", "standard", 32, x.dtype, x.dtype)
+    for view in (x, x[:, 1:]):
+        assert call.round(view, x.dtype, extras).isnan().all()
 
 
 def test_offsets_past_32_bits():

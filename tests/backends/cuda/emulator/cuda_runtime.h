@@ -80,6 +80,11 @@ void atomicMax(T* address, T value) {
   if (*address < value) *address = value;
 }
 
+template <class T>
+void atomicAdd(T* address, T value) {
+  *address += value;
+}
+
 template <class Argument>
 cudaError_t cudaLaunchKernel(void (*kernel)(const Argument&), dim3 grid, dim3 block,
                              void** arguments, size_t, cudaStream_t stream) {
