@@ -209,8 +209,10 @@ def _check_scale(name: str, scale: Tensor) -> None:
 
 def _check_zero_point(zero_point: Tensor, fmt: Format) -> None:
     values = zero_point.double().numpy()
-    with np.errstate(invalid="ignore"):
-        good = (values >= fmt.min) & (values <= fmt.max) & (np.fmod(values, fmt.eps) == 0)
+    with np.errstate(all="ignore"):
+        # The step is a power of two, so this is exact. fmod would take as long as the rounding.
+        nearest = np.rint(values / fmt.eps) * fmt.eps
+        good = (values >= fmt.min) & (values <= fmt.max) & (nearest == values)
     if not good.all():
         raise _bad_zero_point(values[~good][0], fmt)
 
