@@ -26,9 +26,10 @@ from ._ops.matmul.operator import matmul
 from ._ops.quantize import quantize
 from ._plan.dtypes import get_format
 from ._training.casts.cast import Cast
+from ._training.casts.stateful import Delayed, Learned, Static
 from ._training.observe.observation import Observation, observe
 from ._training.simulate.policies.policy import Policy
-from ._training.simulate.simulation import Simulation, remove_simulation, simulate
+from ._training.simulate.simulation import Simulation, calibrate, remove_simulation, simulate
 from ._training.simulate.weights import round_weights
 from ._version import __version__ as __version__
 
@@ -40,20 +41,24 @@ __all__ = [
     "Accumulator",
     "Cast",
     "Codebook",
+    "Delayed",
     "FallbackWarning",
     "Fixed",
     "Float",
     "Format",
+    "Learned",
     "Observation",
     "Packed",
     "Policy",
     "Posit",
     "Scaled",
     "Simulation",
+    "Static",
     "Table",
     "Takum",
     "TensorCore",
     "backends",
+    "calibrate",
     "decode",
     "encode",
     "format_names",

@@ -316,6 +316,17 @@ def _memory(variable: Any) -> object:
     return fake.untyped_storage() if has_storage else fake
 
 
+def traced_offset(x: Tensor) -> int:
+    """While compiling: `x.storage_offset()`, as a constant."""
+    _show(x)
+    return _traced_offset()
+
+
+@evaluated_while_tracing
+def _traced_offset() -> int:
+    return int(_variable(_take()[2]).as_proxy().node.meta["example_value"].storage_offset())
+
+
 def traced_input(x: Tensor) -> Tensor:
     """While compiling: the input of the graph that `x` is a view of, or else `x`."""
     from torch._dynamo.comptime import comptime
@@ -371,6 +382,20 @@ def first_in_this_graph(name: str) -> bool:
 def _is_new(name: str) -> bool:
     notes = _take()[1]
     return name not in notes and notes.setdefault(name, True)
+
+
+def counted_in_this_graph(x: Tensor, more: int) -> int:
+    """While compiling: adds `more` to a count that the graph keeps for `x`, and gives the count."""
+    _show(x)
+    return _count(more)
+
+
+@evaluated_while_tracing
+def _count(more: int) -> int:
+    _, notes, x = _take()
+    key = ("count", id(_memory(_variable(x))))
+    notes[key] = notes.get(key, 0) + more
+    return notes[key]
 
 
 @evaluated_while_tracing
@@ -579,6 +604,12 @@ def called_from(module: str) -> bool:
 
 
 # Activation checkpointing
+
+
+def is_first_run_of_a_checkpoint(made_in: int) -> bool:
+    """A reentrant checkpoint makes its first run through the wrapped function too. `made_in` is the
+    `backward_pass_id` of the time when it was wrapped."""
+    return backward_pass_id() == made_in and not torch.is_grad_enabled()
 
 
 def wrap_checkpoints(recomputing: Callable[[Function, Sequence[Any]], Function]) -> None:

@@ -12,7 +12,14 @@ from torch.optim import Optimizer
 from qref._formats import check_seed
 
 from ._torch import FOUND_INF, GRAD_SCALE, not_compiled
-from ._training.casts.cast import Cast, CastSpec, as_cast, is_stochastic, warn_if_unsigned
+from ._training.casts.cast import (
+    Cast,
+    CastSpec,
+    as_cast,
+    is_stochastic,
+    refuse_state,
+    warn_if_unsigned,
+)
 from ._training.optim import stored
 from ._training.optim.gradients import Gradients
 from ._training.optim.loss_scale import DynamicScale, Factor, LossScale
@@ -31,6 +38,7 @@ class _OverflowError(Exception):
 
 def _checked_cast(role: str, spec: CastSpec | None) -> Cast | None:
     cast = as_cast(role, spec)
+    refuse_state(role, cast, "the optimizer")
     if cast is not None and cast.generator is not None:
         raise ValueError(f"{role}: the optimizer has its own random stream. Give it seed= instead")
     return cast

@@ -185,13 +185,15 @@ def test_what_the_compiler_is_asked_while_it_traces():
             _torch.traced_input(x.T) is x,
             [_torch.first_in_this_graph("a"), _torch.first_in_this_graph("a")],
             count(),
+            [_torch.counted_in_this_graph(each, 1) for each in (x, x + 1, x)],
+            _torch.traced_offset(x[1]),
         )
 
     compiled = torch.compile(function, backend="eager", fullgraph=True)
     for _ in range(2):
         vars(notes).clear()
         _, *answers = compiled(torch.ones(2, 2))
-        assert answers == [[True, True, True, False], True, [True, False], 1]
+        assert answers == [[True, True, True, False], True, [True, False], 1, [1, 1, 2], 2]
         assert notes.set
 
 

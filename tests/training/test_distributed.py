@@ -30,4 +30,5 @@ def test_ddp_fsdp2_and_dtensor_in_two_processes(tmp_path):
         for rank in ranks:
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(outputs)
+    assert all("learned_scales_agree" in output for output in outputs)
     assert all("a_dtensor_has_the_bits_of_the_whole" in output for output in outputs)

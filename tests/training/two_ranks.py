@@ -25,6 +25,7 @@ from qfast.optim import DynamicScale, QuantizedOptimizer
 
 from ..support.helpers import assert_same_bits, normal
 from .optim.test_checkpoints import load, save
+from .scales import ranks
 
 STOCHASTIC = Cast("e4m3", "stochastic")
 CASTS = {
@@ -196,6 +197,7 @@ def a_dtensor_has_the_bits_of_the_whole(rank, mesh):
 
 
 CHECKS = (
+    *ranks.CHECKS,
     ddp_replicas_stay_identical,
     fsdp_equals_ddp,
     distributed_checkpoints_resume,

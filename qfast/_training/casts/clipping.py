@@ -61,6 +61,13 @@ def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
     down = rounding(rounding="toward_negative", overflow="saturate", dtype=wide)
     exact = fmt._rule._is_exact if isinstance(fmt, Scaled) else cast.scale is None
     slack = 0 if exact else x.abs().to(wide) * FLOAT32_SCALING_SLACK
+    if isinstance(fmt, Scaled) and fmt._rule._has_zero_point:
+        # Adding the zero point rounds too, by an amount that depends on the block and not on x.
+        to_amax = partial(rounding, fmt=_to_amax(str(fmt)), dtype=wide)
+        amax = (
+            to_amax(rounding="toward_positive").abs().maximum(-to_amax(rounding="toward_negative"))
+        )
+        slack = amax * FLOAT32_SCALING_SLACK
     above, below = x - up > slack, down - x > slack
     # A posit also moves what underflows away from zero. If a format has values of both signs, its
     # top is positive and its bottom negative, which tells the two cases apart.
@@ -75,6 +82,13 @@ def past_the_last_value(cast: Cast, x: Tensor, rounding: Rounding) -> Tensor:
 def _has_both_signs(text: str) -> bool:
     fmt = get_format(text)
     return fmt.min < 0 < fmt.max
+
+
+@evaluated_while_tracing
+def _to_amax(text: str) -> str:
+    """A format with the same blocks, whose only values are zero and plus or minus their amax."""
+    fmt: Any = get_format(text)
+    return str(Scaled(Fixed(2, 0, symmetric=True), fmt.block, scale="float32", rule="absmax"))
 
 
 def shared_draws(cast: Cast, x: Tensor) -> dict[str, Any]:

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qfast._ops.affine import as_tensor
 from qfast._ops.tracing import exporting_to_onnx, is_tracing
 from qfast._torch import transforms_active
 
-from .cast import Cast, call
-from .saturation import flag_saturation, round_and_flag
-
-_WIDEST = Cast("float64")
+from .cast import UNROUNDED, Cast, call
+from .saturation import flag_saturation, given_tensors, round_and_flag
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 # A traced or exported graph cannot hold a Python function, so it gets this operator.
 _library.define(
     "round_gradient(Tensor x, str fmt, str rounding, str overflow, int random_bits, int axis, "
-    "Tensor? scale, Tensor? zero_point) -> Tensor"
+    "Tensor? scale, Tensor? zero_point, int? block=None, Tensor? tensor_scale=None) -> Tensor"
 )
 
 
@@ -63,7 +60,7 @@ def on_gradient(x: Tensor, change: Callable[[Tensor], Tensor], copies: bool) -> 
 def round_gradient(cast: Cast, gradient: Tensor) -> Tensor:
     """The rounded gradient, or NaN if it went out of range under a dynamic loss scale."""
     if cast.fmt is None:  # a function's range is unknown, but it must not hide an infinity
-        return flag_saturation(_WIDEST, gradient, call(cast, gradient))
+        return flag_saturation(UNROUNDED, gradient, call(cast, gradient))
     return round_and_flag(cast, gradient)
 
 
@@ -79,10 +76,9 @@ def rounding_gradient(x: Tensor, cast: Cast | None, copies: bool) -> Tensor:
         raise ValueError(
             "a traced graph cannot keep the generator of a backward cast. Leave it out"
         )
-    scale = as_tensor("scale", cast.scale, x.device)
-    zero_point = as_tensor("zero_point", cast.zero_point, x.device)
+    cast = cast._for(x)
     options = (str(cast.fmt), cast.rounding, cast.overflow, cast.random_bits, cast.axis)
-    return torch.ops.qfast.round_gradient(x, *options, scale, zero_point)
+    return torch.ops.qfast.round_gradient(x, *options, *given_tensors(cast, x))
 
 
 def _copy(x: Tensor, *_: object) -> Tensor:
@@ -91,11 +87,11 @@ def _copy(x: Tensor, *_: object) -> Tensor:
 
 def _keep_cast(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     names = ("fmt", "rounding", "overflow", "random_bits", "axis", "scale", "zero_point")
-    ctx.cast = Cast(**dict(zip(names, inputs[1:], strict=True)))
+    ctx.cast = Cast(**dict(zip((*names, "block", "tensor_scale"), inputs[1:], strict=True)))
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return round_gradient(ctx.cast, gradient), *[None] * 7
+    return round_gradient(ctx.cast, gradient), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _library.impl("round_gradient", _copy, "CompositeExplicitAutograd")

@@ -19,8 +19,9 @@ from qfast._plan.scaling import exponent_range
 from qfast._torch import is_plain, is_traced, transforms_active
 from qref._formats import Format, Scaled
 
-from .cast import Cast, call, is_stochastic, round_maybe_sparse
+from .cast import UNROUNDED, Cast, call, is_stochastic, round_maybe_sparse
 from .clipping import FLOAT32_SCALING_SLACK, out_of_range, past_the_last_value
+from .stateful import Delayed
 from .watch import is_watched, watchers
 
 _library = torch.library.Library("qfast", "FRAGMENT")
@@ -28,13 +29,18 @@ _library = torch.library.Library("qfast", "FRAGMENT")
 # graph would go on giving the answer that it had when it was captured.
 _library.define(
     "overflows_while_watched(Tensor x, str fmt, str rounding, str overflow, int random_bits, "
-    "Tensor? key, Tensor? scale, Tensor? zero_point) -> Tensor",
+    "Tensor? key, Tensor? scale, Tensor? zero_point, int? block=None, "
+    "Tensor? tensor_scale=None, int axis=-1) -> Tensor",
     tags=[torch.Tag.cudagraph_unsafe],
 )
 
 
 def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
     """The rounded gradient, or NaN if a loss scale is watching and the rounding overflowed."""
+    if cast._state is not None:
+        if follows_the_loss_scale(cast):
+            return flag_saturation(UNROUNDED, gradient, round_maybe_sparse(cast, gradient))
+        cast = cast._for(gradient)
     traced = is_traced(gradient)
     if not (traced or (watchers and is_watched())):
         if torch.is_grad_enabled() or not is_plain(gradient):
@@ -49,6 +55,11 @@ def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
         entries = gradient.coalesce() if gradient.is_sparse else gradient
         rounded = _round(cast, gradient.to_dense(), key).sparse_mask(entries)
     return _flag(cast, gradient, rounded, key)
+
+
+def follows_the_loss_scale(cast: Cast) -> bool:
+    """A delayed scale does, so a lower loss scale would soon clip as many elements again."""
+    return isinstance(cast.scale, Delayed) or isinstance(cast.tensor_scale, Delayed)
 
 
 def flag_saturation(cast: Cast, gradient: Tensor, rounded: Tensor) -> Tensor:
@@ -71,7 +82,12 @@ def overflows(cast: Cast | None, x: Tensor, key: Tensor | None) -> Tensor:
     if cast is None or cast.overflow == "ignore":
         return _outside(values, -math.inf, math.inf)
     if isinstance(cast.fmt, Scaled):
-        return _outside(values, *_reach(cast.fmt))
+        if cast.tensor_scale is not None:
+            given: Any = as_tensor("tensor_scale", cast.tensor_scale, values.device)
+            wide = torch.promote_types(values.dtype, torch.float32)
+            return _outside(values.to(wide) / given.reshape(()).to(wide), *_reach(cast.fmt))
+        unbounded = cast.fmt._rule._has_tensor_scale
+        return _outside(values, *((-math.inf, math.inf) if unbounded else _reach(cast.fmt)))
     # Every rank takes part in rounding a DTensor, so none may leave early.
     may_leave = cast.scale is None and cast.zero_point is None and not is_dtensor(x)
     if may_leave and _seen_inside(values, cast.fmt):
@@ -96,7 +112,7 @@ def _flag(cast: Cast, gradient: Tensor, rounded: Tensor, key: Tensor | None) -> 
     if is_traced(gradient):
         options = (str(cast.fmt), cast.rounding, cast.overflow, cast.random_bits)
         ask = torch.ops.qfast.overflows_while_watched
-        flag = ask(gradient.detach(), *options, key, *_given(cast, gradient))
+        flag = ask(gradient.detach(), *options, key, *given_tensors(cast, gradient), cast.axis)
     else:
         flag = on_any_rank(overflows(cast, gradient, key), gradient)
         if flag.is_cpu and is_plain(flag) and not flag:
@@ -104,9 +120,11 @@ def _flag(cast: Cast, gradient: Tensor, rounded: Tensor, key: Tensor | None) -> 
     return rounded * torch.where(flag, math.nan, 1.0).to(rounded.dtype)
 
 
-def _given(cast: Cast, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def given_tensors(cast: Cast, x: Tensor) -> tuple[Any, ...]:
+    """The scale, the zero point, the block and the tensor scale, as an operator takes them."""
     scale = as_tensor("scale", cast.scale, x.device)
-    return scale, as_tensor("zero_point", cast.zero_point, x.device)
+    zero_point = as_tensor("zero_point", cast.zero_point, x.device)
+    return scale, zero_point, cast.block, as_tensor("tensor_scale", cast.tensor_scale, x.device)
 
 
 def _round(cast: Cast, x: Tensor, key: Tensor | None, **options: Any) -> Tensor:
@@ -124,7 +142,7 @@ def _round(cast: Cast, x: Tensor, key: Tensor | None, **options: Any) -> Tensor:
         None,
         options.get("dtype", x.dtype),
         cast.axis,
-        *_given(cast, x),
+        *given_tensors(cast, x),
     )
     if type(x) is not Tensor and is_dtensor(x):
         return round_dtensor(arguments)
@@ -141,14 +159,15 @@ def _values(x: Tensor) -> Tensor:
 def _reach(fmt: Scaled) -> tuple[float, float]:
     """The format's range at its largest block scale. Inside that range a block's scale follows the
     loss scale, so a lower loss scale would clip the same elements."""
-    if fmt._rule._has_tensor_scale:
-        return -math.inf, math.inf
     exact = fmt._rule._is_exact
     largest = (
         2.0 ** exponent_range(fmt.scale)[1]
         if exact
         else fmt.scale.max * (1 + FLOAT32_SCALING_SLACK)
     )
+    if fmt._rule._has_zero_point:  # the scale spans both ends of a block
+        half = (fmt.element.max - fmt.element.min) / 2 * largest
+        return -half, half
     return fmt.min * largest if fmt.min < 0 else -math.inf, fmt.max * largest
 
 
@@ -178,11 +197,15 @@ def _while_watched(
     key: Tensor | None,
     scale: Tensor | None,
     zero_point: Tensor | None,
+    block: int | None = None,
+    tensor_scale: Tensor | None = None,
+    axis: int = -1,
 ) -> Tensor:
     if not is_watched():
         return _no(x)
-    cast = _cast(fmt, rounding, overflow=overflow, random_bits=random_bits)
-    return overflows(cast._with("scale", scale)._with("zero_point", zero_point), x, key)
+    cast = _cast(fmt, rounding, overflow=overflow, random_bits=random_bits, axis=axis)
+    cast = cast._with("scale", scale)._with("zero_point", zero_point)._with("block", block)
+    return overflows(cast._with("tensor_scale", tensor_scale), x, key)
 
 
 _cast = lru_cache(maxsize=256)(Cast)

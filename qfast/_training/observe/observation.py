@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from qref._formats import display_name
 
-from ..casts.cast import Cast, CastSpec, as_cast
+from ..casts.cast import Cast, CastSpec, as_cast, refuse_state
 from ..simulate.modules.membership import listen
 from ..text_table import text_table
 from .eager import run_eagerly
@@ -159,4 +159,6 @@ def observe(model: Module, candidates: Iterable[CastSpec] | CastSpec = ()) -> Ob
         raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
     specs = [candidates] if isinstance(candidates, CastSpec) else candidates
     casts = [cast for spec in specs if (cast := as_cast("candidates", spec))]
+    for cast in casts:
+        refuse_state("candidates", cast, "observe")
     return Observation(model, casts)

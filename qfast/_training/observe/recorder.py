@@ -12,7 +12,7 @@ from torch import Tensor
 from qfast._ops.sharded import local_part
 from qfast._torch import backward_pass_id, modes_disabled
 
-from ..casts.cast import Cast
+from ..casts.cast import UNROUNDED, Cast
 from ..casts.gradients import on_gradient
 from ..casts.quantizer import Quantizer
 from ..simulate.frames.attachment import assignment_of
@@ -146,9 +146,20 @@ class Recorder(Listener):
             if dims is not None and dims.rotation is not None:
                 values, dims = as_rounded(values, dims)
             # A function is not measured, since another call might change its state or draw.
-            in_use = None if cast is None or cast.fmt is None else cast
+            in_use = None if cast is None or cast.fmt is None else _as_used(cast, values)
             self.statistics[key].add(values, dims, in_use, self.candidates)
         return x
+
+
+def _as_used(cast: Cast, x: Tensor) -> Cast | None:
+    """With a scale that has state replaced by its value, which changes no state."""
+    if cast._state is None:
+        return cast
+    cast = cast._for(x, records=False)
+    if cast is UNROUNDED:
+        return None
+    # As a tensor, so that the cast prints the same at each step.
+    return cast._given(torch.as_tensor(getattr(cast, cast._stateful_option()), dtype=torch.float64))
 
 
 def _may_fuse(frame: ModuleCall) -> bool:

@@ -1,10 +1,17 @@
 """`simulate`, and the handle that it returns."""
 
 import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
+from ..casts.quantizer import Quantizer
+from ..casts.state import stored
+from ..casts.state.calibration import Loss, calibrate_stores
+from ..casts.state.slots import LearnedSlot
+from ..casts.state.store import Table
 from ..text_table import printable
 from .frames.attachment import assignment_of
 from .modules.calls import survey
@@ -13,7 +20,9 @@ from .modules.scope import lock
 from .operands.cache import WeightCache, can_cache
 from .policies.coverage import Coverage, coverage_of
 from .policies.policy import Policies
+from .policies.record import RAN
 from .policies.rules import Assignment, Rules, is_opaque, label, match
+from .policies.state import may_learn_more, store_for
 
 
 class Simulation:
@@ -27,12 +36,63 @@ class Simulation:
         """Each operator that has run, with its operands' casts and axes or why it has none."""
         if self._final is not None:
             return self._final
-        survey(self._model)
-        # Another tool may have moved a module since, as PEFT does.
-        names = {module: name for name, module in self._model.named_modules()}
-        members = [(names.get(m, own.name), m, own) for m, own in self._members()]
+        members = self._named_members()
         idle = [rule.complaint() for rule in self._rules.rules if rule.is_idle()]
         return coverage_of(members, idle)
+
+    def _named_members(self) -> list[tuple[str, Module | None, Assignment]]:
+        if self._final is None:
+            survey(self._model)
+        # Another tool may have moved a module since, as PEFT does.
+        names = {module: name for name, module in self._model.named_modules()}
+        return [(names.get(m, own.name), m, own) for m, own in self._members()]
+
+    def calibrate(self, batches: Iterable[Any], loss: Loss | None = None) -> None:
+        """`qfast.calibrate` for this simulation's model."""
+        if self._final is not None:
+            raise RuntimeError("this simulation has been removed, so it cannot be calibrated")
+        calibrate(self._model, batches, loss)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the policies' scales with state. A `Quantizer`'s is in the model's own."""
+        return stored.saved(self._tables())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace all the state. If it does not fit, this raises ValueError and changes nothing."""
+        stored.load(self._tables(), state)
+        if self._rules.cache is not None:
+            self._rules.cache.clear()
+
+    def _tables(self) -> dict[str, Table]:
+        """By their modules' names, as they would be without `torch.compile`."""
+        inside = set(self._model.modules())
+        return {
+            ".".join(part for part in name.split(".") if part != "_orig_mod"): own.scales
+            for name, module, own in self._named_members()
+            if own.scales is not None and own.scales.casts and module in inside
+        }
+
+    def parameters(self) -> Iterator[Parameter]:
+        """The policies' `Learned` scales, in a fixed order, for an optimizer.
+
+        Those of torch's linear and convolution layers exist from the start. Others are made when
+        their products first run or are loaded, and asking before either raises RuntimeError.
+        """
+        store, tables = self._rules.scales, self._tables()
+        if store is None:
+            return iter(())
+        slots = [table.slots[key] for table in tables.values() for key in sorted(table.slots)]
+        members = self._named_members()
+        has_run = any(own.record.facts(RAN) for *_, own in members)
+        if not has_run and not any(slot.stored().any() for slot in slots):
+            for name, module, own in members:
+                if module is not None and may_learn_more(module, own.policy):
+                    raise RuntimeError(
+                        f"the Learned scales of {label(name, module)} do not exist until it has "
+                        "run. Call calibrate([batch]) or load_state_dict before parameters()"
+                    )
+        store.gave_parameters = True
+        return iter([slot.parameter for slot in slots if isinstance(slot, LearnedSlot)])
 
     def remove(self) -> None:
         """Restore the model. Doing so again does nothing."""
@@ -112,13 +172,15 @@ def simulate(
     """
     patterns, matched = match(model, policies)
     rules = Rules(patterns, strict)
+    rules.scales = store_for(rule.policy for rule in patterns)
     if not isinstance(cache_weights, bool):
         raise TypeError(f"cache_weights must be True or False, got {cache_weights!r}")
     if cache_weights:
         if not any(rule.policy and can_cache(rule.policy.weight) for rule in matched.values()):
             raise ValueError(
                 "cache_weights=True would keep nothing: no policy has a `weight` cast that is "
-                "deterministic and no function, with any scale on the CPU. Leave cache_weights out"
+                "deterministic and no function, with any scale on the CPU or Static. Leave "
+                "cache_weights out"
             )
         rules.cache = WeightCache()
     with lock:
@@ -139,6 +201,32 @@ def simulate(
             if assignment.name in ("", "_orig_mod"):
                 assignment.is_root = True
     return Simulation(model, rules)
+
+
+def calibrate(model: Module, batches: Iterable[Any], loss: Loss | None = None) -> None:
+    """Set each `Static` scale that `batches` reach, in the model's policies and its quantizers.
+
+    A batch is a tensor, a tuple of arguments or a dict of keyword arguments. The model runs on each
+    in evaluation mode, and the casts that are being calibrated round nothing meanwhile. With `loss`
+    it stays in its mode, and runs `loss(model, batch)` and that loss's backward pass, which reaches
+    the casts of gradients too. `Delayed` and `Learned` scales are set only if they have no value.
+
+    The model's parameters, gradients and buffers stay as they were. So do all scales, if it fails.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+    survey(model)
+    simulations = [own.rules for own in map(assignment_of, model.modules()) if own is not None]
+    stores = [rules.scales for rules in simulations if rules.scales is not None]
+    stores += [m._scales.store for m in model.modules() if isinstance(m, Quantizer) and m._scales]
+    if not stores:
+        raise ValueError(
+            "there is nothing to calibrate: no cast in the model's policies or quantizers has a "
+            "Static, Delayed or Learned scale"
+        )
+    calibrate_stores(model, list(dict.fromkeys(stores)), batches, loss)
+    for cache in {rules.cache for rules in simulations if rules.cache is not None}:
+        cache.clear()
 
 
 def remove_simulation(model: Module) -> None:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from qfast._backends.memory import overlap, view_of
 
-from ..casts.cast import Cast
+from ..casts.cast import Cast, refuse_state
 from ..text_table import printable
 from .frames.listener import Listener, ModuleCall
 from .frames.site import is_dense_float
@@ -150,6 +150,8 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     computed afresh on each call.
     """
     matched = match(model, policies)[1]
+    for rule in matched.values():
+        refuse_state("weight", rule.policy and rule.policy.weight, "round_weights")
     uses, coverage = _run(model, policies, args, kwargs)
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     unreached: dict[Tensor, Policy] = {
@@ -201,6 +203,8 @@ def _run(
     with simulate(model, policies) as simulation, torch.no_grad():
         for rule in simulation._rules.rules:
             rule.has_casts = False  # no warning of idle patterns: `round_weights` gives its own
+        if simulation._rules.scales is not None:
+            simulation._rules.scales.seen = {}  # as in calibration, which needs no scale yet
         stop = listen(model, finder, borrows=True)
         try:
             model.eval()(*args, **kwargs)

@@ -28,6 +28,11 @@ class Frame:
     """Which policy and listener apply to the operators that run during one call of a module."""
 
     _traced_table: Held
+    # For scales with state: the names of its products so far, the frame that keeps them if another
+    # one does, and whether it is the outermost call of its simulation.
+    products: tuple[str, ...] = ()
+    continues: "Frame | None" = None
+    ends_step = False
     scores: int | None = None  # the size of its last product of activations, if attention needs it
 
     def __init__(
@@ -70,8 +75,18 @@ class Frame:
 
     def in_attention(self, projection: Tensor) -> "Frame":
         frame = self.inside(self.module, self.assignment)
-        frame.projection = projection
+        frame.projection, frame.continues = projection, self
         return frame
+
+    def counter(self) -> "Frame":
+        return self if self.continues is None else self.continues.counter()
+
+    def numbered(self, product: str) -> str:
+        """The name of a product that is about to run, with its number if it is not the first."""
+        frame = self.counter()
+        earlier = frame.products.count(product)
+        with_side_effects(setattr, frame, "products", (*frame.products, product))
+        return f"{product}#{earlier + 1}" if earlier else product
 
     def held(self) -> Held:
         if self.traced or not is_dynamo_compiling():

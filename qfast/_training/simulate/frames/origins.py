@@ -41,8 +41,13 @@ NOT_TENSORS = frozenset(
 
 
 class Origin:
-    def __init__(self, kind: int, sources: tuple[Tensor, ...] = ()) -> None:
+    def __init__(
+        self, kind: int, sources: tuple[Tensor, ...] = (), start: int = 0, is_gathered: bool = False
+    ) -> None:
         self.kind, self.sources = kind, sources  # the parameters that it came from
+        # Only scales.py sets these: where in its parameter a copy starts, and whether it is of
+        # matrices that the input chose.
+        self.start, self.is_gathered = start, is_gathered
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved tensor takes no parameters with it, and still loads with `weights_only`."""

@@ -8,19 +8,20 @@ from torch import Tensor
 
 from qfast._plan.dtypes import dtype_name
 from qfast._torch import in_autograd_function, with_side_effects
-from qfast._training.casts.cast import Cast
 from qfast._training.casts.gradients import rounding_gradient
+from qfast._training.casts.state.binding import learning
 
 from ..operands import jagged
 from ..operands.contraction import linear_geometry
 from ..operands.geometry import A, B, C, Geometry
 from ..policies.coverage import CoverageRecord
-from ..policies.policy import PRODUCTS, Policy
+from ..policies.policy import ATTENTION, PRODUCTS, Policy
 from ..policies.record import OPERATOR, UNROUNDED
 from ..products.precision import result_dtype
 from ..products.product import UNSIMULATED, Product, run_product
 from .frame import Frame
 from .origins import SELECTED, TERMS, WEIGHT, mark, tensors_in
+from .scales import Scales, product_name
 
 Roles = tuple[str, str]
 
@@ -29,6 +30,8 @@ _INPUTS = ("input", "input")
 
 class Site:
     """One intercepted call of a torch function. A handler runs it through `product` or `result`."""
+
+    _products: dict[str, str] | None = None  # the numbered names of those that have scales
 
     def __init__(
         self, frame: Frame, name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -206,15 +209,21 @@ class Site:
             return None
         names, chosen = names or roles, policy or UNSIMULATED
         casts = (
-            self._cast(op, chosen, names[A], roles[A]),
-            None if is_stored else self._cast(op, chosen, names[B], roles[B]),
-            self._cast(op, chosen, "grad_output", "grad_output"),
+            chosen._operand(names[A], roles[A]),
+            None if is_stored else chosen._operand(names[B], roles[B]),
+            chosen.grad_output,
         )
         product = Product(geometry, native, roles, chosen, casts, self.frame.cache(), is_stored)
         if policy is not None:
             self._note_product(op, product, a, bias, names)
             if policy.weight is None:
                 self._note_unrounded(op, weights)
+
+        if policy is not None and self._has_state():
+            kind = "@".join(names) if names[A] in ATTENTION else op
+            return self._with_scales(
+                self._scales(kind, weights), op, product, names, operands, bias
+            )
 
         # Autograd runs later nodes first, so this order handles a's gradient before b's.
         for i in (A,) if is_stored else (B, A):
@@ -233,13 +242,72 @@ class Site:
     def stored(self, policy: Policy, name: str, x: Tensor) -> Tensor:
         """Keys or values as a KV cache holds them, for every pass. `name` is "K" or "V", and the
         last dimension of `x` is a head's. It is rounded as a linear layer's input would be."""
-        casts = (self._cast("attention", policy, name, "input"), None, None)
+        casts = (policy._operand(name, "input"), None, None)
         product = Product(linear_geometry(x.ndim, 2), torch.matmul, _INPUTS, policy, casts)
-        return product.rounded(A, C, self._entering("attention", product, A, name, x))
+        if not self._has_state():
+            return product.rounded(A, C, self._entering("attention", product, A, name, x))
+        product, x = self._binding(self._scales(name, ()), "attention", product, A, name, x)
+        return product.rounded(A, C, x)
 
-    def _cast(self, op: str, policy: Policy, name: str, role: str) -> Cast | None:
-        """The one place where a product's operand gets its cast."""
-        return policy._operand(name, role)
+    def _has_state(self) -> bool:
+        assignment = self.frame.assignment
+        table = None if assignment is None else assignment.scales
+        return table is not None and len(table.casts) > 0
+
+    def _scales(self, kind: str, weights: Sequence[Tensor]) -> Scales:
+        """A product that one call repeats, as for each step of a recurrent layer, counts once."""
+        frame, name = self.frame, product_name(self.frame, kind, weights)
+        self._products = {} if self._products is None else self._products
+        if name not in self._products:
+            self._products[name] = frame.numbered(name)
+        own: Any = frame.assignment
+        return Scales(own.scales, self._products[name], frame.module.training, own.policy)
+
+    def _with_scales(
+        self,
+        scales: Scales,
+        op: str,
+        product: Product,
+        names: Roles,
+        operands: list[Tensor],
+        bias: Tensor | None,
+    ) -> Tensor:
+        """The rest of `product`, with each cast bound to its operand's state."""
+        policy, listener = product.policy, self.listener
+        casts = (*product.casts[:C], scales.bound(policy.grad_output, "grad_output"))
+        product = product._replace(policy=scales.running(policy), casts=casts)
+        for i in (A,) if product.is_stored else (B, A):
+            product, operands[i] = self._binding(scales, op, product, i, names[i], operands[i])
+        if bias is not None and listener is not None:
+            listener.bias(self.frame, op, scales.bound(policy.bias, "bias"), bias)
+        if bias is not None and policy.bias is not None:
+            bias = scales.rounded(policy.bias, "bias", bias)
+        y = run_product(product, operands[A], operands[B], bias, None)
+        if listener is not None:
+            shown = scales.shown(policy)
+            y = listener.result(self.frame, op, shown, self.output, y, product.dims(C, A))
+        return y if policy.output is None else scales.rounded(policy.output, "output", y)
+
+    def _binding(
+        self, scales: Scales, op: str, product: Product, index: int, name: str, x: Tensor
+    ) -> tuple[Product, Tensor]:
+        """`_entering`, and the product with that operand's cast bound."""
+        policy, role, casts = product.policy, product.roles[index], list(product.casts)
+        suffix = f" {'ab'[index] if name == role else name}" * (role == product.roles[1 - index])
+        backward = f"grad_{role}"
+        x = rounding_gradient(x, scales.bound(getattr(policy, backward), backward, suffix), False)
+        has_its_own = name in ATTENTION and getattr(policy, ATTENTION[name]) is not None
+        where = (ATTENTION[name], "") if has_its_own else (role, suffix)
+        casts[index] = cast = scales.bound(casts[index], *where)
+        # The cache takes a cast's results to stay the same while the cast does.
+        is_settled = role != "weight" or cast is None or cast._state is None
+        cache = product.cache if is_settled else None
+        if self.listener is not None:
+            shown = product._replace(policy=scales.shown(policy, suffix), casts=tuple(casts))  # type: ignore[arg-type]
+            x = self.listener.operand(self.frame, op, shown, index, name, x)
+        if cast is not None:
+            casts[index], x = learning(cast, x)
+        return product._replace(casts=tuple(casts), cache=cache), x  # type: ignore[arg-type]
 
     def _entering(self, op: str, product: Product, index: int, name: str, x: Tensor) -> Tensor:
         """An operand, with its gradient rounded and any listener told."""
@@ -276,10 +344,14 @@ class Site:
             return results
         rounds = policy.output is not None or policy.grad_output is not None
         self._note_covered(CoverageRecord(op, self.function, ""), rounds)
-        y = rounding_gradient(y, policy.grad_output, copies=policy.output is None)
+        scales, backward = self._scales(op, ()) if self._has_state() else None, policy.grad_output
+        backward = backward if scales is None else scales.bound(backward, "grad_output")
+        y = rounding_gradient(y, backward, copies=policy.output is None)
         if self.listener is not None:
-            y = self.listener.result(self.frame, op, policy, self.output, y, None)
-        y = y if policy.output is None else policy.output(y)
+            shown = policy if scales is None else scales.shown(policy)
+            y = self.listener.result(self.frame, op, shown, self.output, y, None)
+        if policy.output is not None:
+            y = policy.output(y) if scales is None else scales.rounded(policy.output, "output", y)
         y = jagged.from_values(y, first) if first.is_nested else y
         return (y, *results[1:]) if isinstance(results, tuple) else y
 

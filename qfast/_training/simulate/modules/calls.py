@@ -14,6 +14,7 @@ from qfast._torch import (
     show_modes_in_graphs,
     with_side_effects,
 )
+from qfast._training.casts.state.binding import end_step
 
 from ..frames.attachment import Attachment, assignment_of, attachment_of, can_attach
 from ..frames.frame import Frame
@@ -48,7 +49,7 @@ def enter(
         result = with_headroom(run_in, frame, function, *args, **kwargs)
     else:
         result = run_in(frame, function, *args, **kwargs)
-    _close(frame)
+    _close(frame, result)
     return result
 
 
@@ -69,7 +70,7 @@ def run_hooks(
     if frame is None:
         return call(*args, **kwargs)
     result = run_in(frame, call, *args, **kwargs)
-    _close(frame)
+    _close(frame, result)
     return result
 
 
@@ -95,18 +96,23 @@ def _open(
         frame = outer.inside(module, assignment)
     frame.opener, frame.in_hooks = opener, not opener
     frame.listen(attachment)
+    if assignment is not None and assignment.scales is not None:
+        around = None if outer is None else outer.assignment
+        frame.ends_step = around is None or around.rules is not assignment.rules
     if assignment is not None and assignment.is_root:
         with_side_effects(setattr, assignment.rules, "judged", True)
     return frame
 
 
 @never_compiled_alone(calls=True)
-def _close(frame: Frame) -> None:
+def _close(frame: Frame, result: Any) -> None:
     module, assignment, outer = frame.module, frame.assignment, frame.outer
     hooks_follow = outer is not None and outer.in_hooks and outer.module is module
     if assignment is None or hooks_follow:
         return
     assignment.record.add(RAN)
+    if frame.ends_step and assignment.scales is not None:
+        end_step(assignment.scales, module.training, result)
     if not (is_dynamo_compiling() or assignment.is_root):
         assignment.has_run = True
     if assignment.rule is not None:

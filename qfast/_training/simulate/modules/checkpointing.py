@@ -14,6 +14,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from qfast._torch import backward_pass_id, is_first_run_of_a_checkpoint
+
 from ..frames.attachment import Attachment
 from ..frames.origins import mark
 from ..policies.rules import Assignment
@@ -54,6 +56,7 @@ def recomputing(
     mode, moment = active_mode(), getattr(_replaying, "moment", _now)
     frame = None if mode is None else mode.frame
     origins = [frame.origin(x) if frame and isinstance(x, Tensor) else None for x in args]
+    products, made_in = () if frame is None else frame.counter().products, backward_pass_id()
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
         with _as_at(moment, attached):
@@ -63,7 +66,11 @@ def recomputing(
             for x, origin in zip(args, origins, strict=False):
                 if origin is not None and frame.origin(x).kind != origin.kind:
                     mark(x, origin, frame.held())
-            return frame.inside(frame.module, frame.assignment).run(function, *args, **kwargs)
+            inner = frame.inside(frame.module, frame.assignment)
+            if is_first_run_of_a_checkpoint(made_in):
+                inner.continues = frame
+            inner.products = products
+            return inner.run(function, *args, **kwargs)
 
     return recompute
 

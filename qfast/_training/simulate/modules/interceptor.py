@@ -22,6 +22,7 @@ from qfast._torch import (
 from ..frames import origins
 from ..frames.frame import Frame
 from ..frames.origins import NOT_TENSORS, is_activation, starts_with_activation
+from ..frames.scales import placed
 from ..frames.site import Site
 from ..operators import repeats
 from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
@@ -153,8 +154,11 @@ def _follow(
                 _note_use(frame, each.sources)
                 if frame.listener is not None and not is_product:
                     frame.listener.mixed(frame, inputs[i])
-    elif frame.listener is not None:
-        frame.listener.derived(made, func, args, kwargs)
+    else:
+        if made and frame.assignment is not None and frame.assignment.scales is not None:
+            origin = placed(origin, made[0], inputs, known)
+        if frame.listener is not None:
+            frame.listener.derived(made, func, args, kwargs)
     if writes:
         for x in origins.tensors_in([kwargs.get("out")]) or origins.tensors_in(args[:1]):
             origins.mark_written(x, origin, held)

@@ -8,6 +8,7 @@ from torch.nn import Module
 from ..frames.attachment import assignment_of, attachment_of, can_attach
 from ..frames.listener import Listener
 from ..policies.rules import Assignment, Rule, Rules, is_opaque, label
+from ..policies.state import table_for
 from . import checkpointing
 from .scope import attached, lock
 
@@ -19,6 +20,9 @@ def enrol(module: Module, assignment: Assignment) -> None:
             return
         if rules.strict and is_opaque(module, assignment.rule):
             raise ValueError(f"strict=True, but {label(assignment.name, module)} is TorchScript")
+        if rules.scales is not None:
+            name = label(assignment.name, module)
+            assignment.scales = table_for(rules.scales, name, module, assignment.policy)
         rules.members.append((weakref.ref(module), assignment))
         if can_attach(module):
             _assign(module, assignment)
@@ -41,6 +45,8 @@ def adopt(module: Module, parent: Assignment, name: str) -> None:
             same = (rule for rule in rules.rules if own.rule and rule.pattern == own.rule.pattern)
             assignment = Assignment(rules, next(same, own.rule), name)
         enrol(module, assignment)
+        if own is not None and own.scales is not None and assignment.scales is not None:
+            assignment.scales.copy_from(own.scales)
 
 
 # The wrappers call `adopt`, and `adopt` installs wrappers, so neither file can import the other.

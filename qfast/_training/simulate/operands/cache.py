@@ -17,7 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from qfast._backends.choice import CPU
 from qfast._ops.affine import as_tensor
 from qfast._torch import base_of, is_plain, not_compiled, raw_stream, unobserved, version_of
-from qfast._training.casts.cast import Cast, is_stochastic
+from qfast._training.casts.cast import GIVEN, Cast, is_stochastic
+from qfast._training.casts.stateful import Static
 
 from .layout import Dims
 
@@ -32,7 +33,9 @@ def can_cache(cast: Cast | None) -> bool:
     scale on a device would wait for that device."""
     if cast is None or cast.fmt is None or is_stochastic(cast):
         return False
-    given = (x for x in (cast.scale, cast.zero_point) if isinstance(x, Tensor))
+    if cast._state is not None:  # once it is calibrated, it runs as an ordinary cast
+        return isinstance(cast._state, Static)
+    given = (x for x in (cast.scale, cast.zero_point, cast.tensor_scale) if isinstance(x, Tensor))
     return all(is_plain(x) and x.is_cpu for x in given)
 
 
@@ -66,9 +69,9 @@ class _Part:
     def look(self) -> object:
         """Call it only while the operand is at the address that it had."""
         cast = self.cast
-        if cast.scale is None and cast.zero_point is None:
+        if cast.scale is cast.zero_point is cast.tensor_scale is None:
             return self.sample.tobytes()
-        return self.sample.tobytes(), _values(cast.scale), _values(cast.zero_point)
+        return self.sample.tobytes(), *[_values(getattr(cast, name)) for name in GIVEN]
 
 
 class WeightCache:

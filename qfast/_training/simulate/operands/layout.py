@@ -56,7 +56,9 @@ def permutation(order: Sequence[int]) -> Axes:
 def has_tensor_scale(cast: Cast) -> bool:
     """Whether it takes one scale from all of a tensor's elements."""
     fmt = cast.fmt
-    return isinstance(fmt, Scaled) and (fmt.block == "tensor" or fmt._rule._has_tensor_scale)
+    if not isinstance(fmt, Scaled):
+        return False
+    return fmt.block == "tensor" or (fmt._rule._has_tensor_scale and cast.tensor_scale is None)
 
 
 def has_axis(cast: Cast | None) -> bool:

@@ -58,6 +58,8 @@ def remember(frame: Frame, form: Form, x: Tensor, weight: Tensor) -> None:
     policy = frame.policy
     if frame.assignment is None or policy is None or "linear" not in policy.ops:
         return
+    if frame.assignment.scales is not None and frame.assignment.scales.casts:
+        return
     is_real = all(each.is_floating_point() and each.itemsize > 1 for each in (x, weight))
     if is_real and policy.grad_input is policy.grad_weight is policy.bias is None:
         geometry, roles = linear_geometry(x.ndim, weight.ndim), ("input", "weight")
@@ -98,7 +100,11 @@ def _kernel(cast: Cast | None, x: Tensor) -> Call | None:
     """What rounds a linear layer's input, if that takes no other operand and no new layout."""
     if cast is None or is_stochastic(cast) or not cast.scale is cast.zero_point is None:
         return None
-    if cast.fmt is None or type(getattr(cast.fmt, "block", 1)) is not int:
+    if (
+        cast.fmt is None
+        or cast.tensor_scale is not None
+        or type(getattr(cast.fmt, "block", 1)) is not int
+    ):
         return None
     options = (cast.fmt, cast.rounding, cast.overflow, cast.random_bits)
     return prepare(*options, x.dtype, x.dtype, None, x.device)

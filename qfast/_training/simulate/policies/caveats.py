@@ -7,6 +7,7 @@ import torch
 
 from qfast._training.casts.cast import Cast, is_stochastic
 from qfast._training.casts.function import FunctionCast
+from qfast._training.casts.saturation import follows_the_loss_scale
 from qref._formats import Format, Scaled, display_name
 
 from ..operands.layout import has_tensor_scale
@@ -28,6 +29,8 @@ def caveats(
     for name in own:
         yield from _of_attention(policy, name)
     casts = [policy._given(name, role) for name, role in zip(names, roles, strict=True)]
+    if any(follows_the_loss_scale(cast) for cast in (*casts, policy.output) if cast is not None):
+        yield f"until it has a history, a Delayed scale comes from the tensor itself, {_LEAK}"
     may_sum_keys = of_activations and "Q" not in names and not policy._is_stored(names[-1])
     if policy.rotation and may_sum_keys and any(casts):
         yield f"in attention, the rotation of P and V runs along the keys, {_LEAK}"

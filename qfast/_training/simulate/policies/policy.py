@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from qfast._training.casts.cast import Cast, CastSpec, warn_if_unsigned
 from qfast._training.casts.function import Function, FunctionCast, as_cast_or_function
+from qfast._training.casts.stateful import refuse_learned
 from qref._formats import Accumulator, AnyAccumulator, check_accumulator, check_choice, check_int
 
 from ..operands.layout import has_tensor_scale
@@ -102,7 +103,10 @@ class Policy:
         casts = {role: as_cast_or_function(role, spec) for role, spec in given}
         for role in _EVERY_OPERAND:
             if getattr(getattr(casts[role], "scale", None), "requires_grad", False):
-                raise ValueError(f"{role}: a Policy cannot learn a scale. Use a Quantizer for that")
+                raise ValueError(
+                    f"{role}: a Policy cannot learn a scale that it is given. Use scale=Learned(), "
+                    "or a Quantizer"
+                )
         if accumulator is not None:
             check_accumulator(accumulator)
         skipped = tuple(dict.fromkeys(map(_check_skipped, _each(skip))))
@@ -149,6 +153,14 @@ class Policy:
         vars(self).update(_attention=attention, _by_letter=casts, _has_kv_cache=has_kv_cache)
 
     def _check_combinations(self) -> None:
+        for role in _EVERY_ROLE:
+            is_rotated = (
+                role in _EVERY_OPERAND if self.rotation else self.hadamard and role == "input"
+            )
+            if role.startswith("grad_"):
+                refuse_learned(role, getattr(self, role), "no gradient reaches a gradient's scale")
+            elif is_rotated:
+                refuse_learned(role, getattr(self, role), "a rotation differs from pass to pass")
         if self._attention is not None and "attention" in self.skip:
             raise ValueError(
                 "skip has 'attention', but query, key, value or probabilities asks to round it. "
@@ -188,7 +200,7 @@ class Policy:
         for role in _EVERY_OPERAND:
             cast = getattr(self, role)
             in_product = role not in OPERANDS or any(op in PRODUCTS for op in self.ops)
-            if cast is not None and cast.axis != -1 and in_product:
+            if cast is not None and cast.axis != -1 and cast.block is None and in_product:
                 warnings.warn(
                     f"{role}: axis={cast.axis} is ignored in a product, whose blocks always run "
                     "along the dimension that it sums over. Leave the axis out",
@@ -234,7 +246,8 @@ class Policy:
     def _has_tensor_scale(self) -> bool:
         """Whether a linear product may take one scale from a whole tensor, as a function may."""
         casts = [getattr(self, role) for role in ROLES if getattr(self, role) is not None]
-        return any([isinstance(c, FunctionCast) or has_tensor_scale(c) for c in casts])  # noqa: C419
+        own = [c for c in casts if isinstance(c, FunctionCast) or c._state is not None]
+        return len(own) > 0 or any([has_tensor_scale(c) for c in casts])  # noqa: C419
 
     def __repr__(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))

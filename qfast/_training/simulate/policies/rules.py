@@ -13,6 +13,7 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from qfast._torch import evaluated_while_tracing, with_side_effects
+from qfast._training.casts.state.store import Store, Table
 from qfast._training.text_table import printable
 
 from ..operands.cache import WeightCache
@@ -74,6 +75,7 @@ class Rules:
     # Enrols a module that was added after `simulate`. modules/membership.py sets it.
     adopt: "ClassVar[Callable[[Module, Assignment, str], None]]"
     cache: WeightCache | None = None  # only with `cache_weights`
+    scales: Store | None = None  # only if a scale has state
 
     def __init__(self, rules: list[Rule], strict: bool) -> None:
         self.rules, self.strict = rules, strict
@@ -107,6 +109,8 @@ class Rules:
 
 class Assignment:
     """One module's place in a simulation. It has no rule if no pattern matches the module."""
+
+    scales: Table | None = None  # if its simulation has any
 
     def __init__(self, rules: Rules, rule: Rule | None, name: str) -> None:
         self.rules, self.rule, self.name = rules, rule, name

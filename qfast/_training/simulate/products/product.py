@@ -11,6 +11,7 @@ from qfast._ops.tracing import is_tracing
 from qfast._torch import bare_apply, is_plain, unobserved
 from qfast._training.casts.cast import Cast, is_stochastic
 from qfast._training.casts.gradients import round_gradient
+from qfast._training.casts.state.binding import in_pass
 
 from ..operands.cache import WeightCache
 from ..operands.contraction import Contraction, matmul_labels
@@ -115,15 +116,22 @@ class Product(NamedTuple):
         for made in (A, B):
             # Under autocast, the products run in the gradient's dtype.
             if needed[made] and self._rotates_lowered(made):
-                results[made] = self._rotated_pass(made, [a, b, gradient], gradient.dtype)
+                own = self._with_own_state(made)
+                results[made] = own._rotated_pass(made, [a, b, gradient], gradient.dtype)
             elif needed[made]:
-                results[made] = self._pass(made, [a, b, gradient], gradient.dtype, shared)
+                own = self if self.policy.rotation is None else self._with_own_state(made)
+                results[made] = own._pass(made, [a, b, gradient], gradient.dtype, shared)
         if bias is not None and needed[2]:
             # A block format applies only to products, so the bias then sums the unrounded gradient.
             if shared is None:
                 shared = gradient if has_axis(self.cast(C)) else self._rounded_gradient(gradient)
             results[2] = self.geometry.bias_gradient(shared, bias)
         return results
+
+    def _with_own_state(self, made: int) -> "Product":
+        """A rotated pass rounds other values than the rest, so it shares no scale with them."""
+        name = f"for d{'ab'[made]}"
+        return self._replace(casts=tuple([in_pass(cast, name) for cast in self.casts]))  # type: ignore[arg-type]
 
     def _rounded_gradient(self, gradient: Tensor) -> Tensor:
         """With no rotation."""

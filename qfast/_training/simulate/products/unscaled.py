@@ -12,9 +12,9 @@ from qfast._ops.codes.block_scales import BlockScales, factors
 from qfast._ops.codes.elements import decode
 from qfast._ops.codes.packed import pack
 from qfast._plan.dtypes import FLOAT64, get_format
-from qfast._training.casts.cast import Cast
+from qfast._training.casts.cast import UNROUNDED, Cast
 from qfast._training.casts.clipping import shared_draws
-from qfast._training.casts.saturation import flag_saturation
+from qfast._training.casts.saturation import flag_saturation, follows_the_loss_scale
 from qref._formats import Format, Scaled
 
 from ..operands.layout import Dims, arrange, round_operand
@@ -37,6 +37,11 @@ def element_format(cast: Cast) -> Format:
 
 
 def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -> Unscaled:
+    if cast is not None and cast._state is not None:
+        follows = is_gradient and follows_the_loss_scale(cast)
+        parts: Any = split(cast._for(x), x, dims, is_gradient and not follows)
+        scales = flag_saturation(UNROUNDED, x, parts.scales) if follows else parts.scales
+        return Unscaled(parts.elements, scales, parts.period)
     if cast is None or not (isinstance(cast.fmt, Scaled) or cast.scale is not None):
         return Unscaled(round_operand(cast, x, dims, is_gradient), None, None)
     wide = torch.promote_types(x.dtype, torch.float32)
