@@ -78,8 +78,7 @@ int64_t block_size(const Layout& layout) {
   return size;
 }
 
-void find_errors(const Job& job, const BlockScales& arrays, uint64_t* sums) {
-  std::fill_n(sums, job.blocks, 0);
+void add_all_errors(const Job& job, const BlockScales& arrays, uint64_t* sums) {
   std::mutex merging;
   for_ranges(job.layout.count(), std::max(parallel_grain, 2 * job.blocks),
              [&](int64_t begin, int64_t end) {
@@ -137,8 +136,8 @@ void round_in_two_passes(Job job, TensorScale tensor) {
   blocks.find_maxima([&](Side side, char* maxima) { find_maxima(job, side, maxima); });
   {
     const DefaultFloatingPoint guard(true);
-    const uint64_t tensor_scale = Search(job.plan, blocks).choose(tensor, [&](uint64_t* sums) {
-      find_errors(job, arrays, sums);
+    const uint64_t tensor_scale = Search(job.plan, blocks, tensor).choose([&](uint64_t* sums) {
+      add_all_errors(job, arrays, sums);
     });
     if (job.block_scales) {
       const auto keep = [&](int64_t first, const void* values, int64_t count) {
@@ -198,7 +197,7 @@ void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, Te
                   int64_t begin, int64_t end) {
   const DefaultFloatingPoint guard(true);
   BlockArrays blocks(job.kernels, job.plan, panels.blocks());
-  Search search(job.plan, blocks);
+  Search search(job.plan, blocks, tensor);
   const int64_t size = block_size(job.layout);
   Layout box = job.layout;
   Job part = with_layout(job, box);
@@ -216,11 +215,7 @@ void round_panels(const Job& job, const Panels& panels, const Tiling& tiling, Te
       blocks.clear(maxima);
       raise_maxima(part, 0, box.count(), side, maxima);
     });
-    search.choose(tensor, [&](uint64_t* sums) {
-      if (tiled && tiling.find_errors(part, blocks.arrays(), sums)) return;
-      std::fill_n(sums, blocks.count(), 0);
-      add_errors(part, blocks.arrays(), size, 0, box.count(), sums);
-    });
+    search.choose(part, size, tiled ? &tiling : nullptr);
     tiled ? tiling.round(part, blocks.arrays()) : round_range(part, 0, box.count());
   }
   if (job.stream) job.kernels.fence();

@@ -89,13 +89,13 @@ QFAST_INLINE void store_bytes(char* dst, const V32 (&magnitudes)[4], const V32 (
 }
 
 // Only the last step crosses between the halves of a vector, which is slow.
-template <int blocks, class V>
-QFAST_INLINE V max_of_pairs(V a, V b) {
+template <int blocks, class V, class Combine>
+QFAST_INLINE V combine_pairs(V a, V b, Combine combine) {
   const __m256 x = __m256(a), y = __m256(b);
   if constexpr (blocks == 8) {
-    return max_of(V(_mm256_blend_ps(x, y, 0xF0)), V(_mm256_permute2f128_ps(x, y, 0x21)));
+    return combine(V(_mm256_blend_ps(x, y, 0xF0)), V(_mm256_permute2f128_ps(x, y, 0x21)));
   }
-  return max_of(V(_mm256_shuffle_ps(x, y, 0x88)), V(_mm256_shuffle_ps(x, y, 0xDD)));
+  return combine(V(_mm256_shuffle_ps(x, y, 0x88)), V(_mm256_shuffle_ps(x, y, 0xDD)));
 }
 
 using PhiloxLanes = V32;

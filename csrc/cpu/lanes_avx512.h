@@ -77,13 +77,13 @@ QFAST_INLINE void store_bytes(char* dst, const V32 (&magnitudes)[2], const V32 (
   }
 }
 
-template <int blocks, class V>
-QFAST_INLINE V max_of_pairs(V a, V b) {
+template <int blocks, class V, class Combine>
+QFAST_INLINE V combine_pairs(V a, V b, Combine combine) {
   const V32 even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   const auto pick = [=](V32 lanes) {
     return V(_mm512_permutex2var_epi32(__m512i(a), __m512i(lanes), __m512i(b)));
   };
-  return max_of(pick(even), pick(even + 1));
+  return combine(pick(even), pick(even + 1));
 }
 
 using PhiloxLanes = V64;

@@ -59,9 +59,9 @@ QFAST_INLINE void store_bytes(char* dst, const V32 (&magnitudes)[8], const V32 (
   store(dst + 16, vuzp1q_u8(halves(4), halves(6)));
 }
 
-template <int blocks, class V>
-QFAST_INLINE V max_of_pairs(V a, V b) {
-  return max_of(V(vuzp1q_u32(V32(a), V32(b))), V(vuzp2q_u32(V32(a), V32(b))));
+template <int blocks, class V, class Combine>
+QFAST_INLINE V combine_pairs(V a, V b, Combine combine) {
+  return combine(V(vuzp1q_u32(V32(a), V32(b))), V(vuzp2q_u32(V32(a), V32(b))));
 }
 
 using PhiloxLanes = V32;

@@ -24,10 +24,10 @@ QFAST_INLINE uint16_t pack_float16(V32 x) { return static_cast<uint16_t>(narrow<
 QFAST_INLINE uint16_t pack_bfloat16(V32 x) { return static_cast<uint16_t>(x >> 16); }
 QFAST_INLINE uint32_t pack_words(V64 x) { return static_cast<uint32_t>(x); }
 
-// The larger of each two neighbouring lanes, of `a` and then of `b`.
-template <int blocks>
-QFAST_INLINE V32 max_of_pairs(V32 a, V32 b) {
-  return max(a, b);
+// Combines each two neighbouring lanes, of `a` and then of `b`.
+template <int blocks, class Combine>
+QFAST_INLINE V32 combine_pairs(V32 a, V32 b, Combine combine) {
+  return combine(a, b);
 }
 
 using PhiloxLanes = V32;

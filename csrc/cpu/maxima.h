@@ -42,16 +42,24 @@ QFAST_INLINE Word<V> maximum_of(const char* src, int64_t count) {
   return largest;
 }
 
-// Of `count` vectors, from `vector(first)` on. Each takes lanes / count lanes of the result, and
-// its maximum is among them. Folding pairs of vectors shares out the work of crossing lanes.
-template <int count, class Vector>
-QFAST_INLINE auto fold(int first, Vector vector) {
+// Of `count` vectors, from `vector(first)` on. Each takes lanes / count lanes of the result, which
+// combine to what all of its own do. Folding pairs of vectors shares out the work of crossing
+// lanes.
+template <int count, class Vector, class Combine>
+QFAST_INLINE auto fold(int first, Vector vector, Combine combine) {
   if constexpr (count == 1) {
     return vector(first);
   } else {
-    return max_of_pairs<count>(fold<count / 2>(first, vector),
-                               fold<count / 2>(first + count / 2, vector));
+    return combine_pairs<count>(fold<count / 2>(first, vector, combine),
+                                fold<count / 2>(first + count / 2, vector, combine), combine);
   }
+}
+
+// The same for maxima.
+template <int count, class Vector>
+QFAST_INLINE auto fold(int first, Vector vector) {
+  return fold<count>(first, vector,
+                     [](auto a, auto b) QFAST_INLINE_LAMBDA { return a > b ? a : b; });
 }
 
 // A block of whole vectors for each lane.

@@ -61,15 +61,57 @@ void add_errors(const Job& job, const BlockScales& blocks, int64_t size, int64_t
   }
 }
 
+Search::Search(const Program& plan, const BlockArrays& blocks, TensorScale tensor)
+    : plan_(plan),
+      blocks_(blocks),
+      tensor_(tensor),
+      sums_(plan.trials.length ? blocks.count() : 0),
+      least_(sums_.size()),
+      best_(sums_.size()) {}
+
+void Search::choose(const Job& panel, int64_t size, const Tiling* tiling) {
+  if (plan_.trials.length && tiling && choose_by_estimates(panel, size, *tiling)) return;
+  choose([&](uint64_t* sums) {
+    add_errors(panel, blocks_.arrays(), size, 0, panel.layout.count(), sums);
+  });
+}
+
+bool Search::choose_by_estimates(const Job& panel, int64_t size, const Tiling& tiling) {
+  const int64_t room = blocks_.count(), count = panel.layout.count() / size;
+  estimates_.resize(4 * room);
+  uint32_t *chosen = &estimates_[2 * room], *unsure = &estimates_[3 * room];
+  const auto array = [&](int i) { return reinterpret_cast<char*>(&estimates_[i * room]); };
+  std::optional<bool> any_unsure;
+  for (int64_t trial = 0; trial < plan_.trials.length; ++trial) {
+    start(trial);
+    any_unsure = tiling.estimate_errors(panel, blocks_.arrays(),
+                                        {array(0), array(1), array(2), array(3), trial == 0});
+    if (!any_unsure) return false;
+  }
+  if (*any_unsure) {
+    try_exactly([&](uint64_t* sums) {
+      for (int64_t first = 0, end = 0; first < count; first = ++end) {
+        while (end < count && unsure[end]) ++end;
+        if (end > first) add_errors(panel, blocks_.arrays(), size, first * size, end * size, sums);
+      }
+    });
+    for (int64_t i = 0; i < count; ++i) chosen[i] = unsure[i] ? uint32_t(best_[i]) : chosen[i];
+  }
+  std::memcpy(blocks_.arrays().multiplier, chosen, 4 * room);
+  blocks_.choose(tensor_);
+  return true;
+}
+
 uint64_t Search::multiplier(int64_t trial) const {
   uint64_t pattern;
   std::memcpy(&pattern, plan_.arrays.data() + 8 * trial, 8);
   return pattern;
 }
 
-void Search::try_multiplier(int64_t trial) {
+void Search::start(int64_t trial) {
   fill(plan_.staged, blocks_.arrays().multiplier, blocks_.count(),
        [pattern = multiplier(trial)](int64_t) { return pattern; });
+  blocks_.choose(tensor_);
 }
 
 void Search::keep_best(int64_t trial) {
@@ -89,7 +131,7 @@ void Search::keep_best(int64_t trial) {
   }
 }
 
-void Search::take_best() {
+void Search::take_exact() {
   fill(plan_.staged, blocks_.arrays().multiplier, blocks_.count(),
        [best = best_.data()](int64_t i) { return best[i]; });
 }

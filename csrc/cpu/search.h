@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/block_arrays.h"
-#include "cpu/job.h"
+#include "cpu/tiling.h"
 
 namespace qfast {
 
@@ -13,35 +13,42 @@ void add_errors(const Job& job, const BlockScales& blocks, int64_t size, int64_t
 
 class Search {
  public:
-  Search(const Program& plan, const BlockArrays& blocks)
-      : plan_(plan),
-        blocks_(blocks),
-        sums_(plan.trials.length ? blocks.count() : 0),
-        least_(sums_.size()),
-        best_(sums_.size()) {}
+  Search(const Program& plan, const BlockArrays& blocks, TensorScale tensor);
 
-  // Chooses the scales, and returns the tensor scale. `find_errors(sums)` overwrites its array.
-  template <class FindErrors>
-  uint64_t choose(TensorScale tensor, FindErrors find_errors) {
-    for (int64_t trial = 0; trial < plan_.trials.length; ++trial) {
-      try_multiplier(trial);
-      blocks_.choose(tensor);
-      find_errors(sums_.data());
-      keep_best(trial);
-    }
-    if (plan_.trials.length) take_best();
-    return blocks_.choose(tensor);
+  // Chooses the scales, and returns the tensor scale. `add(sums)` adds every block's errors.
+  template <class Add>
+  uint64_t choose(Add add) {
+    try_exactly(add);
+    if (plan_.trials.length) take_exact();
+    return blocks_.choose(tensor_);
   }
 
+  // The same for a panel whose whole blocks have `size` elements. `tiling` is null unless it fits.
+  void choose(const Job& panel, int64_t size, const Tiling* tiling);
+
  private:
+  template <class Add>
+  void try_exactly(Add add) {
+    for (int64_t trial = 0; trial < plan_.trials.length; ++trial) {
+      start(trial);
+      std::fill(sums_.begin(), sums_.end(), 0);
+      add(sums_.data());
+      keep_best(trial);
+    }
+  }
+
+  // Returns false, with nothing chosen, if the panel has no estimates.
+  bool choose_by_estimates(const Job& panel, int64_t size, const Tiling& tiling);
   uint64_t multiplier(int64_t trial) const;
-  void try_multiplier(int64_t trial);
+  void start(int64_t trial);
   void keep_best(int64_t trial);
-  void take_best();
+  void take_exact();
 
   const Program& plan_;
   const BlockArrays& blocks_;
+  const TensorScale tensor_;
   std::vector<uint64_t> sums_, least_, best_;
+  std::vector<uint32_t> estimates_;
 };
 
 }  // namespace qfast

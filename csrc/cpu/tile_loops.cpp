@@ -2,22 +2,12 @@
 #include "cpu/build.h"
 
 #if QFAST_VECTOR_BYTES > 0
-#include "core/by_addition.h"
 #include "core/round.h"
-#include "core/squared_error.h"
+#include "cpu/tile_errors.h"
 #include "cpu/tile_maxima.h"
 
 namespace qfast::QFAST_ISA {
 namespace {
-
-using C = Working<V32>;
-using Adder = ByAddition<V32>;
-constexpr int lanes = Lanes<V32>::count;
-constexpr ScaleArithmetic<V32> w{false};
-
-QFAST_INLINE V32 factor_at(const char* factors, int64_t block) {
-  return splat<V32>(load<uint32_t>(factors + 4 * block));
-}
 
 // Veltkamp's splitting, which takes ties to even. `x` is zero or normal, and far from overflow.
 QFAST_INLINE V32 nearest_bfloat16(V32 x) {
@@ -73,26 +63,6 @@ QFAST_INLINE V32 factor_of(const char* factors, int shift, int64_t i, int j) {
   return factor_at(factors, (i + j / 16 * 16) >> shift);
 }
 
-// What an input meets before it is rounded. To shift is to divide, and then add a zero point.
-enum class Entry { multiply, divide, shift };
-
-Entry entry_for(const Scaling& scaling) {
-  return scaling.rule == Rule::minmax ? Entry::shift
-         : scaling.divides()          ? Entry::divide
-                                      : Entry::multiply;
-}
-
-// The result for `x`. `of(array)` gives its block's entry.
-template <Entry entry, class Of, class Round>
-QFAST_INLINE V32 round_scaled(V32 x, const BlockScales& blocks, Of of, Round round) {
-  x = entry == Entry::multiply ? w.mul(x, of(blocks.before)) : w.div(x, of(blocks.before));
-  if constexpr (entry == Entry::shift) {
-    const auto zero_point = as_real(of(blocks.zero_point));
-    return w.mul(V32(as_real(round(V32(as_real(x) + zero_point))) - zero_point), of(blocks.after));
-  }
-  return w.mul(round(x), of(blocks.after));
-}
-
 // A float32 to a lane. It serves every dtype, mode and direction.
 template <DType dtype, Mode mode, Entry entry, bool columns>
 void round_in_order(const Plan& plan, const Tile tile, const BlockScales blocks) {
@@ -124,29 +94,6 @@ void round_in_order(const Plan& plan, const Tile tile, const BlockScales blocks)
       });
 }
 
-// Whether magnitudes can be rounded alone, and their signs put back.
-bool is_symmetric(const Constants<uint64_t>& k) {
-  return k.cap.negative == (k.cap.positive | C::sign) && k.missing_zero == 0;
-}
-
-// `Adder` for magnitudes. It returns the large number, whose last bit is the grid's step there.
-struct LargeNumber {
-  explicit QFAST_INLINE LargeNumber(const Constants<uint64_t>& k)
-      : cap(splat<V32>(k.cap.positive)),
-        least(splat<V32>(Adder::base(k) << C::man_bits)),
-        above(splat<V32>(Adder::fewest_dropped(k) << C::man_bits)) {}
-
-  QFAST_INLINE V32 operator()(V32 capped) const {
-    return max((capped & C::infinity) + above, least);
-  }
-
-  V32 cap, least, above;
-};
-
-QFAST_INLINE V32 add_and_take(V32 x, V32 large) {
-  return V32((as_real(x) + as_real(large)) - as_real(large));
-}
-
 // The next loops hold two bfloat16s to a lane. This is the block's entry for such a vector, which
 // in the widest build may span two blocks.
 QFAST_INLINE V32 entry_of(const char* entries, int shift, int64_t i) {
@@ -155,15 +102,22 @@ QFAST_INLINE V32 entry_of(const char* entries, int shift, int64_t i) {
   return lane_numbers() < 8 ? first : factor_at(entries, (i + 16) >> shift);
 }
 
-// Stores `magnitudes(x, i)` for each vector x of the row, with the signs of x.
-template <class Magnitudes>
-QFAST_INLINE void store_pairs(const Tile tile, Magnitudes magnitudes) {
+// The low and the high results of a vector, from their elements.
+QFAST_INLINE V32 scaled_pair(const V32* elements, V32 factor) {
+  return nearest_bfloat16(w.mul(elements[0], factor)) >> 16 |
+         nearest_bfloat16(w.mul(elements[1], factor));
+}
+
+// Stores `results(x, i)` for each vector x of the row. If those are magnitudes, they take its
+// signs.
+template <bool magnitudes = true, class Results>
+QFAST_INLINE void store_pairs(const Tile tile, Results results) {
   for_granules<2>(tile, [&](const char* src, char* dst, int64_t i, int64_t) QFAST_INLINE_LAMBDA {
     V32 y[tile_granule / 2 / lanes];
     QFAST_UNROLL
     for (int j = 0; j < tile_granule; j += 2 * lanes) {
       const V32 x = load<V32>(src + 2 * j);
-      y[j / 2 / lanes] = magnitudes(x, i + j) | (x & 0x80008000);
+      y[j / 2 / lanes] = results(x, i + j) | (x & (magnitudes ? 0x80008000 : 0));
     }
     if (!tile.stream) prefetch<2 * tile_granule>(address_ahead(dst + 2 * i));
     store_all<DType::float32>(dst + 2 * i, y, tile.stream);
@@ -196,9 +150,38 @@ void round_pairs(const Plan& plan, const Tile& tile, const char* before, const c
       rounded[i / lanes + 1] = round(x & 0x7FFF0000);
     }
     store_pairs(piece, [&](V32, uint64_t i) QFAST_INLINE_LAMBDA {
-      const V32 factor = entry_of(after + at, piece.shift, i);
-      return nearest_bfloat16(w.mul(rounded[i / lanes], factor)) >> 16 |
-             nearest_bfloat16(w.mul(rounded[i / lanes + 1], factor));
+      return scaled_pair(rounded + i / lanes, entry_of(after + at, piece.shift, i));
+    });
+  });
+}
+
+// Fixed point has one step throughout, so one large number rounds all of it, to +0 and never -0.
+bool is_uniform(const Constants<uint64_t>& k) {
+  return (Adder::furthest(k) >> C::man_bits) + Adder::fewest_dropped(k) <= Adder::base(k) &&
+         k.missing_zero != 0;
+}
+
+// As `round_pairs`, for fixed point under a rule that divides.
+template <bool shifts>
+void round_uniform_pairs(const Plan& plan, const Tile& tile, const BlockScales blocks) {
+  const Constants<uint64_t>& k = plan.rounding.constants;
+  const V32 highest = splat<V32>(k.cap.positive), lowest = splat<V32>(k.cap.negative);
+  const V32 large = splat<V32>(Adder::base(k) << C::man_bits | C::smallest_normal / 2);
+  V32 rounded[longest_tile_block / lanes];
+  for_pieces(tile, longest_tile_block, [&](const Tile piece, int64_t at) QFAST_INLINE_LAMBDA {
+    const BlockScales own = blocks.from(at);
+    for (uint64_t i = 0; i < uint64_t(piece.count); i += 2 * lanes) {
+      const V32 x = load<V32>(piece.src + 2 * i), scale = entry_of(own.before, piece.shift, i);
+      const V32 zero_point = shifts ? entry_of(own.zero_point, piece.shift, i) : V32{};
+      const auto round = [&](V32 q) QFAST_INLINE_LAMBDA {
+        q = min_unsigned(min(shifts ? w.add(q, zero_point) : q, highest), lowest);
+        return V32(as_real(w.add(q, large)) - as_real(shifts ? w.add(large, zero_point) : large));
+      };
+      rounded[i / lanes] = round(w.div(x << 16, scale));
+      rounded[i / lanes + 1] = round(w.div(x & 0xFFFF0000, scale));
+    }
+    store_pairs<false>(piece, [&](V32, uint64_t i) QFAST_INLINE_LAMBDA {
+      return scaled_pair(rounded + i / lanes, entry_of(own.after, piece.shift, i));
     });
   });
 }
@@ -255,8 +238,13 @@ void round_tile(const Plan& plan, const Tile& tile, const BlockScales& blocks) {
   const char *before = blocks.before, *after = blocks.after;
   const Constants<uint64_t>& k = plan.rounding.constants;
   const bool nearest = plan.rounding.mode == Mode::nearest_even;
-  if (dtype == DType::bfloat16 && nearest && tile.shift > 0 && is_symmetric(k) &&
-      !plan.scaling.divides() && !plan.output_code_bytes) {
+  const bool pairs =
+      dtype == DType::bfloat16 && nearest && tile.shift > 0 && !plan.output_code_bytes;
+  if (pairs && plan.scaling.divides() && is_uniform(k)) {
+    return (blocks.zero_point ? round_uniform_pairs<true> : round_uniform_pairs<false>)(plan, tile,
+                                                                                        blocks);
+  }
+  if (pairs && is_symmetric(k) && !plan.scaling.divides()) {
     const bool folds = plan.scaling.rule == Rule::power_of_two && k.cap.positive % (1 << 16) == 0 &&
                        Adder::fewest_dropped(k) >= 16;
     return folds ? fold_scales(plan, tile, after) : round_pairs(plan, tile, before, after);
@@ -278,56 +266,6 @@ void round_tile(const Plan& plan, const Tile& tile, const BlockScales& blocks) {
   });
 }
 
-// In one loop the chain of dependent steps would be too long for the processor to overlap.
-template <DType dtype, Entry entry>
-void sum_errors(const Plan& plan, const Tile tile, const BlockScales blocks, uint64_t* sums) {
-  const int64_t length = int64_t{1} << tile.shift;
-  const Adder by_addition(plan.nearest.constants);
-  Trials trials = plan.trials;
-  trials.single = false;
-  const SquaredError<V32> error(trials, length);
-  V32 relative[longest_tile_block / lanes];
-  for (int64_t first = 0; first < tile.count; first += longest_tile_block) {
-    const int64_t count =
-        tile.count - first < longest_tile_block ? tile.count - first : longest_tile_block;
-    const char* src = tile.src + first * bytes<dtype>;
-    for (uint64_t i = 0; i < uint64_t(count); i += shortest_tile_block) {
-      const auto of = [block = (first + i) >> tile.shift](const char* array)
-                          QFAST_INLINE_LAMBDA { return factor_at(array, block); };
-      const V32 factor = error.factor(of(blocks.amax));
-      prefetch<shortest_tile_block * bytes<dtype>>(
-          reinterpret_cast<uintptr_t>(src + i * bytes<dtype>) + tile.prefetch_bytes);
-      QFAST_UNROLL
-      for (int j = 0; j < shortest_tile_block; j += lanes) {
-        const V32 x = load_working<dtype>(src + (i + j) * bytes<dtype>);
-        relative[(i + j) / lanes] =
-            error.relative_to_held(x, round_scaled<entry>(x, blocks, of, by_addition), factor);
-      }
-    }
-    using L = Lanes<V64>;
-    const char* halves = reinterpret_cast<const char*>(relative);
-    for (int64_t i = 0; i < count; i += length) {
-      V64 sum{};
-      for (int64_t j = i; j < i + length; j += shortest_tile_block) {
-        QFAST_UNROLL
-        for (int k = 0; k < shortest_tile_block; k += L::count) {
-          sum += V64(error.counted(L::convert<L::Real>(load<L::Singles>(halves + 4 * (j + k)))));
-        }
-      }
-      uint64_t total = 0;
-      for (int lane = 0; lane < L::count; ++lane) total += sum[lane];
-      *sums++ = total;
-    }
-  }
-}
-
-template <DType dtype>
-void find_errors(const Plan& plan, const Tile& tile, const BlockScales& blocks, uint64_t* sums) {
-  with_constant<Entry::multiply, Entry::shift>(entry_for(plan.scaling), [&](auto entry) {
-    sum_errors<dtype, decltype(entry)::value>(plan, tile, blocks, sums);
-  });
-}
-
 template <DType dtype>
 void find_maxima(const Tile& tile, Side side, char* maxima) {
   with_constant<Side::both, Side::below>(
@@ -336,7 +274,7 @@ void find_maxima(const Tile& tile, Side side, char* maxima) {
 
 template <DType dtype>
 constexpr TileLoops loops{find_maxima<dtype>, TileMaxima<dtype>::of_row, are_ordinary,
-                          round_tile<dtype>, find_errors<dtype>};
+                          round_tile<dtype>, estimate_errors<dtype>};
 
 bool serves(const Plan& plan) {
   const Rounding<uint64_t>& rounding = plan.rounding;

@@ -33,6 +33,13 @@ struct BlockScales {
   }
 };
 
+// A float32 for each block, from the best trial of a search so far.
+struct Estimates {
+  char *error, *scale, *multiplier;
+  char* unsure;  // not zero if only the exact sums can tell which trial is best
+  bool are_empty;
+};
+
 // One row of blocks of 2^shift elements each. Or, with a shift of 0, rows whose columns are blocks.
 struct Tile {
   const char* src;
@@ -54,9 +61,10 @@ struct TileLoops {
   bool (*are_ordinary)(const Plan& plan, const BlockScales& blocks, int64_t count);
   // It writes codes if the plan does.
   void (*round)(const Plan& plan, const Tile& tile, const BlockScales& blocks);
-  // For a search, in one row of ordinary blocks. core/squared_error.h describes the sums.
-  void (*find_errors)(const Plan& plan, const Tile& tile, const BlockScales& blocks,
-                      uint64_t* sums);
+  // Takes one row of ordinary blocks through a trial of a search. Returns whether any is unsure.
+  // They are a whole number of granules.
+  bool (*estimate_errors)(const Plan& plan, const Tile& tile, const BlockScales& blocks,
+                          const Estimates& best);
 };
 
 }  // namespace qfast

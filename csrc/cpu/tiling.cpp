@@ -74,11 +74,13 @@ void Tiling::find_maxima(const Job& panel, Side side, char* maxima) const {
   }
 }
 
-bool Tiling::find_errors(const Job& panel, const BlockScales& blocks, uint64_t* sums) const {
+std::optional<bool> Tiling::estimate_errors(const Job& panel, const BlockScales& blocks,
+                                            const Estimates& best) const {
   const int64_t count = panel.layout.count();
-  if (!in_one_row() || !loops_->are_ordinary(panel.plan, blocks, count >> shift_)) return false;
-  loops_->find_errors(panel.plan, tile_at(panel, 0, count), blocks, sums);
-  return true;
+  if (!in_one_row() || (count >> shift_) % granule != 0 ||
+      !loops_->are_ordinary(panel.plan, blocks, count >> shift_))
+    return {};
+  return loops_->estimate_errors(panel.plan, tile_at(panel, 0, count), blocks, best);
 }
 
 void Tiling::round(const Job& panel, const BlockScales& blocks) const {

@@ -14,8 +14,9 @@ class Tiling {
   // Whether the next three can take this panel.
   bool fits(const Layout& box) const;
   void find_maxima(const Job& panel, Side side, char* maxima) const;
-  // For a search. Returns false if the general loops must do it.
-  bool find_errors(const Job& panel, const BlockScales& blocks, uint64_t* sums) const;
+  // As in `TileLoops`. It has no value if those cannot take these blocks.
+  std::optional<bool> estimate_errors(const Job& panel, const BlockScales& blocks,
+                                      const Estimates& best) const;
   void round(const Job& panel, const BlockScales& blocks) const;
 
   // Of elements in a dense input. It has no value unless that is finite and this is the quick way.
