@@ -14,7 +14,7 @@ from .._rounding.element import round_element
 from .._rounding.modes import Draw
 from .._rounding.precision import Precision, at_most
 from .._scale_rules.base import Block, DefinedRule
-from .._scale_rules.search import FAR, choose_scale
+from .search import FAR, choose_scale
 
 _ZERO = Exact(False)
 

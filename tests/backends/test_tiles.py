@@ -32,6 +32,15 @@ FORMATS = (
     "scaled(e2m1,32,scale=e4m3)",
     "scaled(e4m3,128,scale=float32,rule=absmax)",
     "scaled(int4,16,scale=float16,rule=absmax)",
+    "scaled(uint4,32,scale=float16,rule=minmax)",
+    "scaled(fixed(8,3),16,scale=e4m3,rule=minmax)",
+)
+# The portable backend is slow at these, so they get fewer inputs.
+SEARCHES = (
+    "nvfp4_4over6",
+    "scaled(e4m3,32,search=[1,2])",
+    "scaled(int4,16,scale=float32,rule=symmetric,search=[1,1.0000001,0.9999999])",
+    "scaled(uint2,64,scale=bfloat16,rule=minmax,search=[0.75,1,9])",
 )
 
 
@@ -88,7 +97,7 @@ def check_packing(x, axis, fmt, contexts):
     for context in contexts:
         with context():
             got = qfast.pack(x, fmt, axis=axis, check=False).state_dict()
-        for name in ("data", "scales", "tensor_scale"):
+        for name in ("data", "scales", "tensor_scale", "zero_points"):
             if name in expected:
                 assert got[name].numpy().tobytes() == expected[name].numpy().tobytes(), name
 
@@ -106,6 +115,16 @@ def check_format(fmt, dtype, contexts):
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_every_build_agrees(fmt, dtype):
     check_format(fmt, dtype, [partial(qfast.use_backend, name) for name in COMPILED])
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("fmt", SEARCHES)
+def test_estimates_never_change_a_search(fmt, dtype):
+    """Multipliers a last bit apart, and squares that leave float32's range, need the exact sums."""
+    extreme = [-13, 13] if dtype == torch.float16 else [-90, -70, -31, -29, 49, 51, 70]
+    contexts = [partial(qfast.use_backend, name) for name in COMPILED]
+    for exponents in ([3, 0, -2, 5] * 2, *([e] * 2 for e in extreme)):
+        check_rounding(hard_rows(dtype, exponents), -1, fmt, "nearest_even", contexts)
 
 
 @pytest.mark.skipif(len(COMPILED) < 2, reason="needs a vector build")

@@ -5,7 +5,7 @@ from .._formats import Scaled, error_bits
 from .._rounding.element import round_element
 from .._rounding.modes import Draw
 from .._rounding.precision import Precision, at_most
-from .base import Block, BlockScale, DefinedRule
+from .._scale_rules.base import Block, BlockScale, DefinedRule
 
 # Elements saturate, even a posit whose quotient has overflowed.
 FAR = finite(power_of_two(1023))
