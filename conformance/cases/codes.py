@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from qref._formats import STOCHASTIC_MODES, overflow_rules
 
 from ..expected.answers import rounded
 from ..expected.intervals import Floats
-from ..expected.reference import stored
+from ..expected.reference import Integers, stored
 from .direct import answered
 from .inputs import around, element_points, every_16_bit_input, generator_for, some_codes
 from .selection import Selection
@@ -22,6 +23,7 @@ Cases = Iterator[tuple[Case, Floats]]
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _DENSE = 2048  # elements
+_IN_GROUPS = tuple(map(qref.get_format, ("int4", "uint4", "int8", "e4m3", "e2m1", "nf4")))
 
 
 def listed_cases(fmt: ListedFormat, selection: Selection) -> Cases:
@@ -120,6 +122,50 @@ def affine_cases(fmt: Format, selection: Selection) -> Cases:
         for dtype in (torch.float32, _DTYPES[random.integers(1, 4)]):
             case = Case(x.to(dtype), fmt, rounding, overflow, dtype, seed=selection.seed)
             yield answered(replace(case, scale=torch.from_numpy(scale), zero_point=zero_point))
+
+
+def given_block_cases(fmt: Format, selection: Selection) -> Cases:
+    """A scale for each block, and for a Fixed a zero point too. A short tensor ends in a short
+    block. The commonest formats also get long dense rows, of the same few scales and inputs."""
+    if not selection.covers("nearest_even", "standard"):
+        return
+    random = generator_for(selection.seed, fmt, "given blocks")
+    dtype, axis = _DTYPES[random.integers(4)], int(random.integers(-1, 1))
+    scales = np.array([[0.25], *random.uniform(0.01, 3, (2, 1))])
+    points = random.choice(element_points(fmt, 4, random), 7) * random.choice([-1, 1], 7)
+    x, zero_points = scales * np.append(points, fmt.max * 2), None
+    if isinstance(fmt, Fixed) and fmt.width <= 52:
+        zero_points = np.array([[fmt.min], [fmt.max], [qref.quantize(fmt.max * 0.4, fmt)]])
+        x -= scales * zero_points
+
+    def call(x: Floats, rows: Integers, dtype: torch.dtype, axis: int, block: int) -> Case:
+        """`rows` says which scale each block of the matrix `x` has."""
+        given = {"x": x, "scale": scales[rows, 0]}
+        given |= {} if zero_points is None else {"zero_point": zero_points[rows, 0]}
+        laid: Any = {name: torch.tensor(a if axis else a.T.copy()) for name, a in given.items()}
+        laid["x"] = laid["x"].to(dtype)
+        return Case(
+            fmt=fmt,
+            rounding="nearest_even",
+            overflow="standard",
+            dtype=dtype,
+            axis=axis,
+            block=block,
+            **laid,
+        )
+
+    rows = np.array([[0, 1, 2], [2, 0, 1]])
+    case, values = answered(call(x[rows, :4].reshape(2, -1)[:, :-1], rows, dtype, axis, 4))
+    yield case, values
+    if fmt not in _IN_GROUPS:
+        return
+    yield replace(case, via="pack"), values
+    for dtype, along, block in ((torch.float32, -1, 128), (torch.bfloat16, axis, 32)):
+        _, answers = answered(call(x, np.arange(3)[:, None], dtype, -1, x.shape[1]))
+        rows = random.integers(0, 3, (16, _DENSE // 8 // block))
+        picks = rows.repeat(block, 1), random.integers(0, x.shape[1], (16, _DENSE // 8))
+        values = answers[picks]
+        yield call(x[picks], rows, dtype, along, block), values if along else values.T
 
 
 def one_scale_cases(fmt: Format, selection: Selection) -> Cases:

@@ -11,7 +11,14 @@ from qref import ListedFormat, Scaled
 from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES
 
 from ..expected.intervals import Floats
-from .codes import affine_cases, code_cases, indexed_cases, listed_cases, one_scale_cases
+from .codes import (
+    affine_cases,
+    code_cases,
+    given_block_cases,
+    indexed_cases,
+    listed_cases,
+    one_scale_cases,
+)
 from .direct import ask_qref
 from .inputs import generator_for
 from .scaled.blocks import block_cases
@@ -44,6 +51,7 @@ def cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     yield from sum_cases(suite.fmt, selection)
     yield from code_cases(suite, selection)
     yield from affine_cases(suite.fmt, selection)
+    yield from given_block_cases(suite.fmt, selection)
     yield from one_scale_cases(suite.fmt, selection)
 
 

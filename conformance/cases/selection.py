@@ -66,6 +66,15 @@ _UNNAMED = (
     "scaled(fixed(8,6,symmetric=true),axis)",
     "scaled(posit(6,1),5,scale=e5m2,rule=rceil)",
     "scaled(nf4,64,scale=float32,rule=absmax)",
+    "scaled(uint4,128,scale=float16,rule=minmax)",
+    "scaled(int8,16,scale=float32,rule=minmax)",
+    "scaled(int4,32,scale=float32,rule=symmetric)",
+    "scaled(int4,6,scale=bfloat16,rule=minmax,search=[1,0.96,1.0625])",
+    "scaled(e2m1,8,search=[2,1,0.75])",
+)
+_GROUPS = (
+    "scaled(int4,16,scale=bfloat16,rule=minmax)",
+    "scaled(int8,16,scale=float16,rule=symmetric)",
 )
 
 
@@ -86,9 +95,10 @@ class Selection:
         return [fmt for fmt in formats if self.overflows(fmt)]
 
     def oracle_formats(self) -> list[Format]:
-        """Those, and every other posit size that softposit has."""
-        posits = [] if self.formats else [qref.Posit(16, 1), *map(qref.Posit, range(2, 33))]
-        return list(dict.fromkeys([*self.kernel_formats(), *filter(self.overflows, posits)]))
+        """Those, every other posit size that softposit has, and more of compressed-tensors'."""
+        posits = [qref.Posit(16, 1), *map(qref.Posit, range(2, 33))]
+        more = [] if self.formats else [*posits, *map(qref.get_format, _GROUPS)]
+        return list(dict.fromkeys([*self.kernel_formats(), *filter(self.overflows, more)]))
 
     def swept_formats(self) -> list[Format]:
         return list(filter(self.overflows, dict.fromkeys(self.formats or sweep(self.seed))))

@@ -16,10 +16,12 @@ from ..expected.intervals import Floats
 from ..expected.reference import Integers, Reference
 from .inputs import brief_inputs, every_16_bit_input, full_inputs, generator_for
 
+Part = Literal["scales", "zero_points", "codes"]
+
 
 @dataclass(frozen=True)
 class Case:
-    """A call of the function `via`. "pack" unpacks again, and "scales" gives a pack's scales."""
+    """A call of the function `via`. "pack" unpacks again, and a `Part` is decoded from a pack."""
 
     x: torch.Tensor
     fmt: Format
@@ -34,7 +36,9 @@ class Case:
     axis: int = -1
     scale: torch.Tensor | None = None
     zero_point: torch.Tensor | None = None
-    via: Literal["quantize", "encode", "decode", "pack", "scales", "matmul"] = "quantize"
+    block: int | None = None
+    tensor_scale: float | torch.Tensor | None = None
+    via: Literal["quantize", "encode", "decode", "pack", "matmul"] | Part = "quantize"
     b: torch.Tensor | None = None  # with these three, the call is x @ b + c
     c: torch.Tensor | None = None
     accumulator: Any = None
@@ -44,7 +48,8 @@ class Case:
         """The keyword arguments that qref and qfast share."""
         if self.via == "matmul":
             return {name: getattr(self, name) for name in ("b", "c", "accumulator", "seed")}
-        names = ("overflow", "random_bits", "seed", "offset", "scale", "zero_point")
+        names = ["overflow", "random_bits", "seed", "offset", "scale", "zero_point"]
+        names += [name for name in ("block", "tensor_scale") if getattr(self, name) is not None]
         noise = None if self.noise is None else torch.from_numpy(self.noise)
         return {name: getattr(self, name) for name in names} | {"noise": noise}
 

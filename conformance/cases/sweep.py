@@ -7,6 +7,7 @@ from itertools import product
 from qfast._plan.scaling import rules_with_kernels
 from qref import Fixed, Float, Format, Posit, Scaled, Takum
 from qref._families.floating import FLUSHING, SPECIALS
+from qref._formats import RULES
 
 from .inputs import generator_for
 
@@ -19,10 +20,12 @@ _ELEMENTS = (
     "e5m2",
     "fixed(4,2)",
     "fixed(8,6)",
+    "uint3",
     "posit(6,1)",
     "nf4",
     "hif8",
 )
+_MULTIPLIERS = (1, 0.5, 2, 0.75, 0.9, 1.1, 1.5)
 _SCALES = ("e8m0", "e4m3", "bfloat16", "float32", "fixed(8,4,signed=false)", "hif8")
 _BLOCKS = (1, 3, 16, 32, 64, (4, 8), "axis", "channel", "tensor")
 
@@ -75,7 +78,10 @@ def _fixed(seed: int) -> Makers:
 
 
 def _scaled(seed: int) -> Makers:
-    """Every rule with each element and scale format."""
+    """Every rule with each element and scale format. One in four has a search."""
     for element, scale, rule in product(_ELEMENTS, _SCALES, rules_with_kernels()):
-        block = _BLOCKS[generator_for(seed, element, scale, rule).integers(len(_BLOCKS))]
-        yield partial(Scaled, element, block, scale=scale, rule=rule)
+        random = generator_for(seed, element, scale, rule)
+        make = partial(Scaled, element, _BLOCKS[random.integers(len(_BLOCKS))], scale=scale)
+        exact = RULES[rule]._is_exact and scale != "e8m0"  # its multipliers must be powers of two
+        search = random.choice(_MULTIPLIERS[: 3 if exact else None], 2 + random.integers(2), False)
+        yield partial(make, rule=rule, search=search if random.random() < 1 / 4 else None)

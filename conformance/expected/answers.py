@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 import qref
 from qref import Format, ListedFormat, Scaled
 from qref._core.exact import Exact, exact
+from qref._formats import error_bits
 from qref._rounding.precision import Precision
 from qref._scale_rules.base import Block, BlockScale, DefinedRule
+from qref._scale_rules.minmax import MinMax
 
 from .intervals import Floats
 from .reference import Integers, Reference, same_bits, stored
@@ -36,6 +38,7 @@ class Answers(NamedTuple):
     scales: Floats | None = None  # a column of values of the scale format
     units: Floats | None = None  # a column: what an element of 1 is worth
     tensor_scale: float | None = None
+    zero_points: Floats | None = None  # a column of elements. The quotients include them
 
     @property
     def element_format(self) -> Format:
@@ -57,24 +60,48 @@ def block_answers(
     bits: int = 32,
     noise: Integers | None = None,
     chosen: list[BlockScale] | None = None,
+    tensor_scale: float | None = None,
 ) -> Answers:
-    """For one tensor of float32 or narrower inputs. qref chooses each block's scale.
+    """For one tensor of float32 or narrower inputs. qref works out each block's scale.
 
     Where scaling rounds, NumPy does the rule's float32 operations, with qref's factors. A few
-    blocks are audited against `qref.quantize`. `chosen` may give `block_scales(fmt, x)`.
+    blocks are audited against `qref.quantize`. `chosen` may give what `block_scales` would.
     """
-    rule, finite = fmt._rule, np.isfinite(x)
+    chosen = chosen or block_scales(fmt, x, tensor_scale)
+    answers, rule = _under(fmt, x, chosen, rounding, bits, noise), fmt._rule
     assert isinstance(rule, DefinedRule)
-    whole, chosen = np.flatnonzero(finite.all(1)), chosen or block_scales(fmt, x)
+    if outer := _given(tensor_scale) or rule._tensor_scale(_tensor_amax(x), fmt, _FLOAT32):
+        answers = answers._replace(tensor_scale=float(outer))
+    largest = np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max(1).argmax()  # for the tensor scale
+    rows = [largest, *range(1, len(x), _AUDITED_EVERY)] if x.shape[1] <= _AUDITED_EVERY else []
+    if rows:
+        options: dict[str, Any] = {"random_bits": bits, "tensor_scale": tensor_scale}
+        options |= {"noise": None if noise is None else noise[rows], "dtype": "float64"}
+        expected = qref.quantize(x[rows].astype(np.float32), fmt._by_lines, rounding, **options)
+        if not same_bits(expected, answers.values[rows]).all():
+            raise AssertionError(f"the answers worked out for {fmt} are not qref's")
+    return answers
 
-    def column(of: Callable[[BlockScale], Exact]) -> Floats:
-        numbers = np.full((len(x), 1), np.nan)
+
+def _under(
+    fmt: Scaled,
+    x: Floats,
+    chosen: list[BlockScale],
+    rounding: str,
+    bits: int = 32,
+    noise: Integers | None = None,
+) -> Answers:
+    """`chosen` has a scale for each finite row."""
+    rule, whole = fmt._rule, np.flatnonzero(np.isfinite(x).all(1))
+
+    def column(of: Callable[[BlockScale], Any], otherwise: float = np.nan) -> Floats:
+        numbers = np.full((len(x), 1), otherwise)
         numbers[whole, 0] = [float(of(scale)) for scale in chosen]
         return numbers
 
     scales = column(lambda scale: scale.scale)
     if rule._is_exact:
-        return _audited(under_scales(fmt, x, scales, rounding, bits, noise), rounding, bits, noise)
+        return under_scales(fmt, x, scales, rounding, bits, noise)
 
     one = min(2.0 ** (math.frexp(fmt.max)[1] - 1), 1.0)  # the element may not reach 1
     narrow: NDArray[Any]
@@ -83,49 +110,61 @@ def block_answers(
         units = column(lambda scale: scale.multiply(exact(one))) / one
     else:
         narrow, units = x.astype(np.float32) / scales.astype(np.float32), scales
+    np.copyto(narrow, x, where=(x == 0) & ~np.isnan(scales))  # even if the factor is infinite
+    zero_points = column(lambda scale: scale.zero_point, 0.0) if rule._has_zero_point else None
+    if zero_points is not None:
+        narrow += zero_points.astype(np.float32)
     quotients = narrow.astype(np.float64).clip(-_FAR, _FAR)
-    np.copyto(quotients, x, where=(x == 0) & ~np.isnan(scales))  # even if the factor is infinite
     elements = rounded(fmt.element, quotients, rounding, "saturate", bits, noise)
-    products = stored(elements, fmt.element, "saturate", torch.float32) * units
-    values = products.clip(-_LARGEST, _LARGEST).astype(np.float32).astype(np.float64)
+    held = stored(elements, fmt.element, "saturate", torch.float32)
+    values = _in_float32((held if zero_points is None else held - zero_points) * units)
     values *= x.any(1, keepdims=True)
-    outer = rule._tensor_scale(_tensor_amax(x), fmt, _FLOAT32)
     # A scale was held in float32, which may have cut a value of a wider scale format.
     scales = rounded(fmt.scale, scales, "nearest_even", "standard")
-    tensor_scale = None if outer is None else float(outer)
-    answers = Answers(fmt, "standard", x, quotients, elements, values, scales, units, tensor_scale)
-    return _audited(answers, rounding, bits, noise)
+    return Answers(
+        fmt, "standard", x, quotients, elements, values, scales, units, None, zero_points
+    )
 
 
-def _audited(answers: Answers, rounding: str, bits: int, noise: Integers | None) -> Answers:
-    x, fmt = answers.x, answers.fmt
-    assert isinstance(fmt, Scaled)
-    largest = np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max(1).argmax()  # for the tensor scale
-    rows = [largest, *range(1, len(x), _AUDITED_EVERY)] if x.shape[1] <= _AUDITED_EVERY else []
-    if rows:
-        options: dict[str, Any] = {"random_bits": bits, "dtype": "float64"}
-        options["noise"] = None if noise is None else noise[rows]
-        expected = qref.quantize(x[rows].astype(np.float32), fmt._by_lines, rounding, **options)
-        if not same_bits(expected, answers.values[rows]).all():
-            raise AssertionError(f"the answers worked out for {fmt} are not qref's")
-    return answers
+def _in_float32(x: Floats) -> Floats:
+    return x.clip(-_LARGEST, _LARGEST).astype(np.float32).astype(np.float64)
 
 
 def _tensor_amax(x: Floats) -> Exact:
     return exact(float(np.abs(x[np.isfinite(x)]).max(initial=0)))
 
 
-def block_scales(fmt: Scaled, x: Floats) -> list[BlockScale]:
+def _given(tensor_scale: float | None) -> Exact | None:
+    return None if tensor_scale is None else _FLOAT32.number(exact(tensor_scale))
+
+
+def block_scales(fmt: Scaled, x: Floats, tensor_scale: float | None = None) -> list[BlockScale]:
     """Those of the finite rows of one tensor."""
-    tensor_amax = _tensor_amax(x)
-    return [block_scale(fmt, block, tensor_amax) for block in x[np.isfinite(x).all(1)]]
-
-
-def block_scale(fmt: Scaled, block: Floats, tensor_amax: Exact) -> BlockScale:
-    """The block is finite."""
-    rule, amax = fmt._rule, exact(float(np.abs(block).max()))
+    rule, outer = fmt._rule, (_tensor_amax(x), _given(tensor_scale))
     assert isinstance(rule, DefinedRule)
-    return rule._apply(Block(_ExactNumbers(block), amax, tensor_amax), fmt, _FLOAT32)
+    x = x[np.isfinite(x).all(1)]
+    read = np.column_stack([x.min(1), x.max(1)]) if type(rule) is MinMax else x
+    blocks = [
+        Block(_ExactNumbers(row), exact(amax), *outer)
+        for row, amax in zip(read, np.abs(x).max(1).tolist(), strict=True)
+    ]
+    tried = [
+        [rule._apply(block._replace(multiplier=m), fmt, _FLOAT32) for block in blocks]
+        for m in map(exact, fmt.search or [1])
+    ]
+    if len(tried) == 1 or not blocks:
+        return tried[0]
+    errors = [_squared_errors(x, _under(fmt, x, each, "nearest_even").values) for each in tried]
+    return [tried[best][row] for row, best in enumerate(np.argmin(errors, 0))]
+
+
+def _squared_errors(x: Floats, values: Floats) -> Integers:
+    """Each row's, in the whole units in which a search counts them."""
+    amax = np.abs(x).max(1, keepdims=True)
+    exponent = np.maximum(np.frexp(amax)[1] - 1, _FLOAT32.least_exponent)
+    errors = (x - _in_float32(values)).astype(np.float32).astype(np.float64)
+    relative = np.minimum(np.ldexp(np.abs(errors), 1 - exponent), 4)
+    return np.rint(np.ldexp(relative**2, error_bits(x.shape[1]))).astype(np.int64).sum(1)
 
 
 class _ExactNumbers(Sequence[Exact]):

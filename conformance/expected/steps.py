@@ -47,9 +47,10 @@ class Steps(NamedTuple):
 
 def has_sweep(fmt: Format) -> bool:
     """Whether a result follows from the input, or from it and its block's amax."""
-    return not isinstance(fmt, Scaled) or (
-        fmt._rule._is_exact and isinstance(fmt.block, int) and 2 <= fmt.block <= LONGEST_BLOCK
-    )
+    if not isinstance(fmt, Scaled):
+        return True
+    by_amax = fmt._rule._is_exact and fmt.search is None
+    return by_amax and isinstance(fmt.block, int) and 2 <= fmt.block <= LONGEST_BLOCK
 
 
 def check_has_steps(fmt: Format, rounding: str, overflow: str) -> None:
@@ -61,7 +62,7 @@ def check_has_steps(fmt: Format, rounding: str, overflow: str) -> None:
     if not has_sweep(fmt):
         raise ValueError(
             "level 3 takes a scaled format only with a power-of-two rule and a block length from 2 "
-            f"to {LONGEST_BLOCK}, not {display_name(fmt)}. Use level 1"
+            f"to {LONGEST_BLOCK}, and with no search, not {display_name(fmt)}. Use level 1"
         )
     if rounding in STOCHASTIC_MODES:
         raise ValueError(f"level 3 takes deterministic modes, not {rounding}")

@@ -15,12 +15,11 @@ import torch
 from numpy.typing import NDArray
 
 from qref import ROUNDING_MODES, Scaled
-from qref._core.exact import exact
 
 from ..cases.direct import ask_qref
 from ..cases.inputs import generator_for
 from ..cases.suite import Case
-from ..expected.answers import Answers, block_scale, under_scales
+from ..expected.answers import Answers, block_scales, under_scales
 from ..expected.intervals import Floats
 from ..expected.reference import same_bits
 from ..expected.results import Comparison, Tally
@@ -96,7 +95,7 @@ def _batch(
     assert isinstance(fmt.block, int)
     parts = [_blocks(amax, fmt.block, random) for amax in amaxes]
     values = _every_value(dtype)
-    scales = [float(block_scale(fmt, values[[a]], exact(values[a])).scale) for a in amaxes]
+    scales = [float(chosen.scale) for chosen in block_scales(fmt, values[amaxes][:, None])]
     wanted = [_Table(scale, amax == 0) for scale, amax in zip(scales, amaxes, strict=True)]
     tables = tuple(sorted(set(wanted)))
     # Shuffled, so that blocks with very different scales are neighbours.

@@ -158,7 +158,7 @@ def _judge(
         # A block's scale or a sum has no one input, so it is shown beside its index.
         values = (
             case.x.double().numpy().ravel()
-            if case.via not in ("scales", "matmul")
+            if case.via not in ("scales", "zero_points", "matmul")
             else np.arange(float(expected.size))
         )
         detail, last = _detail(case), None
@@ -205,4 +205,8 @@ def _detail(case: Case) -> str:
         parts.append(f"{case.accumulator}, where the input is an element's index")
     if case.scale is not None:
         parts.append("with scale" if case.zero_point is None else "with scale and zero_point")
+    if case.block is not None:
+        parts.append(f"block={case.block}")
+    if case.tensor_scale is not None:
+        parts.append(f"tensor_scale={float(case.tensor_scale).hex()}")
     return ", ".join(parts)

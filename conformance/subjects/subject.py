@@ -30,6 +30,7 @@ class Results(NamedTuple):
     invalid: NDArray[np.bool_] | None = None  # which of those are no codes of the format
     scales: Floats | None = None  # a column, negative for one that is no code
     tensor_scale: float | None = None
+    zero_points: Floats | None = None  # a column, minus infinity for one that is no code
 
     def rows(self, which: Any) -> "Results":
         parts: Any = (part[which] if isinstance(part, np.ndarray) else part for part in self)
@@ -105,6 +106,8 @@ def _call(q: Case, x: torch.Tensor, **options: Any) -> torch.Tensor:
     packed = qfast.pack(x, q.fmt, q.rounding, **options)
     if q.via == "pack":
         return packed.unpack()
-    if q.via == "scales" and isinstance(q.fmt, qfast.Scaled) and packed.scales is not None:
-        return qfast.decode(packed.scales.cpu(), q.fmt.scale, torch.float64)
-    raise ValueError(f"{q.fmt} has no {q.via}")
+    codes = packed.codes() if q.via == "codes" else getattr(packed, q.via)
+    if codes is None or not isinstance(q.fmt, qfast.Scaled):
+        raise ValueError(f"{q.fmt} has no {q.via}")
+    fmt = q.fmt.scale if q.via == "scales" else q.fmt.element
+    return qfast.decode(codes.cpu(), fmt, torch.float64)

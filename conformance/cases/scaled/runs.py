@@ -23,7 +23,8 @@ from ...expected.reference import Integers, Reference
 from ..inputs import generator_for
 from ..selection import Selection
 from ..suite import Case
-from .hard_blocks import ordinary_blocks
+from .block_inputs import reads_each_element
+from .hard_blocks import ordinary_blocks, reach_of
 
 Cases = Iterator[tuple[Case, Floats]]
 
@@ -31,13 +32,16 @@ _RUN = 96  # blocks, which is as many as any kernel takes or leaves together
 _RUNS = 2
 # The binades of amax in which a scale, or a sum that a kernel rounds by, leaves float32's range.
 _EDGES = (*range(-128, -92), *range(98, 128))
+# In place of a tensor scale of 1: one that is too small and keeps ties exact, and one too large.
+_GIVEN = {torch.float32: 0.25, torch.bfloat16: 1.7}
 
 
 class _Blocks:
     """The rows of one tensor. Their scales serve every mode."""
 
-    def __init__(self, fmt: Scaled, x: Floats) -> None:
-        self.x, self._ask = x, partial(block_answers, fmt, x, chosen=block_scales(fmt, x))
+    def __init__(self, fmt: Scaled, x: Floats, tensor_scale: float | None = None) -> None:
+        self.x, chosen = x, block_scales(fmt, x, tensor_scale)
+        self._ask = partial(block_answers, fmt, x, chosen=chosen, tensor_scale=tensor_scale)
 
     @cached_property
     def nearest(self) -> Answers:
@@ -53,9 +57,10 @@ def run_cases(fmt: Scaled, selection: Selection) -> Cases:
         return
     random, modes = generator_for(selection.seed, fmt, "runs"), selection.modes()
     blank = Case(torch.empty(0), fmt, "nearest_even", selection.overflows(fmt)[0], torch.float32)
-    reach, anywhere = min(max(fmt.max * fmt.scale.max, 1), 2.0**15), 2.0 ** random.uniform(13, 14)
+    reach, anywhere = min(max(reach_of(fmt), 1), 2.0**15), 2.0 ** random.uniform(13, 14)
     seed, offset = random.integers(2**62, size=2).tolist()
-    count = _RUNS * _RUN * int(fmt.block) * ("stochastic" in modes)
+    rows = _RUN * (1 if reads_each_element(fmt) else _RUNS)
+    count = rows * int(fmt.block) * ("stochastic" in modes)
     draws = np.array(list(islice(seeded_draws(seed, offset, 32), count)))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         case = replace(blank, dtype=dtype)
@@ -64,12 +69,14 @@ def run_cases(fmt: Scaled, selection: Selection) -> Cases:
         exact = [reach, reach * 11 / 8] if dtype == torch.bfloat16 else [reach]
         tops = [*exact * fmt._rule._has_tensor_scale, anywhere]
         sets = [
-            _Blocks(fmt, ordinary_blocks(fmt, dtype, _RUNS * _RUN, top, selection.seed))
-            for top in tops
+            _Blocks(fmt, ordinary_blocks(fmt, dtype, rows, top, selection.seed)) for top in tops
         ]
         if "nearest_even" in modes:
             for blocks in sets:
                 yield from _nearest_cases(case, fmt, blocks)
+            if fmt._rule._has_tensor_scale and dtype in _GIVEN:
+                given = replace(case, tensor_scale=_GIVEN[dtype])
+                yield from _nearest_cases(given, fmt, _Blocks(fmt, sets[0].x[:_RUN], _GIVEN[dtype]))
             if fmt._rule._is_exact and dtype != torch.float16:
                 yield from _edge_cases(case, fmt, sets[0].x)
         if "stochastic" in modes:
@@ -88,6 +95,9 @@ def _nearest_cases(case: Case, fmt: Scaled, blocks: _Blocks) -> Cases:
         yield replace(along, via="pack"), values
         assert answers.scales is not None
         yield replace(along, via="scales"), answers.scales
+        if answers.zero_points is not None:
+            yield replace(along, via="zero_points"), answers.zero_points
+            yield replace(along, via="codes"), answers.elements
 
 
 def _edge_cases(case: Case, fmt: Scaled, blocks: Floats) -> Cases:

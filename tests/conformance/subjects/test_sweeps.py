@@ -141,8 +141,8 @@ def test_one_wrong_pair_in_one_mode_fails_a_backend(tmp_path, monkeypatch):
 
 
 def test_a_wrong_table_fails_its_audit(tmp_path, monkeypatch):
-    right = pairs.block_scale
-    monkeypatch.setattr(pairs, "block_scale", lambda fmt, x, amax: right(fmt, x * 2, amax))
+    right = pairs.block_scales
+    monkeypatch.setattr(pairs, "block_scales", lambda fmt, x: right(fmt, x * 2))
     status, report = conform(tmp_path, "--shard={}/{}".format(*SHARD), "--rounding=nearest")
     assert (status, report["checks"][-1]["role"]) == (1, "audit")
     assert report["checks"][-1]["mismatches"]
