@@ -53,4 +53,5 @@ ORACLES = (
     Oracle("softfloat", "softfloatpy", ".softfloat"),
     Oracle("torch", "torch", ".torch_casts"),
     Oracle("torchao", "torchao", ".torchao_blocks"),
+    Oracle("compressed_tensors", "compressed_tensors", ".integer_groups"),
 )

@@ -19,6 +19,7 @@ _OPTIONAL = (
     "en-dtypes",
     "gmpy2",
     "softfloatpy",
+    "compressed-tensors",
     "torchao",
     "pytest-benchmark",
     "mmasim",

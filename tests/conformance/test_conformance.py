@@ -30,6 +30,8 @@ from ..support.helpers import assert_same_bits
 
 quantize = qfast.quantize
 
+TESTED_APART = ("torchao", "compressed_tensors", "en_dtypes", "softfloat")
+
 
 def swap(name, old, new):
     def fault(x, fmt, rounding, **options):
@@ -149,7 +151,7 @@ def reference_ties_away(monkeypatch):
 
 @pytest.mark.parametrize(
     "oracle",
-    [oracle for oracle in ORACLES if oracle.name not in ("torchao", "en_dtypes", "softfloat")],
+    [oracle for oracle in ORACLES if oracle.name not in TESTED_APART],
     ids=lambda oracle: oracle.name,
 )
 def test_each_oracle_catches_a_wrong_reference(oracle, reference_ties_away):

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.xdist_group("oracles")
 
 ORACLE = {oracle.name: oracle for oracle in ORACLES}
 RCEIL = "scaled(e4m3,32,rule=rceil)"
+GROUPS = "scaled(int4,16,scale=float16,rule=minmax)"
 
 # A part of each reason, and a format in which the oracle shows that difference.
 SHOWN_IN = {
@@ -35,6 +36,11 @@ SHOWN_IN = {
     "rceil one too low": RCEIL,
     "overflows float32": RCEIL,
     "zeros by infinity": "nvfp4_torchao",
+    "format's epsilon": GROUPS,
+    "before that is rounded": GROUPS,
+    "only signed integers": "scaled(uint4,16,scale=float32,rule=minmax)",
+    "gives -0": GROUPS,
+    "value overflow": "scaled(int4,16,scale=float32,rule=symmetric)",
     "adds v and R": "e2m1",
     "no rule for a negative": "binary6p3ue",
     "below the smallest e8m0": "e8m0",

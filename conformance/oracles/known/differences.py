@@ -5,6 +5,7 @@ oracle gives in each.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from qref import Float, Posit, Scaled
 from ...expected.intervals import Floats
 from ...expected.reference import same_bits
 from ...expected.results import Comparison
+from . import groups
 from . import values as known
 from .values import LOWEST_SCALE, amax, scale_exponent, under_scale
 
@@ -175,6 +177,16 @@ KNOWN_DIFFERENCES = (
         _has_rule("two_level_torchao"),
         _zero_times_infinity,
         known.nvfp4_of_nan,
+    ),
+    *(
+        KnownDifference(
+            ("compressed_tensors",),
+            reason,
+            _has_rule("minmax", "symmetric"),
+            partial(groups.follows_from, choice),
+            groups.under,
+        )
+        for choice, reason in groups.CHOICES.items()
     ),
     KnownDifference(
         ("gfloat",),
