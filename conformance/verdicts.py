@@ -65,7 +65,8 @@ def check(
         device: where the subject's inputs are put.
         timeout: the seconds that one call may take.
         input: the dtype that it is given: "float32", "bfloat16" or "float16".
-        returns: "values", "codes", or for a scaled format "codes,scales".
+        returns: "values", "codes", or for a scaled format "codes,scales". A tensor scale or the
+            zero points come third.
         array: "torch" or "numpy", for what it is given.
         ignore: kinds of mismatch, such as "NaN", that count as not checked.
         ulp: how many steps of the format a result may be from qref's.

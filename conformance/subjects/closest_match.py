@@ -64,6 +64,7 @@ def _relatives(fmt: Format) -> Iterator[Format]:
         changes = [{"es": es} for es in range(5)]
     elif isinstance(fmt, Scaled):
         changes = [{"rule": rule} for rule in rules_with_kernels()]
+        changes += [{"search": search} for search in (None, fmt.search[::-1])] if fmt.search else []
     for change in changes:
         try:
             yield replace(fmt, **change)

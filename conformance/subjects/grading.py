@@ -50,7 +50,7 @@ class Grade(NamedTuple):
     expected: Floats
     got: Floats
     differs: Mask  # whether or not the terms allow it
-    rescaled: Mask  # in a block whose returned scale differs
+    rescaled: Mask  # in a block whose returned scale or zero point differs
     invalid: Mask
     wrong: Mask
     unchecked: dict[str, Mask]  # by reason: `UNDEFINED`, or an ignored kind
@@ -85,6 +85,9 @@ class Grade(NamedTuple):
             details.append(f"element {lane} of a block with amax {np.abs(x).max()}")
             if results.scales is not None and self.rescaled.flat[index]:
                 details.append(f"scale {results.scales[row, 0]} for {answers.scales[row, 0]}")
+                if results.zero_points is not None and answers.zero_points is not None:
+                    theirs, right = results.zero_points[row, 0], answers.zero_points[row, 0]
+                    details.append(f"zero point {theirs} for {right}")
         if results.tensor_scale not in (None, answers.tensor_scale):
             details.append(f"tensor scale {results.tensor_scale} for {answers.tensor_scale}")
         comparison = Comparison(
@@ -150,6 +153,10 @@ def grade(question: Question, results: Results, terms: Terms) -> Grade:
         rescaled = rescaled | ~same_bits(results.scales, answers.scales)
         rescaled |= outer != answers.tensor_scale
         marked = np.isnan(answers.scales)  # any codes may go with a NaN scale
+        if results.zero_points is not None:
+            rescaled |= (results.zero_points != answers.zero_points) & ~marked
+            invalid = invalid | (results.zero_points == -np.inf)
+            got = got - results.zero_points
         differs, invalid = differs & ~marked | rescaled, invalid & ~marked
         invalid |= results.scales == -np.inf
         undefined = undefined | marked & ~differs
@@ -252,10 +259,15 @@ class _Differences:
         if results.codes is not None or answers.units is None:
             return self._of(results.numbers).astype(np.float64)
         assert isinstance(answers.fmt, Scaled)
-        units = answers.units.take(self._places // answers.x.shape[1])
+        rows = self._places // answers.x.shape[1]
+        units = answers.units.take(rows)
+        zero_points = 0 if answers.zero_points is None else answers.zero_points.take(rows)
         found = np.full(len(units), np.nan)
-        for elements in neighbours(self._fmt, np.nan_to_num(self._got / units)):
-            values = elements * units
+        quotients = np.nan_to_num(self._got / units)
+        if answers.zero_points is not None:
+            quotients += zero_points
+        for elements in neighbours(self._fmt, quotients):
+            values = (elements - zero_points) * units
             if not answers.fmt._rule._is_exact:
                 values = values.astype(np.float32).astype(np.float64)
             found = np.where(answers.stored(values, results.dtype) == self._got, elements, found)

@@ -10,6 +10,7 @@ from qref import Format, Scaled
 from qref._formats import display_name
 
 from ..expected.decoding import decoded
+from ..expected.intervals import Floats
 from .hosts.calling import Reply
 from .subject import Results, SubjectError
 from .terms import Terms
@@ -39,9 +40,24 @@ def read(reply: Reply, fmt: Format, shape: Shape, terms: Terms) -> Results:
     results = Results(numbers, torch.float64, codes, invalid)
     if not isinstance(fmt, Scaled):
         return results
-    if reply.tensor_scale is not None and not fmt._rule._has_tensor_scale:
-        raise SubjectError(f"returned a tensor scale, which {display_name(fmt)} does not have.")
-    return results._replace(scales=_scales(reply, fmt, shape), tensor_scale=reply.tensor_scale)
+    assert reply.scales is not None
+    results = results._replace(scales=_column("scales", reply.scales, fmt.scale, fmt, shape))
+    name, third = display_name(fmt), reply.third
+    if fmt._rule._has_zero_point:
+        if third is None:
+            raise SubjectError(
+                f"returned no zero points, which {name} has. Return (codes, scales, zero points)."
+            )
+        # A zero point has no sign of zero.
+        zero_points = _column("zero points", third, fmt.element, fmt, shape) + 0
+        return results._replace(zero_points=zero_points)
+    if third is None:
+        return results
+    if not fmt._rule._has_tensor_scale:
+        raise SubjectError(f"returned a tensor scale or zero points, which {name} does not have.")
+    if third.size != 1:
+        raise SubjectError(f"returned a tensor scale of shape {third.shape}, not one number.")
+    return results._replace(tensor_scale=float(third.item()))
 
 
 def _codes(reply: Reply, fmt: Format, shape: Shape) -> NDArray[Any]:
@@ -59,19 +75,18 @@ def _codes(reply: Reply, fmt: Format, shape: Shape) -> NDArray[Any]:
     return np.stack([pairs & 15, pairs >> 4], -1).reshape(*shape[:-1], -1)[..., : shape[-1]]
 
 
-def _scales(reply: Reply, fmt: Scaled, shape: Shape) -> NDArray[np.float64]:
-    scales = reply.scales
-    assert scales is not None
+def _column(what: str, given: NDArray[Any], kind: Format, fmt: Scaled, shape: Shape) -> Floats:
+    """A value of `kind` for each block, or minus infinity for an integer that is no code of it."""
     grid = tuple(n // m for n, m in zip(shape, fmt._block_shape(shape, -1), strict=True))
-    if scales.squeeze().shape not in (tuple(n for n in grid if n > 1), (grid[0] * grid[1],)):
+    if given.squeeze().shape not in (tuple(n for n in grid if n > 1), (grid[0] * grid[1],)):
         raise SubjectError(
-            f"returned scales of shape {scales.shape} for an input of shape {shape}, whose blocks "
+            f"returned {what} of shape {given.shape} for an input of shape {shape}, whose blocks "
             f"make a grid of {grid}."
         )
-    column = scales.reshape(-1, 1)
+    column = given.reshape(-1, 1)
     if column.dtype.kind == "f":
         return column.astype(np.float64)
-    values, invalid = decoded(column, fmt.scale)
+    values, invalid = decoded(column, kind)
     return np.where(invalid, -np.inf, values)
 
 

@@ -179,7 +179,10 @@ class Operation:
         if not isinstance(self.format, Scaled):
             return {"result": self.format}
         elements = {f"q{i}": self.format.element for i in range(self.length)}
-        return {"scale": self.format.scale} | elements
+        zero_point = (
+            {"zero_point": self.format.element} if self.format._rule._has_zero_point else {}
+        )
+        return {"scale": self.format.scale} | zero_point | elements
 
     @cached_property
     def outputs(self) -> dict[str, int]:

@@ -31,7 +31,7 @@ class Reply(NamedTuple):
     result: NDArray[Any]
     dtype: str  # the one that the subject gave the result in
     scales: NDArray[Any] | None = None
-    tensor_scale: float | None = None
+    third: NDArray[Any] | None = None  # a tensor scale or zero points, as the format has
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -84,7 +84,7 @@ def invoke(function: Function, x: Tensor, noise: Tensor | None, terms: Terms, de
             else ""
         )
         raise SubjectError(f"raised {_described(error)}.{hint}") from None
-    for part in (reply.result, reply.scales):
+    for part in (reply.result, reply.scales, reply.third):
         if part is not None and part.size > size:
             raise SubjectError(f"returned the shape {part.shape} for an input of shape {shape}.")
     return reply
@@ -109,19 +109,18 @@ def _reply(returned: Any, returns: str) -> Reply:
     if not (several and len(returned) in (2, 3)):
         what = f"{len(returned)} things" if several else f"a {type(returned).__name__}"
         raise SubjectError(
-            f"returned {what}, not (codes, scales) or (codes, scales, tensor scale)."
+            f"returned {what}, not (codes, scales), (codes, scales, tensor scale) or "
+            "(codes, scales, zero points)."
         )
-    codes, scales, tensor_scale = (*returned, None)[:3]
+    codes, scales, third = (*returned, None)[:3]
     codes, scales = _array(codes), _array(scales)
-    if tensor_scale is not None:
-        number = _values(_array(np.array(t) if isinstance(t := tensor_scale, int | float) else t))
-        if number.size != 1:
-            raise SubjectError(f"returned a tensor scale of shape {number.shape}, not one number.")
-        tensor_scale = number.item()
+    if third is not None:
+        third = _array(np.array(float(third)) if isinstance(third, int | float) else third)
+        third = _values(third) if "float" in _dtype(third) else _bits(third)
     # A wide float holds a scale's value. An 8-bit float or an integer holds its code.
     holds_values = "float" in _dtype(scales) and scales.itemsize > 1
     scales = _values(scales) if holds_values else _bits(scales)
-    return Reply(_bits(codes), _dtype(codes), scales, tensor_scale)
+    return Reply(_bits(codes), _dtype(codes), scales, third)
 
 
 def _array(returned: Any) -> Tensor | NDArray[Any]:

@@ -31,7 +31,7 @@ from .calling import Reply, invoke, load, split_spec
 _LOADING_ALLOWANCE = 4  # times the limit on a call, since an import may compile
 
 # Each part of the file has room for MOST_ELEMENTS elements of 8 bytes.
-_INPUT, _NOISE, _RESULT, _SCALES = _PARTS = range(4)
+_INPUT, _NOISE, _RESULT, _SCALES, _THIRD = _PARTS = range(5)
 _PART_BYTES = 8 * MOST_ELEMENTS
 
 
@@ -86,8 +86,8 @@ class SubjectProcess:
         }
         reply = self._exchange(request, self._timeout)
         scales = memory.read(_SCALES, *reply["scales"]) if reply["scales"] else None
-        result = memory.read(_RESULT, *reply["result"])
-        return Reply(result, reply["dtype"], scales, reply["tensor_scale"])
+        third = memory.read(_THIRD, *reply["third"]) if reply["third"] else None
+        return Reply(memory.read(_RESULT, *reply["result"]), reply["dtype"], scales, third)
 
     def _exchange(self, request: Any, timeout: float) -> Any:
         if self._ending:
@@ -166,7 +166,7 @@ def _serve(spec: str, terms: Terms, device: str, path: str) -> None:
             result=memory.write(_RESULT, found.result),
             dtype=found.dtype,
             scales=memory.write(_SCALES, found.scales),
-            tensor_scale=found.tensor_scale,
+            third=memory.write(_THIRD, found.third),
         )
     return None
 

@@ -120,8 +120,8 @@ def _blocks(operation: Operation, fmt: Scaled, operands: Floats, noise: Any) -> 
         if operation.stochastic:
             options["noise"] = torch.from_numpy(noise[[*rows, 0]])
         packed = qfast.pack(torch.from_numpy(tensor), fmt._by_lines, operation.rounding, **options)
-        assert packed.scales is not None
-        found.codes[rows] = np.hstack([packed.scales.numpy(), packed.codes().numpy()])[:-1]
+        parts = packed.scales, packed.zero_points, packed.codes()
+        found.codes[rows] = np.hstack([part.numpy() for part in parts if part is not None])[:-1]
     found.defined[~np.isfinite(operands).all(1), int(fmt.has_nan) :] = False
     found.codes[~found.defined] = 0
     return found

@@ -73,12 +73,12 @@ def working_dtype(source: Format) -> type[np.float32 | np.float64]:
 def _block(operation: Operation, fmt: Scaled, x: list[float], noise: list[int]) -> list[int | None]:
     length = operation.length
     if not np.isfinite(x).all():
-        return [_code(np.nan, fmt.scale), *[None] * length]
+        return [_code(np.nan, fmt.scale), *[None] * (len(operation.outputs) - 1)]
     # A second block gives the tensor its amax.
     rows = np.array([x[:length], x[-1:] * length], working_dtype(operation.operand_formats["x0"]))
     rows = rows[: 1 + fmt._rule._has_tensor_scale]
     options: dict[str, Any] = {"random_bits": operation.random_bits}
     options |= {"noise": [noise] * len(rows)} if noise else {}
     packed = qref.pack(rows, fmt._by_lines, operation.rounding, **options)
-    assert packed.scales is not None
-    return [int(packed.scales[0, 0]), *packed.codes[0].tolist()]
+    parts = packed.scales, packed.zero_points, packed.codes
+    return [code for part in parts if part is not None for code in part[0].tolist()]

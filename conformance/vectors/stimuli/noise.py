@@ -20,7 +20,7 @@ def with_noise(operation: Operation, operands: Codes, random: np.random.Generato
 
     def results(rows: Codes, noise: Codes) -> Codes:
         codes = expected(operation, np.hstack([rows, noise])).codes
-        return codes[:, 1:] if is_block else codes[:, :1]
+        return codes[:, -operation.length :] if is_block else codes[:, :1]
 
     low, high = np.zeros(shape, np.uint64), np.full(shape, top, np.uint64)
     down = results(operands, low)

@@ -75,7 +75,8 @@ def expected_for(operation: Operation, given: Codes, lines: list[int]) -> Expect
 
 
 def compare(operation: Operation, right: Expected, got: Codes, ulp: int | None) -> Comparison:
-    """`got` has the first outputs, so it may lack the flags. They and a scale must be exact."""
+    """`got` has the first outputs, so it may lack the flags. They, a scale and a zero point must be
+    exact."""
     outputs = got.shape[1]
     wrong = (got != right.codes[:, :outputs]) & right.defined[:, :outputs]
     steps, unbounded = np.zeros(len(got), np.uint64), np.zeros(len(got), bool)
@@ -86,7 +87,7 @@ def compare(operation: Operation, right: Expected, got: Codes, ulp: int | None) 
         codes = got[rows, column], right.codes[rows, column]
         answer, wanted = values_of(codes[0], fmt), values_of(codes[1], fmt)
         accepted = np.isnan(answer) & np.isnan(wanted) & in_use(codes[0], fmt)
-        if ulp is not None and name != "scale":
+        if ulp is not None and name not in ("scale", "zero_point"):
             finite = np.isfinite(answer) & np.isfinite(wanted)
             distance = _distance(codes[0][finite], codes[1][finite], fmt)
             steps[rows[finite]] = np.maximum(steps[rows[finite]], distance)

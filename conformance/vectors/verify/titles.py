@@ -35,6 +35,7 @@ _RESULT = {"result", "res", "output", "out", "sum", "difference", "product", "qu
 _FILLERS = {"value", "val", "code", "hex", "bits", "data", "o", "s", "y", "z"}
 _INPUT = {"input", "in", "operand", "op", "arg", "src", "stim", "stimulus"}
 _FLAGS = {"flags", "flag", "fflags", "exceptions", "exception", "exc"}
+_ZERO_POINT = ({"zero", "point"}, {"zeropoint"}, {"zp"})
 _BOOKKEEPING = {"time", "t", "cycle", "cycles", "clk", "latency", "valid", "index", "idx", "row"}
 _BOOKKEEPING |= {"id", "note", "notes", "comment", "comments", "status"}
 
@@ -51,6 +52,8 @@ def meaning_of(title: str, operation: Operation) -> Meaning:
     if title.lower() in operation.columns:
         return Meaning(Role.INPUT, title.lower())
     words = {word.lower() for word in _WORD.findall(title[:200])} - _FILLERS
+    for spelling in _ZERO_POINT:
+        words = words - spelling | {"zero_point"} if spelling <= words else words
     outputs = {"flags" if word in _FLAGS else word for word in words}
     outputs = {name for name in outputs if name in operation.outputs or name == "flags"}
     rest = words - outputs - _FLAGS - _RESULT
