@@ -3,7 +3,7 @@
 import math
 from array import array
 from functools import lru_cache
-from numbers import Real
+from numbers import Rational, Real
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) < 2**1023 or isinstance(value, float) else np.inf  # type: ignore[operator]
+        number = np.inf if isinstance(value, Rational) and abs(value) >= 2**1023 else float(value)  # type: ignore[operator]
         return torch.full((), number, dtype=torch.float64, device="cpu")
     if isinstance(value, np.ndarray | np.generic) and np.can_cast(value.dtype, np.float64):
         values = np.array(value, dtype=np.float64)

@@ -118,8 +118,11 @@ def test_layouts(builds):
 @pytest.mark.parametrize("dtype", test_tiles.NARROW, ids=str)
 def test_whole_blocks_in_dense_rows(builds, dtype):
     vector_builds = [in_use for name, in_use in builds.items() if name != "scalar"]
-    for fmt in (*test_tiles.FORMATS[1:3], *test_tiles.FORMATS[-4:-1]):
+    for fmt in (*test_tiles.FORMATS[1:3], *test_tiles.FORMATS[-6:-3], test_tiles.FORMATS[-1]):
         test_tiles.check_format(fmt, dtype, vector_builds)
+    for fmt in test_tiles.SEARCHES:
+        x = test_tiles.hard_rows(dtype, [3, 0, -2, 5, 1])
+        test_tiles.check_rounding(x, -1, fmt, "nearest_even", vector_builds)
 
 
 def test_an_output_in_another_order(builds):
@@ -137,6 +140,9 @@ def test_layouts_of_scales(builds):
     for block in (1, 7, 16, 32, 64, (16, 16), (128, 128), "axis", "channel", "tensor"):
         for view in (x, x.t(), x[:, 3:], x[:9].half(), x[:9].double()):
             calls += [(view, qfast.Scaled("e2m1", block), {"axis": axis}) for axis in (0, 1)]
+        searched = qfast.Scaled("uint4", block, scale="float16", rule="minmax", search=(1, 0.8))
+        calls += [(x[:20, 3:], searched, {}), (x[:9].double(), searched, {"axis": 0})]
+    calls.append((x[:9], "nvfp4_4over6", {"tensor_scale": 0.003}))
     for view, fmt, options in calls:
         expected = qfast.quantize(view, fmt, "stochastic", seed=1, **options)
         for in_use in builds.values():

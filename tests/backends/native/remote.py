@@ -12,6 +12,7 @@ from unittest import mock
 from qfast._backends import cpu, prepare
 from qfast._backends.memory import View, _bounds
 from qfast._plan.geometry import grid_shape
+from qfast._plan.scaling import Rule
 
 _ITEMSIZES = (2, 2, 4, 8)
 
@@ -35,8 +36,9 @@ def _memory(view):
 
 class _Kernel:
     def __init__(self, process, plan):
-        self.process, self.plan = process, plan
-        source, output, staged, source_codes, output_codes = struct.unpack_from("=5Q", plan)
+        self.process, self.plan = process, plan.packed()
+        self.kept_arrays = 2 + (plan.scaling.rule == Rule.minmax)
+        source, output, staged, source_codes, output_codes = struct.unpack_from("=5Q", self.plan)
         self.src_bytes = source_codes or _ITEMSIZES[source]
         self.dst_bytes = output_codes or _ITEMSIZES[output]
         self.scale_bytes = _ITEMSIZES[staged]
@@ -80,13 +82,13 @@ class _Kernel:
             return View(address, [count if address else 0], [itemsize], itemsize)
 
         out = View(dst, shape, dst_strides, self.dst_bytes)
-        block_scales = array(kept, 2 * grid + 1, itemsize=8)
+        block_scales = array(kept, self.kept_arrays * grid + 1, itemsize=8)
         views = [
             View(src, shape, src_strides, self.src_bytes),
             out,
             View(noise[0], shape, noise_strides, noise[1]),
         ]
-        views += [array(scale, grid), array(zero_point, grid), block_scales]
+        views += [array(scale, 1 if blocks else grid), array(zero_point, grid), block_scales]
         header = _words(len(shape), *(word for dim in dims for word in dim), *noise[1:], blocks)
         message = [b"!", _words(0, len(self.plan)), self.plan, header, *map(_memory, views)]
         return self.ask(b"".join(message), map(_span, (out, block_scales)))
@@ -124,10 +126,13 @@ def remote_build(command):
     """Gives a context manager, inside which `qfast.quantize` runs in that process."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
+        def load(call):
+            call._kernel = _Kernel(process, call.plan)
+
         @contextmanager
         def in_use():
             with (
-                mock.patch.object(cpu.native, "Kernel", lambda _, plan: _Kernel(process, plan)),
+                mock.patch.object(cpu.CpuCall, "load", load),
                 mock.patch.object(cpu.CpuCall, "pack_blocks", _pack_blocks),
                 mock.patch.object(cpu.native, "matmul", partial(_matmul, process)),
                 mock.patch.object(prepare, "_cached", prepare._derive),
