@@ -297,5 +297,5 @@ def round_maybe_sparse(cast: Cast, x: Tensor, **overrides: Any) -> Tensor:
     that case goes through a dense one."""
     scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None
     if torch.compiler.is_compiling() or x.layout == torch.strided or not scaled:
-        return cast(x, **overrides)
+        return call(cast, x, **overrides)
     return cast(x.to_dense(), **overrides).sparse_mask(x.coalesce() if x.is_sparse else x)

@@ -12,6 +12,7 @@ from qfast._torch import transforms_active
 
 from .cast import UNROUNDED, Cast, call
 from .saturation import flag_saturation, given_tensors, round_and_flag
+from .stateful import is_frozen
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 # A traced or exported graph cannot hold a Python function, so it gets this operator.
@@ -68,7 +69,8 @@ def rounding_gradient(x: Tensor, cast: Cast | None, copies: bool) -> Tensor:
     """Returns `x`, with its gradient rounded in the backward pass."""
     if cast is None or exporting_to_onnx():
         return x
-    if not (is_tracing() or torch.compiler.is_exporting()):
+    is_stored = is_tracing() or torch.compiler.is_exporting()
+    if not (is_stored if cast._state is None else is_frozen()):
         return on_gradient(x, partial(round_gradient, cast), copies)
     if cast.fmt is None:
         raise ValueError(f"a traced graph cannot keep {cast!r} for its backward pass. Use a Cast")

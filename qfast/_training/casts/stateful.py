@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NoReturn
 
+from torch.compiler import is_exporting
+
+from qfast._ops.tracing import is_tracing
+from qfast._torch import evaluated_while_tracing
 from qref._formats import Format, Scaled, check_choice, check_int, check_tensor_scale, display_name
 
 
@@ -87,6 +91,12 @@ class Learned(Stateful):
 
 for _kind in (Static, Delayed, Learned):
     _kind.__module__ = "qfast"
+
+
+@evaluated_while_tracing  # the compiler of torch 2.10 always says that it is exporting
+def is_frozen() -> bool:
+    """A graph that is stored cannot reach any state, so it gets each scale as it now is."""
+    return is_exporting() or is_tracing()
 
 
 def state_among(fmt: Format, options: dict[str, Any]) -> Stateful | None:

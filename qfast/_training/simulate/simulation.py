@@ -60,8 +60,7 @@ class Simulation:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all the state. If it does not fit, this raises ValueError and changes nothing."""
         stored.load(self._tables(), state)
-        if self._rules.cache is not None:
-            self._rules.cache.clear()
+        _forget_scales(own for _, own in self._members())
 
     def _tables(self) -> dict[str, Table]:
         """By their modules' names, as they would be without `torch.compile`."""
@@ -216,17 +215,24 @@ def calibrate(model: Module, batches: Iterable[Any], loss: Loss | None = None) -
     if not isinstance(model, Module):
         raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
     survey(model)
-    simulations = [own.rules for own in map(assignment_of, model.modules()) if own is not None]
-    stores = [rules.scales for rules in simulations if rules.scales is not None]
+    assignments = [own for own in map(assignment_of, model.modules()) if own is not None]
+    stores = [own.scales.store for own in assignments if own.scales is not None]
     stores += [m._scales.store for m in model.modules() if isinstance(m, Quantizer) and m._scales]
     if not stores:
         raise ValueError(
             "there is nothing to calibrate: no cast in the model's policies or quantizers has a "
             "Static, Delayed or Learned scale"
         )
+    _forget_scales(assignments)
     calibrate_stores(model, list(dict.fromkeys(stores)), batches, loss)
-    for cache in {rules.cache for rules in simulations if rules.cache is not None}:
-        cache.clear()
+
+
+def _forget_scales(assignments: Iterable[Assignment]) -> None:
+    """Drops all that was made with the static scales as they are. Calibration makes none of it."""
+    for own in assignments:
+        own.repeats.clear()
+        if own.rules.cache is not None:
+            own.rules.cache.clear()
 
 
 def remove_simulation(model: Module) -> None:

@@ -39,6 +39,8 @@ def test_each_operand_is_scaled_by_its_amax_in_the_unrounded_model(fmt):
     for _ in range(3):  # a repeated call may take a shorter way
         assert_same_bits(model(x), y)
     assert list(model.state_dict()) == keys
+    qfast.calibrate(model, [x])
+    assert not torch.equal(model(x), y)
 
 
 def test_every_role_forward_and_backward():

@@ -292,7 +292,7 @@ def test_compiled_code_trains_as_eager_code_does():
     torch.compiler.reset()
     results = []
     for compiles in (False, True):
-        model = Runs(forward, w=normal(2, 16, 4), q=Quantizer(E4M3))
+        model = Runs(forward, w=normal(2, 16, 4), q=Quantizer(E4M3, E5M2))
         sim = simulate(model, Policy(E4M3, INT4, grad_output=E5M2))
         sim.calibrate([batch(0)])
         run = torch.compile(model, fullgraph=True, backend="aot_eager", disable=not compiles)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from qfast._ops.sharded import local_part
-from qfast._ops.tracing import is_tracing
 from qfast._plan.dtypes import get_format
 from qfast._torch import (
     counted_in_this_graph,
@@ -20,7 +19,7 @@ from qfast._torch import (
 )
 
 from ..cast import UNROUNDED, Cast, call
-from ..stateful import Learned
+from ..stateful import Learned, is_frozen
 from .slots import LEAST, DelayedSlot, LearnedSlot, Slot, StaticSlot, scale_for
 from .store import GRADIENTS, Key, Table, role_in, tables
 from .summary import Summary, finite_amax
@@ -52,7 +51,7 @@ class Operand:
 
     def _resolve(self, cast: Cast, x: Tensor, records: bool = True) -> Cast:
         """The cast with the scale for `x`. With `records`, the state takes note of `x`."""
-        if _is_frozen():
+        if is_frozen():
             return cast._given(_frozen(self.table, self.key))
         if is_compiling():
             return cast._given(self.asked(x, None))
@@ -71,7 +70,7 @@ class Operand:
 
 def bound(table: Table, key: Key, cast: Cast, training: bool) -> Cast:
     store, in_backward = table.store, role_in(key) in GRADIENTS
-    if is_compiling() and not is_exporting():
+    if is_compiling() and not is_frozen():
         step, later = store.stamp, counted_in_this_graph(store.stamp, 0)
     else:
         step, later = 0 if is_compiling() else store.step_of_this_call(), 0
@@ -99,7 +98,7 @@ def settled(cast: Cast) -> Cast:
 
 def end_step(table: Table, training: bool, results: Any) -> None:
     store = table.store
-    if not store.has_steps or _is_frozen():
+    if not store.has_steps or is_frozen():
         return
     if not is_compiling():
         store.end_step(training)
@@ -113,11 +112,6 @@ def _tensors(x: Any) -> list[Tensor]:
         return [x.detach()] if x.layout == torch.strided and type(x) is Tensor else []
     parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, (tuple, list)) else ()
     return [found for part in parts for found in _tensors(part)]
-
-
-def _is_frozen() -> bool:
-    """A graph that is stored cannot reach the state, so it gets each scale as it now is."""
-    return is_exporting() or is_tracing()
 
 
 def _frozen(table: Table, key: Key) -> Any:
@@ -238,7 +232,7 @@ def learning(cast: Cast, x: Tensor, own: Tensor | None = None) -> tuple[Cast, Te
         return cast, x
     operand: Operand = cast._state
     table, key = operand.table, operand.key
-    if _is_frozen():
+    if is_frozen():
         value = _frozen(table, key)
         return cast._given(_positive((value if own is None else own).detach(), x)), x
     if not is_compiling():

@@ -59,8 +59,8 @@ def _run(model: Module, batches: Iterable[Any], loss: Loss | None) -> None:
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it is slow
             stack.callback(force_eager()[1])
         stack.enter_context(torch.set_grad_enabled(loss is not None))
-        if loss is None:
-            model.eval()
+        for module in model.modules() if loss is None else ():
+            module.training = False  # `eval` may do more, such as merge an adapter into its weight
         for batch in batches:
             has_run = True
             if loss is not None:

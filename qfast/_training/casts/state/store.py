@@ -233,10 +233,10 @@ class Store:
             slot = self.slot(place)
             if what == "start":
                 slot.load(torch.tensor(sum(each) / len(each), device="cpu"))
-            else:
-                slot.parameter.grad = torch.full_like(
-                    slot.parameter, sum(each) / dist.get_world_size()
-                )
+                continue
+            if slot.parameter.grad is None:
+                slot.parameter.grad = torch.zeros_like(slot.parameter)
+            slot.parameter.grad.fill_(sum(each) / dist.get_world_size())
 
 
 def is_distributed() -> bool:

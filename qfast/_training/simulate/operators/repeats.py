@@ -21,6 +21,7 @@ from ..frames.origins import is_activation
 from ..operands.contraction import linear_geometry
 from ..operands.geometry import B, C
 from ..operands.layout import round_operand
+from ..policies.state import with_static_scales
 from ..products.precision import in_full_precision
 from ..products.product import Product, run_product
 
@@ -59,7 +60,9 @@ def remember(frame: Frame, form: Form, x: Tensor, weight: Tensor) -> None:
     if frame.assignment is None or policy is None or "linear" not in policy.ops:
         return
     if frame.assignment.scales is not None and frame.assignment.scales.casts:
-        return
+        policy = with_static_scales(frame.assignment.scales, policy)
+        if policy is None:
+            return
     is_real = all(each.is_floating_point() and each.itemsize > 1 for each in (x, weight))
     if is_real and policy.grad_input is policy.grad_weight is policy.bias is None:
         geometry, roles = linear_geometry(x.ndim, weight.ndim), ("input", "weight")

@@ -41,6 +41,18 @@ def table_for(store: Store, name: str, module: nn.Module, policy: Policy | None)
     return table
 
 
+def with_static_scales(table: Table, policy: Policy) -> Policy | None:
+    """The policy of one of torch's own layers with numbers for its scales, if they are all static
+    and known. It holds until the next calibration or load."""
+    slots = {role: table.slots.get(f"weight/{role}") for role in table.casts if role in ROLES}
+    casts = {role: getattr(slot, "ready", None) for role, slot in slots.items()}
+    is_layer = bool(slots) and all(slot and slot.is_foreseen for slot in slots.values())
+    is_rotated = policy.rotation or policy.hadamard  # a backward pass then has scales of its own
+    if is_layer and all(casts.values()) and table.store.seen is None and not is_rotated:
+        return policy._replacing(casts)
+    return None
+
+
 def _is_plain_layer(module: nn.Module, policy: Policy) -> bool:
     return _LAYERS.get(type(module).forward) in policy.ops and "weight" in own_parameters(module)
 
