@@ -1,8 +1,14 @@
-"""A Hugging Face language model's perplexity on a text file, under MX and NVFP4 formats."""
+"""A Hugging Face language model's perplexity on a text file, in low precision.
+
+By default it compares MX and NVFP4 formats. With --recipes it compares those that are used to serve
+models: integer weights in groups, calibrated scales, a quantized KV cache and a rotation.
+"""
 
 import argparse
 import codecs
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +17,49 @@ from torch import Tensor
 from training import positive
 
 import qfast
+from qfast import Cast, Policy, Scaled, Static
 
 FORMATS = ("mxfp8", "mxfp4", "nvfp4")
+DISTILGPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
-def policies(fmt: str) -> dict[str, qfast.Policy]:
+def policies(fmt: str) -> dict[str, Policy]:
     """Each rounds what the last did, and more."""
     everything = ("linear", "attention", "matmul")
     return {
-        "weights": qfast.Policy(weight=fmt),
-        "+ activations": qfast.Policy(weight=fmt, input=fmt),
-        "+ attention": qfast.Policy(weight=fmt, input=fmt, ops=everything),
+        "weights": Policy(weight=fmt),
+        "+ activations": Policy(weight=fmt, input=fmt),
+        "+ attention": Policy(weight=fmt, input=fmt, ops=everything),
     }
 
 
-def except_head(model: Any, policy: qfast.Policy) -> dict[str, qfast.Policy | None]:
+def recipes(seed: int = 0) -> dict[str, Policy]:
+    int4 = Scaled("uint4", 64, scale="float16", rule="minmax")
+    fp8_rows = Scaled("e4m3", "channel", scale="float32", rule="absmax")
+    fp8 = Cast("e4m3", scale=Static())
+    return {
+        "W4A16 in groups": Policy(weight=int4),
+        "Static FP8 W8A8": Policy(fp8, fp8_rows),
+        "FP8 KV cache": Policy(key=fp8, value=fp8),
+        "4-bit KV cache": Policy(key=int4, value=int4),
+        "Calibrated NVFP4": Policy(Cast("nvfp4", tensor_scale=Static()), "nvfp4"),
+        "4-over-6": Policy(Cast("nvfp4_4over6", tensor_scale=Static()), "nvfp4_4over6"),
+        "MXFP4": Policy("mxfp4", "mxfp4"),
+        "MXFP4, rotated": Policy("mxfp4", "mxfp4", rotation=32, hadamard_seed=seed),
+    }
+
+
+@contextmanager
+def served(model: Any, policy: Policy, calibration: list[Tensor]) -> Iterator[None]:
+    """The model under one recipe, with any static scales calibrated on these windows."""
+    casts = [cast for cast in (policy.input, policy.key) if cast is not None]
+    with qfast.simulate(model, except_head(model, policy)) as simulation:
+        if any(isinstance(cast.scale or cast.tensor_scale, Static) for cast in casts):
+            simulation.calibrate([{"input_ids": w[None], "use_cache": False} for w in calibration])
+        yield
+
+
+def except_head(model: Any, policy: Policy) -> dict[str, Policy | None]:
     """As is usual, the last layer stays as it is."""
     heads = [name for name, m in model.named_modules() if m is model.get_output_embeddings()]
     return {"*": policy} | dict.fromkeys(heads)
@@ -57,14 +91,24 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, str], float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument(
-        "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
+        "--model", help=f"a name on the hub, or a folder ({DISTILGPT2}, or with --recipes {SMOL})"
     )
     parser.add_argument(
         "--tokens", type=positive, default=4096, help="how many of the first to use"
     )
     parser.add_argument("--window", type=positive, default=512, help="tokens in a forward pass")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--recipes", action="store_true", help="compare the recipes for serving")
+    parser.add_argument(
+        "--calibration", type=positive, help="how many of the next tokens calibrate a recipe (1024)"
+    )
+    parser.add_argument("--seed", type=int, help="of the recipe with a rotation (0)")
     arguments = parser.parse_args(argv)
+    if not arguments.recipes and (arguments.calibration, arguments.seed) != (None, None):
+        parser.error("--calibration and --seed are for --recipes")
+    if not 0 <= (arguments.seed or 0) < 2**64:
+        parser.error("--seed must be from 0 to 2^64 - 1")
+    arguments.model = arguments.model or (SMOL if arguments.recipes else DISTILGPT2)
     text = read_text(arguments.text)
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -77,14 +121,28 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, str], float]:
         raise SystemExit(f"cannot load the model {arguments.model}: {error}") from None
     model.to(arguments.device).eval()
 
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: arguments.tokens])
+    every = torch.tensor(tokenizer(text, verbose=False).input_ids, device=arguments.device)
+    tokens, unseen = every[: arguments.tokens], every[arguments.tokens :]
     length = min(arguments.window, getattr(model.config, "max_position_embeddings", math.inf))
-    windows = [w for w in tokens.to(arguments.device).split(length) if len(w) > 1]
+    windows = [w for w in tokens.split(length) if len(w) > 1]
     if not windows:
         raise SystemExit(f"{arguments.text} gives no window of two tokens or more")
+    if arguments.recipes and not len(unseen):
+        raise SystemExit(
+            f"{arguments.text} has {len(every)} tokens, which leaves none to calibrate on. "
+            "Give a smaller --tokens, or a longer text"
+        )
 
     results = {("float32", ""): perplexity(model, windows)}
     print(f"{arguments.model}, {len(tokens)} tokens. float32: {results['float32', '']:.2f}")
+    if arguments.recipes:
+        calibration = unseen[: arguments.calibration or 1024]
+        print(f"Static scales are calibrated on the next {len(calibration)} tokens.")
+        for name, policy in recipes(arguments.seed or 0).items():
+            with served(model, policy, list(calibration.split(length))):
+                results[name, ""] = perplexity(model, windows)
+            print(f"{name:18}{results[name, '']:10.2f}", flush=True)
+        return results
     print(f"{'':8}" + "".join(f"{name:>15}" for name in policies(FORMATS[0])))
     for fmt in FORMATS:
         for name, policy in policies(fmt).items():

@@ -56,7 +56,7 @@ struct Sums {
 
 QFAST_INLINED void prefetch(const float* from, int64_t elements) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(from) + elements * sizeof(float);
-  __builtin_prefetch(reinterpret_cast<const char*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const char*>(address));
 }
 
 template <int Size, int Count = 96 / Size>
