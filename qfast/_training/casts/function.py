@@ -94,11 +94,13 @@ def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
     return rounded - torch.where(x.isfinite(), x.detach() - x, 0)
 
 
-def as_cast_or_function(role: str, spec: CastSpec | Function | None) -> Cast | None:
+def as_cast_or_function(
+    role: str, spec: CastSpec | Function | None, keeps_dtype: bool = True, module: str | None = None
+) -> Cast | None:
     if isinstance(spec, FunctionCast):
         spec = spec.function
     if isinstance(spec, Cast | type) or not callable(spec):
-        return as_cast(role, spec)  # type: ignore[arg-type]
+        return as_cast(role, spec, keeps_dtype)  # type: ignore[arg-type]
     try:
         inspect.signature(getattr(spec, "forward", spec)).bind(None, -1)
     except ValueError:  # a builtin may have no signature
@@ -108,4 +110,4 @@ def as_cast_or_function(role: str, spec: CastSpec | Function | None) -> Cast | N
             f"{role}: a function is called as function(tensor, axis), and "
             f"{FunctionCast(spec, role).name} cannot be: {error}"
         ) from None
-    return FunctionCast(spec, role)
+    return FunctionCast(spec, role, module)

@@ -9,8 +9,9 @@ from torch import Tensor
 from qfast._ops.tracing import exporting_to_onnx
 from qfast._torch import ConvertingModule
 
-from .cast import GIVEN, Cast, CastSpec, as_cast, call
+from .cast import GIVEN, Cast, CastSpec, call
 from .clipping import round_clipping_gradient
+from .function import Function, as_cast_or_function
 from .gradients import rounding_gradient
 from .state.binding import bound, end_step, learning, settled
 from .state.slots import LearnedSlot
@@ -22,9 +23,11 @@ from .stateful import refuse_learned
 class Quantizer(ConvertingModule):
     """Rounds its input with the cast `forward`, and that input's gradient with `backward`.
 
-    Either may be None. The forward rounding's derivative is 1, or with `clip_gradient` 0 where the
-    input was clipped. A tensor that a cast has as a scale or a zero point becomes a buffer, or
-    a parameter if it is one, such as `forward_scale`. It follows the module to another device,
+    Either may be None, or a `function(tensor, axis)`. The forward rounding's derivative is 1, or
+    with `clip_gradient` 0 where the input was clipped.
+
+    A tensor that a cast has as a scale or a zero point becomes a buffer, or a
+    parameter if it is one, such as `forward_scale`. It follows the module to another device,
     but not to a dtype narrower than float32.
 
     The state of a `Static`, `Delayed` or `Learned` scale is in the module's `state_dict` too, and
@@ -35,20 +38,20 @@ class Quantizer(ConvertingModule):
 
     def __init__(
         self,
-        forward: CastSpec | None = None,
-        backward: CastSpec | None = None,
+        forward: CastSpec | Function | None = None,
+        backward: CastSpec | Function | None = None,
         *,
         clip_gradient: bool = False,
     ) -> None:
         super().__init__()
         self._casts = {
-            "forward": as_cast("forward", forward, keeps_dtype=False),
-            "backward": as_cast("backward", backward),
+            "forward": as_cast_or_function("forward", forward, False, "a Quantizer"),
+            "backward": as_cast_or_function("backward", backward, True, "a Quantizer"),
         }
         if not isinstance(clip_gradient, bool):
             raise TypeError(f"clip_gradient must be True or False, got {clip_gradient!r}")
-        if clip_gradient and forward is None:
-            raise ValueError("clip_gradient needs a forward cast, whose range does the clipping")
+        if clip_gradient and getattr(self._casts["forward"], "fmt", None) is None:
+            raise ValueError("clip_gradient needs a forward cast, whose format does the clipping")
         self.clip_gradient = clip_gradient
         self._held: list[tuple[str, str]] = []
         for direction, cast in self._casts.items():

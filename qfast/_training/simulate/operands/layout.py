@@ -76,9 +76,8 @@ def arrange(cast: Cast, x: Tensor, dims: Dims | None) -> Arranged:
     if dims.groups is not None:
         x = x.unflatten(dims.groups[0], (dims.groups[1], -1))
     line = dims.summed
-    if (
-        isinstance(fmt, Scaled) and block == "channel"
-    ):  # one scale for all that an output channel or a token sums
+    if isinstance(fmt, Scaled) and block == "channel":
+        # One scale for all that an output channel or a token sums.
         line, cast = tuple(sorted(line + dims.window)), cast._with("fmt", fmt._by_lines)
     tiled = isinstance(block, tuple)
     runs, order, inverse, axis = _layout(x.ndim, line, dims.kept if tiled else None)

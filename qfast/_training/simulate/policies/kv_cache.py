@@ -27,7 +27,7 @@ def by_token(cast: Cast | None) -> Cast | None:
     if isinstance(fmt.block, tuple) or fmt.block in ("tensor", "channel"):
         block = fmt.block[1] if isinstance(fmt.block, tuple) else "axis"
         cast = cast._with("fmt", dataclasses.replace(fmt, block=block))
-    takes_its_own = fmt._rule._has_tensor_scale and getattr(cast, "tensor_scale", None) is None
+    takes_its_own = fmt._rule._has_tensor_scale and cast.tensor_scale is None
     return _EachRow.of(cast) if takes_its_own else cast
 
 

@@ -45,11 +45,7 @@ def round_rotated(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = 
     if not _is_large(y):
         return round_operand(cast, y, dims, is_gradient).to(x.dtype)
     # A loss scale that is watching needs the gradient as it was, beside the rounded one.
-    if (
-        type(cast) is Cast
-        and getattr(cast, "_state", None) is None
-        and not (is_gradient and watchers)
-    ):
+    if type(cast) is Cast and cast._state is None and not (is_gradient and watchers):
         arranged = arrange(cast, y, dims)
         y = arranged.restore(arranged.cast._into(arranged.tensor, arranged.tensor), y)
     else:

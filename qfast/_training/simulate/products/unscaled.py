@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qfast._backends.call import NO_EXTRAS
 from qfast._backends.prepare import prepare
-from qfast._ops.affine import as_tensor, on_device
+from qfast._ops.affine import as_tensor, check_given, on_device, spread
 from qfast._ops.codes.block_scales import BlockScales, factors
 from qfast._ops.codes.elements import decode
 from qfast._ops.codes.packed import pack
@@ -21,8 +21,8 @@ from ..operands.layout import Dims, arrange, round_operand
 
 _library = torch.library.Library("qfast", "FRAGMENT")
 _library.define(
-    "split_blocks(Tensor x, str fmt, str rounding, int random_bits, Tensor? noise, int axis) "
-    "-> (Tensor, Tensor)"
+    "split_blocks(Tensor x, str fmt, str rounding, int random_bits, Tensor? noise, int axis, "
+    "Tensor? tensor_scale=None) -> (Tensor, Tensor)"
 )
 
 
@@ -46,33 +46,60 @@ def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -
         return Unscaled(round_operand(cast, x, dims, is_gradient), None, None)
     wide = torch.promote_types(x.dtype, torch.float32)
     if not isinstance(cast.fmt, Scaled):
-        given: Any = as_tensor("scale", cast.scale, x.device)
-        scale = on_device(given.to(wide), x.device)
+        scale = _for_each_element(cast, "scale", x).to(wide)
         sizes = [1] * (x.ndim - scale.ndim) + list(scale.shape)
-        varies = any(
-            sizes[d] > 1 for d in dims._replace(summed=dims.summed + dims.window).unsplit()
-        )
+        summed = dims._replace(summed=dims.summed + dims.window).unsplit()
+        varying = [d for d in summed if sizes[d] > 1]
+        by_blocks = cast.block is not None and varying == [*summed] == [cast.axis % x.ndim]
         scales = scale.reshape(()) if scale.numel() == 1 else scale.expand(x.shape)
-        elements = round_operand(cast._with("scale", None), x.to(wide) / scale, dims, is_gradient)
-        return Unscaled(elements, scales, 1 if varies else None)
+        bare = cast._with("scale", None)
+        if cast.block is not None:
+            bare = bare._with("zero_point", _for_each_element(cast, "zero_point", x))
+            bare = bare._with("block", None)
+        elements = round_operand(bare, x.to(wide) / scale, dims, is_gradient)
+        return Unscaled(elements, scales, cast.block if by_blocks else 1 if varying else None)
 
     block, arranged = cast.fmt.block, arrange(cast, x.detach(), dims)
     noise = shared_draws(cast, arranged.tensor).get("noise")
     options = (str(arranged.cast.fmt), cast.rounding, cast.random_bits, noise, arranged.cast.axis)
-    elements, scales = torch.ops.qfast.split_blocks(arranged.tensor, *options)
+    whole = as_tensor("tensor_scale", cast.tensor_scale, x.device)
+    elements, scales = torch.ops.qfast.split_blocks(arranged.tensor, *options, whole)
     scales = flag_saturation(cast, x, scales) if is_gradient else scales
     scales = scales.flatten()[:1].sum() if block == "tensor" else arranged.restore(scales, x)
     period = block[1] if isinstance(block, tuple) else block if isinstance(block, int) else None
     return Unscaled(arranged.restore(elements, x), scales, period)
 
 
+def _for_each_element(cast: Cast, option: str, x: Tensor) -> Any:
+    """A given scale or zero point, in a shape that broadcasts to that of `x`."""
+    given = as_tensor(option, getattr(cast, option), x.device)
+    if given is None:
+        return None
+    if cast.block is not None:
+        check_given(cast.fmt, x.shape, x.device, cast.axis, given, None, cast.block)
+    return spread(on_device(given, x.device), x.shape, cast.axis, cast.block)
+
+
 def _split_blocks(
-    x: Tensor, text: str, rounding: str, random_bits: int, noise: Tensor | None, axis: int
+    x: Tensor,
+    text: str,
+    rounding: str,
+    random_bits: int,
+    noise: Tensor | None,
+    axis: int,
+    tensor_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     fmt, wide = get_format(text), torch.promote_types(x.dtype, torch.float32)
     assert isinstance(fmt, Scaled)
     packed: Any = pack(
-        x, fmt, rounding, axis=axis, random_bits=random_bits, noise=noise, check=False
+        x,
+        fmt,
+        rounding,
+        axis=axis,
+        random_bits=random_bits,
+        noise=noise,
+        tensor_scale=tensor_scale,
+        check=False,
     )
     blocks = BlockScales(packed.scales, packed.tensor_scale, packed.zero_blocks)
     bits = factors(fmt, blocks, wide, FLOAT64, check=False)

@@ -70,6 +70,16 @@ def test_the_result_of_an_activation():
     torch.testing.assert_close(dx, g * (1 - x.tanh() ** 2))
 
 
+def test_in_a_quantizer():
+    x = wide(5, 8)
+    y, g, dx = passes(qfast.nn.Quantizer(ternary, blocks), x)
+    assert_equal([y, dx, x], [ternary(x.clone(), -1), blocks(g, -1), wide(5, 8)])
+    with pytest.raises(ValueError, match="forward function <lambda> in a Quantizer"):
+        qfast.nn.Quantizer(lambda x, axis: x[0])(x)
+    with pytest.raises(ValueError, match="clip_gradient needs"):
+        qfast.nn.Quantizer(ternary, clip_gradient=True)
+
+
 @pytest.mark.parametrize("role", ["weight", "output", "grad_output", "grad_input"])
 @pytest.mark.parametrize(
     ("function", "kind", "message"),

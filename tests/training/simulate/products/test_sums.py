@@ -128,6 +128,22 @@ def test_block_scales_apply_at_each_promotion(compiled):
     assert_equal(got, [total, *expected[1:]])
 
 
+def test_given_block_scales_and_tensor_scales_apply_at_each_promotion():
+    x, model = normal(5, 70), Apply(functional.linear, normal(40, 70, seed=1))
+    two_level, of_a = qfast.Scaled("e4m3", 32, scale="e4m3", rule="two_level"), normal(5, 3).exp()
+    casts = Cast("e4m3", scale=of_a, block=32), Cast(two_level, tensor_scale=0.003)
+    with simulate(model, Policy(*casts, accumulator=tensor_core("h100", promote=32))):
+        got = model(x).detach()
+    packed, total = qfast.pack(model.weight.detach(), two_level, tensor_scale=0.003), 0
+    w = qfast.decode(packed.codes(), "e4m3")
+    of_w = qfast.decode(packed.scales, "e4m3") * torch.tensor(0.003)
+    for k, (left, right) in enumerate(zip(x.split(32, 1), w.split(32, 1), strict=True)):
+        left = qfast.quantize(left / of_a[:, k, None], "e4m3")
+        scales = of_a[:, k, None] * of_w[:, k]
+        total = total + matmul(left, right.T, tensor_core("h100", "e4m3")) * scales
+    assert_equal([got], [total])
+
+
 @pytest.mark.parametrize(
     ("layer", "casts", "core", "cause"),
     [
@@ -142,6 +158,12 @@ def test_block_scales_apply_at_each_promotion(compiled):
             nn.Conv1d(2, 2, 3),
             {"input": "scaled(e4m3,channel)"},
             tensor_core("h100"),
+            "change inside the sum",
+        ),
+        (
+            nn.Linear(64, 2),
+            {"weight": Cast("e4m3", scale=torch.ones(2, 4), block=16)},
+            tensor_core("h100", promote=32),
             "change inside the sum",
         ),
         (nn.Linear(64, 2), {"input": None}, tensor_core("h100"), "Give a cast to input"),
