@@ -4,6 +4,8 @@
 // A GPU has time for so few instructions an element that the other kernels' choices cost bandwidth.
 // These make them when they are compiled, and test each vector's amax once in place of all the
 // steps that only rare values need.
+#include <cfloat>
+
 #include "core/squared_error.h"
 #include "cuda/by_addition.cuh"
 #include "cuda/draws.cuh"
@@ -22,11 +24,6 @@ enum class Method : uint64_t { adds, draws, adds_pairs };
 enum class Scaled : uint64_t { no, blocks_multiply, search, blocks_divide, minmax, arrays_divide };
 
 constexpr bool divides(Scaled scaled) { return scaled >= Scaled::blocks_divide; }
-
-// These have no stochastic kernels, which keeps the build short.
-constexpr bool is_only_nearest(Scaled scaled) {
-  return scaled == Scaled::search || scaled == Scaled::minmax;
-}
 
 // A thread's vectors hold this many elements, and a warp's vectors are side by side.
 constexpr int per_thread = 16;
@@ -176,6 +173,15 @@ struct Blocks {
   Pack<float, depth> zero_points;
 };
 
+template <bool dividing>
+QFAST_DEVICE Factors<V> by_amax(const Chooser<V>& chooser, V amax) {
+  const auto by = [&](const ScaleRule<V>& rule) { return chooser.choose(rule, amax, 0, false); };
+  if (dividing) return by(chooser.known(Rule::absmax));
+  if (chooser.scaling.rule == Rule::power_of_two) return by(chooser.known(Rule::power_of_two));
+  if (chooser.scaling.rule != Rule::two_level || chooser.is_given) return by(chooser.rule());
+  return by(chooser.known(Rule::two_level, *chooser.of_tensor));
+}
+
 // Elements saturate, so `add` is right for all but NaN, here and in a search. Only a block that is
 // not finite has that, and its choice does not matter.
 template <DType dtype, int depth>
@@ -183,7 +189,7 @@ QFAST_DEVICE Blocks<depth> by_minmax(const Lean& job, const Pack<Words, depth>& 
   const auto above = maxima_of<dtype, furthest_above<dtype>>(x, job.in_block);
   const auto below = maxima_of<dtype, furthest_below<dtype>>(x, job.in_block);
   const V own_above = own_of(above), own_below = own_of(below), own = max(own_above, own_below);
-  const ScaleRule<V> rule(job.chooser.scaling, 0);
+  const ScaleRule<V> rule = job.chooser.known(Rule::minmax);
   const V scale = job.chooser.scale_for(rule, rule.span(own_above, own_below));
   const V zero_point = job.add(rule.unrounded_zero_point(own, own_below, scale));
   return {each(above, [&](V a, int k) { return max(a, below.at[k]); }),
@@ -204,12 +210,16 @@ QFAST_DEVICE Pack<Factors<V>, depth> by_search(const Lean& job, const Pack<Words
     const auto factors = handed_out<depth>(rule.factors(own, scale));
     auto sums = each(x, [&](const Words& words, int k) {
       const float before = as_real(factors.at[k].before), after = as_real(factors.at[k].after);
+      const V factor = job.error.factor(amax.at[k]);
       const auto values = values_in<dtype>(words);
       uint64_t sum = 0;
       QFAST_UNROLL
       for (const V v : values.at) {
-        const V y = bit_cast<V>(as_real(job.add(bit_cast<V>(as_real(v) * before))) * after);
-        const double relative = as_real(job.error.relative(v, y, job.error.factor(amax.at[k])));
+        // A result is zero or has its input's sign, so magnitudes give the same error.
+        const float q = as_real(job.add(bit_cast<V>(as_real(v) * before)));
+        const V a = bit_cast<V>(fabsf(as_real(v))),
+                y = bit_cast<V>(fminf(fabsf(q) * after, FLT_MAX));
+        const double relative = as_real(job.error.relative_to_held(a, y, factor));
         sum += bit_cast<uint64_t>(job.error.counted(relative));
       }
       return sum;
@@ -243,7 +253,7 @@ QFAST_DEVICE Blocks<depth> blocks_of(const Lean& job, const Pack<Words, depth>& 
   if constexpr (scaled == Scaled::search) {
     factors = by_search<dtype>(job, x, amax);
   } else if constexpr (finds_scales) {
-    factors = handed_out<depth>(job.chooser.choose(job.chooser.rule(), own_of(amax), 0, false));
+    factors = handed_out<depth>(by_amax<divides(scaled)>(job.chooser, own_of(amax)));
   } else if constexpr (scaled == Scaled::arrays_divide) {
     factors = each(amax, [&](V, int k) { return given_factors(job, first + k * threads); });
   }
@@ -363,7 +373,6 @@ bool suits_operands(const Job& job) {
   if (job.plan.scaling.rule == Rule::none) return true;
   if (job.scales.zero_point) return false;
   if (job.blocks == 0) return job.plan.scaling.divides() && run.block * bytes % vector_bytes == 0;
-  if (is_only_nearest(scaled_of(job)) && is_stochastic(job.plan.rounding.mode)) return false;
   // A trial has no steps for a rare divisor, or for a factor that is infinite.
   const Scaling& scaling = job.plan.scaling;
   if (job.plan.trials.length > 0 && (scaling.divides() || scaling.guarded)) return false;
@@ -378,9 +387,7 @@ auto* kernel_for(const Job& job) {
   const Rounding<uint64_t>& rounding = job.plan.rounding;
   return with_constant<Scaled::no, Scaled::arrays_divide>(scaled_of(job), [&](auto s) {
     constexpr Scaled constant = decltype(s)::value;
-    if constexpr (!is_only_nearest(constant)) {
-      if (is_stochastic(rounding.mode)) return lean_kernel<dtype, Method::draws, constant>;
-    }
+    if (is_stochastic(rounding.mode)) return lean_kernel<dtype, Method::draws, constant>;
     if constexpr (dtype == DType::bfloat16 && constant <= Scaled::blocks_multiply) {
       const bool exact = scaling.rule == Rule::none || scaling.rule == Rule::power_of_two;
       if (exact && PairsByAddition::serves(rounding.constants)) {

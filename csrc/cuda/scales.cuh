@@ -25,6 +25,13 @@ struct Chooser {
     return {scaling, word, is_given ? word : 0};
   }
 
+  // The same in fewer instructions, for a kernel that knows its rule and is given no tensor scale.
+  QFAST_DEVICE ScaleRule<V> known(Rule rule, V tensor_amax = 0) const {
+    Scaling k = scaling;
+    k.rule = rule;
+    return {k, tensor_amax};
+  }
+
   // A bad tensor scale on the device arrives as NaN, and then every block counts as holding one.
   static QFAST_DEVICE V seen(const ScaleRule<V>& rule, V amax) {
     return rule.is_finite(rule.tensor_scale()) ? amax : splat<V>(Working<V>::nan);

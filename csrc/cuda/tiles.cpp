@@ -57,9 +57,11 @@ Tiles Tiles::of_blocks(const Layout& layout) {
 }
 
 Tiles Tiles::of_single_blocks(const Layout& layout) {
-  const Tiles tiles = of_blocks(layout);
-  if (!tiles.across) return tiles;
-  return with_extents(layout, 1, tiles.rows, tiles.axes[tiles.rows].extent, 0);
+  Tiles tiles = of_blocks(layout);
+  if (tiles.across) return with_extents(layout, 1, tiles.rows, tiles.axes[tiles.rows].extent, 0);
+  // Every thread works out each trial's scale, which costs more than a pack does.
+  if (1 << tiles.group_bits <= warp) tiles.group_bits = std::max(tiles.group_bits - 2, 0);
+  return tiles;
 }
 
 }  // namespace qfast::gpu

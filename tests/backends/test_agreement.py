@@ -302,22 +302,25 @@ def test_lean_kernels_with_blocks(target, dtype, rounding):
 
 @only_cuda
 @lean_dtypes
-def test_lean_kernels_with_blocks_under_minmax_and_in_a_search(target, dtype):
-    x = hard_inputs.mixed_patterns(dtype)[-65536 - 512 :]
+@lean_modes
+def test_lean_kernels_with_blocks_under_minmax_and_in_a_search(target, dtype, rounding):
+    mixed = hard_inputs.mixed_patterns(dtype).view(-1, 128)
+    x = mixed[:: len(mixed) // 128].flatten()
+    x = torch.cat([x, mixed[-12:].flatten(), normal(1024, dtype=dtype)])
     for fmt in (
         "scaled(uint4,32,scale=float16,rule=minmax)",
         "scaled(int8,128,scale=float32,rule=minmax)",
         "scaled(int4,64,scale=bfloat16,rule=symmetric)",
         "scaled(e2m1,32,search=[2,1,0.5])",
     ):
-        check_lean(target, x, fmt, "nearest_even")
+        check_lean(target, x, fmt, rounding)
     # These have one sign in a block.
     one_sided = hard_inputs.patterns(dtype).view(-1, 16)[::8].contiguous()
-    check_lean(target, one_sided, "scaled(int4,16,scale=e5m2,rule=minmax)", "nearest_even")
-    for part in (x[:4096], normal(4096, dtype=dtype), x[-8192:]):
-        check_lean(target, part, "nvfp4_4over6", "nearest_even")
+    check_lean(target, one_sided, "scaled(int4,16,scale=e5m2,rule=minmax)", rounding)
+    for part in (x[:1024], x[-1024:], x[-4096:]):
+        check_lean(target, part, "nvfp4_4over6", rounding)
     for fmt in ("nvfp4", "nvfp4_4over6"):
-        check_lean(target, normal(4096, dtype=dtype), fmt, "nearest_even", tensor_scale=0.0012)
+        check_lean(target, x[-1024:], fmt, rounding, tensor_scale=0.0012)
 
 
 SURVEYED = (
