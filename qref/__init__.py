@@ -11,12 +11,14 @@ from ._formats import (
     Float,
     Format,
     ListedFormat,
+    MatrixUnit,
     Posit,
     Scaled,
     Table,
     Takum,
     TensorCore,
     format_names,
+    get_accumulator,
     get_format,
     register_format,
     tensor_core,
@@ -41,6 +43,7 @@ __all__ = [
     "Float",
     "Format",
     "ListedFormat",
+    "MatrixUnit",
     "Packed",
     "Posit",
     "ScaleRule",
@@ -56,6 +59,7 @@ __all__ = [
     "exp",
     "fma",
     "format_names",
+    "get_accumulator",
     "get_format",
     "log",
     "matmul",
@@ -75,6 +79,7 @@ for _name in __all__:
         globals()[_name].__module__ = __name__
 _released.alias_modules()
 
-# Each file in these folders registers the family or the rule that it defines.
+# Each file in these folders registers the family, the rule or the unit that it defines.
 _import_all("qref._families")
 _import_all("qref._scale_rules")
+_import_all("qref._formats.units")

@@ -107,7 +107,9 @@ def _tensor_core_cases(fmt: Format, seed: int) -> Cases:
                 )
             except ValueError:  # this GPU has no such core
                 continue
-    for core in dict.fromkeys(cores):
+    for core in dict.fromkeys(
+        c for c in cores if isinstance(c, qref.TensorCore) and not c.is_block_scaled
+    ):
         random = generator_for(seed, core)
         # Wide enough for subnormals, and for terms that alignment drops.
         a, b, c = (

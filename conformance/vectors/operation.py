@@ -22,7 +22,7 @@ from qref._formats import (
 )
 from qref._rounding.flags import TININESS, check_has_flags
 
-from .setting_text import accumulator_of, text_of
+from .setting_text import text_of
 
 _OPERANDS = {
     "convert": "x",
@@ -51,7 +51,7 @@ def checked_setting(name: str, value: Any) -> Any:
         case "addend":
             return _operand_format(value)
         case "accumulator":
-            return accumulator_of(value)
+            return qref.get_accumulator(value)
         case "op":
             return check_choice("operation", value, _OPERANDS)
         case "rounding":

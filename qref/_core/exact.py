@@ -1,6 +1,7 @@
 """Exact numbers: a sign and a rational magnitude, or infinity, or NaN."""
 
 import math
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -143,6 +144,20 @@ def product(x: Exact, y: Exact) -> Exact:
         return NAN if x.is_zero or y.is_zero else infinity(negative)
     (n, d), (m, e) = x.magnitude.as_integer_ratio(), y.magnitude.as_integer_ratio()
     return Exact(negative, Fraction(n * m, d * e))
+
+
+def exact_sum(terms: Sequence[Exact], rounding: str) -> Exact:
+    infinite_signs = {term.negative for term in terms if term.is_infinite}
+    if any(term.is_nan for term in terms) or len(infinite_signs) == 2:
+        return NAN
+    if infinite_signs:
+        return infinity(infinite_signs.pop())
+    total = sum((term.value for term in terms), Fraction(0))
+    if total:
+        return finite(total)
+    # Zeros of one sign keep it. Terms that cancel give +0, or -0 when rounding down.
+    signs = {term.negative for term in terms}
+    return Exact(rounding == "toward_negative" if len(signs) == 2 else True in signs)
 
 
 def reciprocal(x: Exact) -> Exact:

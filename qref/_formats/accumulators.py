@@ -1,23 +1,20 @@
 """How the products of a matrix multiplication are summed."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from fractions import Fraction
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from .._core.checks import check_bool, check_choice, check_int, quote
+from .._core.checks import check_bool, check_int
 from .._core.format import Format
 from .._core.listed import ListedFormat
 from .._core.text import get_format
 from .._families.fixed import Fixed
-from .._families.floating import Float
 from .._families.table import Table
 from .dispatch import Unscaled
-from .names import display_name
+from .names import display_name, format_text
 from .options import (
-    ROUNDING_MODES,
-    STOCHASTIC_MODES,
     check_overflow,
     check_rounding,
     overflow_rules,
@@ -30,7 +27,7 @@ _LONGEST = 2**62
 _MOST_BITS, _REACH = 52, 900
 
 
-def _format(name: str, spec: Any, families: Any, wanted: str) -> Format:
+def checked_format(name: str, spec: Any, families: Any, wanted: str) -> Format:
     is_torch_dtype = type(spec).__module__ == "torch"
     fmt = get_format(str(spec).removeprefix("torch.") if is_torch_dtype else spec)
     if not isinstance(fmt, families):
@@ -40,7 +37,7 @@ def _format(name: str, spec: Any, families: Any, wanted: str) -> Format:
 
 def _arithmetic_format(name: str, spec: Any) -> Format:
     wanted = "a Float, a Fixed or a Posit, or a Codebook or other ListedFormat"
-    fmt = _format(name, spec, Unscaled, wanted)
+    fmt = checked_format(name, spec, Unscaled, wanted)
     if isinstance(fmt, Table):
         raise ValueError(f"{name} must be {wanted}. For a table, write Codebook(table.values())")
     if isinstance(fmt, ListedFormat) and (fault := unsummable(fmt)):
@@ -75,11 +72,11 @@ def _significant_bits(number: float | Fraction) -> int:
     return numerator.bit_length() - (numerator & -numerator).bit_length() + 1
 
 
-def _length(name: str, value: Any) -> int | None:
+def checked_length(name: str, value: Any) -> int | None:
     return None if value is None else check_int(name, value, 1, _LONGEST)
 
 
-def _describe(value: Any) -> str:
+def call_repr(value: Any) -> str:
     def plain(x: Any) -> Any:
         return (
             tuple(map(plain, x))
@@ -91,6 +88,23 @@ def _describe(value: Any) -> str:
 
     parts = (f"{field.name}={plain(getattr(value, field.name))!r}" for field in fields(value))
     return f"{type(value).__name__}({', '.join(parts)})"
+
+
+def call_text(value: Any) -> str:
+    """Text with no spaces that `get_accumulator` reads back. Options at rest are left out."""
+
+    def text(x: Any) -> str:
+        if isinstance(x, tuple):
+            return f"({','.join(map(text, x))})"
+        return format_text(x) if isinstance(x, Format) else str(x).lower()
+
+    given = {field.name: getattr(value, field.name) for field in fields(value)}
+    parts = [
+        text(x) if name == "fmt" else f"{name}={text(x)}"
+        for name, x in given.items()
+        if name == "inputs" or not (x is None or x is False or x == "standard")
+    ]
+    return f"{type(value).__name__.lower()}({','.join(parts)})"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -125,7 +139,7 @@ class Accumulator:
             rounding=check_rounding(rounding),
             overflow=check_overflow(overflow, fmt),
             product=None if product is None else _arithmetic_format("product", product),
-            chunk=_length("chunk", chunk),
+            chunk=checked_length("chunk", chunk),
             exact=exact,
         )
         if exact and chunk is not None:
@@ -144,87 +158,5 @@ class Accumulator:
         applies = self.product is not None and self.overflow in overflow_rules(self.product)
         return self.overflow if limits and applies else "standard"
 
-    __repr__ = _describe
-
-
-_FLOAT32 = Float(8, 23)
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class TensorCore:
-    """Adds `block` products at a time to a running sum.
-
-    Products are exact, and are not normalized: one's exponent is the sum of its operands'. The
-    products and the sum are aligned to the largest exponent, truncated to `fraction_bits`, and
-    added exactly. That is rounded to `output` in the mode `rounding`, keeping
-    `output_fraction_bits`.
-
-    `inputs` is the operands' format, or a pair. With `promote`, each run of that many products is
-    summed from zero, and added to a float32 total with rounding to nearest even.
-    """
-
-    inputs: tuple[Float, Float] | None
-    block: int
-    fraction_bits: int
-    output: Float
-    rounding: str
-    output_fraction_bits: int
-    promote: int | None
-
-    def __init__(
-        self,
-        inputs: Any,
-        block: int,
-        fraction_bits: int,
-        output: Any = "float32",
-        rounding: str = "toward_zero",
-        *,
-        output_fraction_bits: int | None = None,
-        promote: int | None = None,
-    ) -> None:
-        output = _within_float32("output", output)
-        kept = output.man_bits if output_fraction_bits is None else output_fraction_bits
-        deterministic = [mode for mode in ROUNDING_MODES if mode not in STOCHASTIC_MODES]
-        vars(self).update(
-            inputs=input_pair(inputs),
-            # With these limits, a block's exact sum is a float64.
-            block=check_int("block", block, 1, 1024),
-            fraction_bits=check_int("fraction_bits", fraction_bits, 1, 40),
-            output=output,
-            rounding=check_choice("tensor core rounding", check_rounding(rounding), deterministic),
-            output_fraction_bits=check_int(
-                "output_fraction_bits", kept, min(output.man_bits, 1), output.man_bits
-            ),
-            promote=_length("promote", promote),
-        )
-
-    @property
-    def fmt(self) -> Float:
-        """The format of `c` and of the result."""
-        return _FLOAT32 if self.promote else self.output
-
-    @property
-    def _sum_format(self) -> Float:
-        return replace(self.output, man_bits=self.output_fraction_bits)
-
-    def _taking(self, inputs: Any) -> "TensorCore":
-        return replace(self, inputs=inputs)
-
-    __repr__ = _describe
-
-
-def _within_float32(name: str, spec: Any) -> Any:
-    fmt: Any = _format(f"a tensor core's {name}", spec, Float, "a Float")
-    inside = fmt.max <= _FLOAT32.max and fmt.smallest_subnormal >= _FLOAT32.smallest_subnormal
-    if not (inside and fmt.man_bits <= 23 and fmt.signed and fmt.zero):
-        raise ValueError(f"a tensor core's {name} must be signed, with a zero, and fit in float32")
-    return fmt
-
-
-def input_pair(inputs: Any) -> tuple[Float, Float] | None:
-    if inputs is None:
-        return None
-    specs = inputs if isinstance(inputs, tuple | list) else (inputs, inputs)
-    if len(specs) != 2:
-        raise ValueError(f"inputs must be a format or a pair of formats, got {quote(inputs)}")
-    return _within_float32("input", specs[0]), _within_float32("input", specs[1])
+    __str__ = call_text
+    __repr__ = call_repr

@@ -105,3 +105,8 @@ def register_format(name: str, fmt: Format | str) -> None:
 def display_name(fmt: Format) -> str:
     """For tables and plots: its name, if it has one."""
     return name_of(fmt) or short_name(fmt)
+
+
+def format_text(fmt: Format) -> str:
+    """For files and the command line, whose reader may lack the user's names."""
+    return name_of(fmt, built_in=True) or str(fmt)

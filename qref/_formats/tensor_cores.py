@@ -1,32 +1,16 @@
-"""The tensor cores of NVIDIA's GPUs, after the measurements of Khattak and Mikaitis."""
+"""Finds a matrix unit by its hardware's name, and an accumulator by its text."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
-from .._core.checks import check_choice
-from .accumulators import Accumulator, TensorCore, input_pair
-from .names import display_name
-
-# For each kind of input: the products in a block, and the fraction bits that alignment keeps.
-_AMPERE = {"float16": (8, 24), "bfloat16": (8, 24), "tf32": (4, 24)}
-_HOPPER = {"float16": (16, 25), "bfloat16": (16, 25), "tf32": (8, 25)}
-GPUS = {
-    "v100": {"float16": (4, 23)},
-    "a100": _AMPERE,
-    "a2": _AMPERE,
-    "ada": _AMPERE | {"fp8": (16, 13)},
-    "l40s": _AMPERE | {"fp8": (16, 13)},
-    "h100": _HOPPER | {"fp8": (32, 13)},
-    "h200": _HOPPER | {"fp8": (32, 13)},
-    "b200": _HOPPER | {"fp8": (32, 25)},
-}
-_KINDS = {
-    "float16": "float16",
-    "bfloat16": "bfloat16",
-    "tf32": "tf32",
-    "e4m3": "fp8",
-    "e5m2": "fp8",
-}
+from .._core.checks import check_choice, quote
+from .._core.text import parse_call
+from .accumulators import Accumulator, checked_length
+from .units.aligned import TensorCore
+from .units.base import MatrixUnit, format_pair
+from .units.presets import GPUS, find_preset, modes_of, output_name, preset_text
 
 
 @dataclass(frozen=True)
@@ -36,47 +20,51 @@ class AnyInputs:
     gpu: str
     output: str
     promote: int | None
+    instruction: str | None = None  # a pickle from version 0.1.0 has none
 
     def _taking(self, inputs: Any) -> Any:
-        return tensor_core(self.gpu, inputs, self.output, promote=self.promote)
+        return tensor_core(
+            self.gpu, inputs, self.output, promote=self.promote, instruction=self.instruction
+        )
+
+    def __str__(self) -> str:
+        return preset_text(self.gpu, None, self.output, self.promote, self.instruction)
 
     def __repr__(self) -> str:
-        return f"tensor_core({self.gpu!r}, None, {self.output!r}, promote={self.promote})"
+        more = "" if self.instruction is None else f", instruction={self.instruction!r}"
+        return f"tensor_core({self.gpu!r}, None, {self.output!r}, promote={self.promote}{more})"
 
 
-AnyAccumulator = Accumulator | TensorCore | AnyInputs
+AnyAccumulator = Accumulator | MatrixUnit | AnyInputs
 
 
 def tensor_core(
-    gpu: str, inputs: Any = None, output: Any = "float32", *, promote: int | None = None
+    gpu: str,
+    inputs: Any = None,
+    output: Any = "float32",
+    *,
+    promote: int | None = None,
+    instruction: str | None = None,
 ) -> Any:
-    """The `TensorCore` of a GPU: v100, a100, a2, ada, l40s, h100, h200 or b200.
+    """The `MatrixUnit` of a piece of hardware.
 
-    `inputs` is a format or a pair. Without it, the formats come from the casts of a `Policy`, or
-    from 16-bit operands' dtypes. `output` is float32 or float16.
+    Args:
+        gpu: NVIDIA's v100, a100, a2, ada, l40s, h100, h200 or b200, AMD's mi100, mi250 or mi300,
+            or avx512_bf16.
+        inputs: a format or a pair. Without it, the formats come from the casts of a `Policy`, from
+            packed operands, or from 16-bit operands' dtypes.
+        output: float32 or float16.
+        promote: each run of that many products is summed from zero, and added to a float32 total.
+        instruction: "mma.sync", for FP8 on the h100, h200 and b200. By default they sum as their
+            `wgmma` and `tcgen05.mma` do.
     """
     gpu = check_choice("GPU", gpu.lower() if isinstance(gpu, str) else gpu, GPUS)
-    output = display_name(TensorCore(None, 1, 1, output, promote=promote).output)
-    check_choice("tensor core output", output, ("float32", "float16"))
-    pair = input_pair(inputs)
-    if pair is None:
-        return AnyInputs(gpu, output, promote)
-    names = list(dict.fromkeys(map(display_name, pair)))
-    kinds = {_KINDS.get(name, "") for name in names}
-    kind = kinds.pop()
-    if kinds or kind not in GPUS[gpu]:
-        taken = [name for name, kind in _KINDS.items() if kind in GPUS[gpu]]
-        raise ValueError(
-            f"the {gpu} does not multiply {' by '.join(names)}. It takes {', '.join(taken)}, "
-            "and only the FP8 formats mix"
-        )
-    block, fraction_bits = GPUS[gpu][kind]
-    if output == "float16":
-        if kind not in ("float16", "fp8"):
-            raise ValueError(f"no tensor core sums {kind} in float16")
-        return TensorCore(pair, block, fraction_bits, output, "nearest_even", promote=promote)
-    kept = min(fraction_bits, 23)
-    return TensorCore(pair, block, fraction_bits, output_fraction_bits=kept, promote=promote)
+    output, promote = output_name(output), checked_length("promote", promote)
+    if inputs is None:
+        modes_of(gpu, output, instruction)
+        return AnyInputs(gpu, output, promote, instruction)
+    pair = format_pair(inputs)
+    return find_preset(gpu, pair, output, instruction).make(pair, output, promote)
 
 
 def check_accumulator(accumulator: object) -> Any:
@@ -88,11 +76,41 @@ def check_accumulator(accumulator: object) -> Any:
     return accumulator
 
 
-def with_inputs(accumulator: object, dtype_names: tuple[str, str]) -> Accumulator | TensorCore:
-    """A tensor core with no input formats takes those of 16-bit operands."""
-    summing = check_accumulator(accumulator)
-    if isinstance(summing, Accumulator) or getattr(summing, "inputs", None):
-        return summing
-    if not set(dtype_names) <= {"float16", "bfloat16"}:
-        raise ValueError("this tensor core needs `inputs`, since the operands are not 16-bit")
-    return summing._taking(dtype_names)
+def _reading_none(make: Callable[..., Any]) -> Callable[..., Any]:
+    """In format text, "none" is a word like any other."""
+
+    @wraps(make, updated=())
+    def read(*arguments: Any, **keywords: Any) -> Any:
+        keywords = {name: None if x == "none" else x for name, x in keywords.items()}
+        return make(*(None if x == "none" else x for x in arguments), **keywords)
+
+    return read
+
+
+_CALLS = {
+    "accumulator": _reading_none(Accumulator),
+    "tensorcore": _reading_none(TensorCore),
+    "tensor_core": _reading_none(tensor_core),
+}
+
+
+def get_accumulator(spec: Any) -> Any:
+    """The accumulator or matrix unit that text describes. `get_accumulator(str(x)) == x`.
+
+    Text is a call as in Python with no need for quotes, such as "tensor_core(h100,e4m3)" or
+    "accumulator(float16,chunk=64)", or a bare format. It is parsed, never evaluated.
+    """
+    if not isinstance(spec, str):
+        return check_accumulator(spec)
+    if spec.partition("(")[0].strip().lower() not in _CALLS:
+        try:
+            return Accumulator(spec)
+        except ValueError as error:
+            raise ValueError(
+                "an accumulator is a format, or text such as 'accumulator(float32,toward_zero)' "
+                f"or 'tensor_core(h100,e4m3)': {error}"
+            ) from None
+    try:
+        return parse_call(spec, _CALLS)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"bad accumulator {quote(spec)}: {error}") from None

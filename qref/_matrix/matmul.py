@@ -5,22 +5,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.exact import Exact, exact
+from .._core.exact import Exact
 from .._formats import (
     STOCHASTIC_MODES,
     AnyAccumulator,
     Float,
-    TensorCore,
+    MatrixUnit,
     check_seed,
     display_name,
-    with_inputs,
+    with_operands,
 )
+from .._formats.units.base import Term
 from .._rounding.element import round_element
 from .._rounding.modes import Draw
 from .._rounding.philox import seeded_draws
 from .._rounding.request import unmasked
 from .._rounding.store import STORAGE, store
-from .accumulate import accumulate, accumulate_in_blocks
+from .accumulate import accumulate
+from .operands import described, exact_array, factor
+from .units import sum_on_unit
 
 
 def matmul(
@@ -34,11 +37,13 @@ def matmul(
 ) -> Any:
     """a @ b + c, summed as `accumulator` does. It broadcasts as `numpy.matmul` does.
 
+    An operand may be what `pack` gives, and for a block-scaled unit it must be, with its blocks
+    along the sum.
+
     The result is a float64 array of values that `dtype` holds. A stochastic mode needs `seed`:
     rounding number d of element i, of n in all, takes draw d n + i of its stream.
     """
-    left, right = unmasked("a", a), unmasked("b", b)
-    how = with_inputs(accumulator, (left.dtype.name, right.dtype.name))
+    how = with_operands(accumulator, described("a", a), described("b", b))
     storage = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if storage not in STORAGE:
         raise TypeError(f"dtype must be one of {', '.join(STORAGE)}, got {dtype!r}")
@@ -46,22 +51,20 @@ def matmul(
     if stochastic and seed is None:
         raise ValueError(f"rounding={how.rounding!r} needs a seed")
 
-    shape = np.matmul(np.zeros(left.shape, np.bool_), np.zeros(right.shape, np.bool_)).shape
-    rows = _exact(left).reshape(left.shape if left.ndim > 1 else (1, len(left)))
-    columns = (
-        _exact(right).reshape(right.shape if right.ndim > 1 else (len(right), 1)).swapaxes(-1, -2)
+    left, right = factor("a", a), factor("b", b)
+    shape = np.matmul(*(np.zeros(x.elements.shape, np.bool_) for x in (left, right))).shape
+    if isinstance(how, MatrixUnit) and not how.is_block_scaled:
+        for name, operand, fmt in zip("ab", (left, right), how.elements, strict=True):
+            _check_values(name, operand.elements, fmt)
+    rows, columns, row_scales, column_scales = np.broadcast_arrays(
+        _rows(left.elements), _columns(right.elements), _rows(left.scales), _columns(right.scales)
     )
-    if isinstance(how, TensorCore) and how.inputs:
-        for name, operand, fmt in zip("ab", (rows, columns), how.inputs, strict=True):
-            _check_values(name, operand, fmt)
-    rows, columns = np.broadcast_arrays(rows[..., :, None, :], columns[..., None, :, :])
     starts = np.broadcast_to(
-        np.array(None) if c is None else _exact(unmasked("c", c)), shape
+        np.array(None) if c is None else exact_array(unmasked("c", c)), shape
     ).ravel()
 
     results = np.empty(len(starts))
     for i, index in enumerate(np.ndindex(rows.shape[:-1])):
-        pairs = list(zip(rows[index], columns[index], strict=True))
 
         def draw(number: int, i: int = i) -> Draw:
             return (
@@ -70,19 +73,23 @@ def matmul(
                 else Draw()
             )
 
-        if isinstance(how, TensorCore):
-            total = accumulate_in_blocks(pairs, starts[i], how)
+        if isinstance(how, MatrixUnit):
+            parts = (x[index] for x in (rows, columns, row_scales, column_scales))
+            terms = list(map(Term, *parts))
+            total = sum_on_unit(terms, starts[i], how, (left.tensor_scale, right.tensor_scale))
         else:
+            pairs = list(zip(rows[index], columns[index], strict=True))
             total = accumulate(pairs, starts[i], how, draw)
         results[i] = float(store(total, how.fmt, getattr(how, "overflow", "standard"), storage))
     return results.reshape(shape)[()]
 
 
-def _exact(array: NDArray[Any]) -> NDArray[np.object_]:
-    numbers = np.empty(array.size, object)
-    for i, number in enumerate(array.ravel().tolist()):
-        numbers[i] = exact(number)
-    return numbers.reshape(array.shape)
+def _rows(a: NDArray[Any]) -> NDArray[Any]:
+    return (a if a.ndim > 1 else a[None])[..., :, None, :]
+
+
+def _columns(b: NDArray[Any]) -> NDArray[Any]:
+    return (b.swapaxes(-1, -2) if b.ndim > 1 else b[None])[..., None, :, :]
 
 
 def _check_values(name: str, operand: NDArray[np.object_], fmt: Float) -> None:

@@ -5,11 +5,10 @@ that broadcast. Zeros, infinities and NaN follow IEEE 754, and an infinite resul
 `overflow`. For a posit or a takum an infinite operand is NaR.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from .._core.exact import NAN, Exact, exact, finite, infinity, product, reciprocal
+from .._core.exact import NAN, Exact, exact, exact_sum, product, reciprocal
 from .._formats import Format, ListedFormat, Posit
 from .._rounding.flags import Flags, holds_signalling, of_operation
 from .._rounding.modes import Draw
@@ -98,17 +97,3 @@ def _rounded(request: Request, operation: Callable[..., Exact], *operands: Any) 
         return operation(*as_operands(numbers, request.fmt))
 
     return request.evaluate(element, operands, request.round_and_store, fused=len(operands) == 3)
-
-
-def exact_sum(terms: Sequence[Exact], rounding: str) -> Exact:
-    infinite_signs = {term.negative for term in terms if term.is_infinite}
-    if any(term.is_nan for term in terms) or len(infinite_signs) == 2:
-        return NAN
-    if infinite_signs:
-        return infinity(infinite_signs.pop())
-    total = sum((term.value for term in terms), Fraction(0))
-    if total:
-        return finite(total)
-    # Zeros of one sign keep it. Terms that cancel give +0, or -0 when rounding down.
-    signs = {term.negative for term in terms}
-    return Exact(rounding == "toward_negative" if len(signs) == 2 else True in signs)

@@ -28,6 +28,9 @@ class Packed:
     scales: Codes | None = None  # codes of the scale format, shaped as the grid of blocks
     tensor_scale: float | None = None  # under a two-level rule
     zero_points: Codes | None = None  # under minmax: codes of the element, shaped as `scales`
+    format: Format | None = None
+    axis: int = -1
+    has_given_scale: bool = False  # `scale=` or `zero_point=`, which are not kept here
 
 
 def pack(
@@ -71,7 +74,8 @@ def pack(
         return code_of(round_affine(value, s, z, family, *options)[0], family)
 
     operands = [array, *given_scales(x, scale, zero_point, block, axis)]
-    return Packed(request.map(element, operands, code_dtype(family)))
+    codes = request.map(element, operands, code_dtype(family))
+    return Packed(codes, format=request.fmt, axis=axis, has_given_scale=len(operands) > 1)
 
 
 def _pack_blocks(
@@ -108,4 +112,6 @@ def _pack_blocks(
         np.array(scales, code_dtype(scale)).reshape(grid),
         None if blocks.tensor_scale is None else float(blocks.tensor_scale),
         zero_points,
+        fmt,
+        axis,
     )

@@ -7,7 +7,9 @@ import numpy as np
 import qref
 from qref import Accumulator, Float, Format, Scaled
 from qref._core.exact import exact
-from qref._matrix.accumulate import accumulate, accumulate_in_blocks
+from qref._formats.units.base import Term
+from qref._matrix.accumulate import accumulate
+from qref._matrix.units import sum_on_unit
 from qref._rounding.modes import Draw
 
 from ...expected.intervals import most_precision
@@ -52,7 +54,7 @@ def _accumulated(
     start = exact(c[0]) if c else None
     if not isinstance(how, Accumulator):
         assert how is not None
-        return float(accumulate_in_blocks(pairs, start, how))
+        return float(sum_on_unit([Term(*pair) for pair in pairs], start, how))
 
     def draw(number: int) -> Draw:
         return Draw(noise.get(f"noise{number}", 0), operation.random_bits)
