@@ -19,7 +19,7 @@ endif()
 add_library(qfast_cpu STATIC
   call/plan.cpp cpu/bits.cpp cpu/blocks.cpp cpu/buckets.cpp cpu/job.cpp cpu/matmul.cpp
   cpu/noise.cpp cpu/packing.cpp cpu/search.cpp cpu/stage.cpp cpu/system.cpp cpu/tiling.cpp
-  cpu/rotation.cpp cpu/transpose.cpp cpu/worker.cpp)
+  cpu/rotation.cpp cpu/transpose.cpp cpu/vdpbf16ps.cpp cpu/worker.cpp)
 target_link_libraries(qfast_cpu PUBLIC qfast_options)
 set_target_properties(qfast_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
@@ -34,7 +34,7 @@ function(qfast_add_build name vector_bytes)
   add_library(qfast_${name} OBJECT
     cpu/code_loops.cpp cpu/conversions.cpp cpu/fused_loops.cpp cpu/kernels.cpp
     cpu/random_words.cpp cpu/round_loops.cpp cpu/scale_loops.cpp cpu/sum_loops.cpp
-    cpu/table_loops.cpp cpu/tile_loops.cpp)
+    cpu/table_loops.cpp cpu/tile_loops.cpp cpu/unit_loops.cpp)
   target_link_libraries(qfast_${name} PRIVATE qfast_options)
   set_target_properties(qfast_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_definitions(qfast_${name} PRIVATE

@@ -24,7 +24,7 @@ from . import _released, nn, optim
 from ._backends.choice import FallbackWarning, backends, use_backend
 from ._ops.codes.elements import decode, encode
 from ._ops.codes.packed import Packed, pack
-from ._ops.matmul.operator import matmul
+from ._ops.matmul.product import matmul
 from ._ops.quantize import quantize
 from ._plan.dtypes import get_format
 from ._training.casts.cast import Cast

@@ -11,7 +11,7 @@ from types import ModuleType
 from ._backends.choice import backends, use_backend
 from ._ops.codes.elements import decode, encode
 from ._ops.codes.packed import pack
-from ._ops.matmul.operator import matmul
+from ._ops.matmul.product import matmul
 from ._ops.quantize import quantize
 from ._plan.dtypes import get_format
 from ._training.observe import observation, recorder, statistics

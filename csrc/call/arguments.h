@@ -46,14 +46,16 @@ inline Operands operands_of(const Arguments& arguments, bool fresh) {
           fresh};
 }
 
-inline Matrices matrices_of(const std::array<uintptr_t, 4>& addresses,
+inline Matrices matrices_of(const std::array<uintptr_t, 6>& addresses,
                             const std::array<int64_t, 4>& sizes, uint64_t key, const char* tables) {
-  const auto [a, b, which, totals] = addresses;
+  const auto [a, b, which, totals, a_scales, b_scales] = addresses;
   const auto [batch, rows, length, columns] = sizes;
   return {pointer<uint64_t>(a),
           pointer<uint64_t>(b),
           pointer<int64_t>(which),
           pointer<uint64_t>(totals),
+          pointer<uint64_t>(a_scales),
+          pointer<uint64_t>(b_scales),
           batch,
           rows,
           length,

@@ -23,6 +23,8 @@ struct Matrices {
   const uint64_t *a, *b;  // `b` may be read for a vector past its end
   const int64_t* which;  // for each matrix of the result, the indices of its matrices of a and of b
   uint64_t* totals;      // c, and then the result
+  // Null unless the unit has block scales. They lie as a and b do, with one for each block.
+  const uint64_t *a_scales, *b_scales;
   int64_t batch, rows, length, columns;
   uint64_t key;
   const char* tables;  // the arrays of the summing's tables
@@ -38,6 +40,19 @@ struct Matrices {
     const int64_t line = element / columns, matrix = line / rows, column = element % columns;
     return {a + (which[2 * matrix] * rows + line % rows) * length,
             b + which[2 * matrix + 1] * length * columns + column, column};
+  }
+
+  // The same for its scales, if `block` is not 0.
+  struct Scales {
+    const uint64_t *a, *b;
+    int64_t length;
+  };
+  constexpr Scales scales(int64_t element, int64_t block) const {
+    if (block == 0) return {nullptr, nullptr, 0};
+    Matrices of_scales = *this;
+    of_scales.a = a_scales, of_scales.b = b_scales, of_scales.length = (length + block - 1) / block;
+    const Start first = of_scales.start(element);
+    return {first.a, first.b, of_scales.length};
   }
 };
 

@@ -170,6 +170,30 @@ struct Coding {
   BySign<uint64_t> limit;  // the largest magnitudes, as patterns of the values' lanes
 };
 
+// csrc/core/units has each of these.
+enum class UnitKind : uint64_t {
+  none,
+  aligned,
+  interleaved,
+  grouped,
+  exact,
+  pairwise,
+  floored,
+  floored_apart,
+  fused
+};
+
+// A matrix unit, which adds a block of products at a time.
+struct Unit {
+  UnitKind kind;
+  int64_t block, fraction_bits;
+  uint64_t lowest_a, lowest_b, lowest_sum;  // the formats' smallest normal values
+  uint64_t least_top;                       // 2 to the least exponent that terms are aligned to
+  int64_t scale_block;                      // how many operands share a scale, or 0
+
+  constexpr bool exists() const { return kind != UnitKind::none; }
+};
+
 // How the products of a matrix multiplication are summed. Values are float64 patterns.
 struct Summing {
   uint64_t wide;     // a product may need two float64s
@@ -182,9 +206,8 @@ struct Summing {
   struct {
     uint64_t least, factor, highest, sign;  // `sign` is the sign bit if the format has -0
   } shortcut;
-  // A tensor core, unless `block` is 0.
-  int64_t block, fraction_bits;
-  uint64_t lowest_a, lowest_b, lowest_sum;  // the formats' smallest normal values
+  Unit unit;
+  // In a unit, `product` rounds the addition that follows each two interleaved blocks.
   Rounding<uint64_t> sum, product, total;
   TableLayout sum_table, product_table;  // for listed formats. The total shares the sum's
 };

@@ -11,16 +11,21 @@
 #define QFAST_INLINE_LAMBDA
 #define QFAST_RARELY(condition) __builtin_expect(!!(condition), 0)
 #define QFAST_UNROLL _Pragma("unroll")
+#define QFAST_UNROLL_SOME _Pragma("unroll 1")
 #elif defined(_MSC_VER)
 #define QFAST_INLINE __forceinline
 #define QFAST_INLINE_LAMBDA
 #define QFAST_RARELY(condition) (condition)
 #define QFAST_UNROLL
+#define QFAST_UNROLL_SOME
+#define QFAST_NEVER_INLINE __declspec(noinline)
 #else
 #define QFAST_INLINE inline __attribute__((always_inline))
 #define QFAST_INLINE_LAMBDA __attribute__((always_inline))
 #define QFAST_RARELY(condition) __builtin_expect(!!(condition), 0)
 #define QFAST_UNROLL _Pragma("GCC unroll 16")
+#define QFAST_UNROLL_SOME _Pragma("GCC unroll 4")
+#define QFAST_NEVER_INLINE __attribute__((noinline))
 #endif
 
 // Each build has a namespace of its own, or the linker could hand one build's code to another.
@@ -58,6 +63,8 @@ struct Lanes<uint32_t> : ScalarLanes<uint32_t, int32_t, float> {};
 template <>
 struct Lanes<uint64_t> : ScalarLanes<uint64_t, int64_t, double> {
   static QFAST_INLINE double truncate(double x) { return ::trunc(x); }
+  static QFAST_INLINE double floor(double x) { return ::floor(x); }
+  static QFAST_INLINE double round_to_single(double x) { return static_cast<float>(x); }
 };
 
 template <class V>

@@ -1,4 +1,5 @@
-// The order of a matrix product's steps, for up to `capacity` vectors of its elements at once.
+// The order of an accumulator's steps, for up to `capacity` vectors of a product's elements at
+// once.
 //
 // An engine gives:
 //   vectors()            how many are in use
@@ -26,12 +27,9 @@ class Summation {
     for (int64_t begin = 0; begin < length; begin += run) {
       const int64_t end = length - begin < run ? length : begin + run;
       each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = k_.run ? V{} : total[i]; });
-      const int64_t stride = k_.block ? k_.block : attempt;
-      for (int64_t first = begin; first < end; first += stride) {
-        const int64_t last = end - first < stride ? end : first + stride;
-        if (k_.block) {
-          add_block(first, last);
-        } else if (!add_by_shortcut(first, last)) {
+      for (int64_t first = begin; first < end; first += attempt) {
+        const int64_t last = end - first < attempt ? end : first + attempt;
+        if (!add_by_shortcut(first, last)) {
           for (int64_t k = first; k < last; ++k) {
             multiply(k);
             add(k_.sum, 3 * k + 2);
@@ -182,41 +180,6 @@ class Summation {
     }
     if (any_less(splat<V>(k_.shortcut.highest), highest)) return Outcome::out_of_range;
     return any_less(V{}, magnitude_of(errors)) ? Outcome::inexact : Outcome::done;
-  }
-
-  QFAST_INLINE void add_block(int64_t begin, int64_t end) {
-    // `top_` is 2 to the largest exponent. Its limits are far past those of any finite term.
-    constexpr uint64_t far = uint64_t{600} << Binary64::man_bits;
-    const V lowest_a = splat<V>(k_.lowest_a), lowest_b = splat<V>(k_.lowest_b);
-    each([&](int i) QFAST_INLINE_LAMBDA {
-      const V power = larger(power_of(sum_[i]), splat<V>(k_.lowest_sum));
-      top_[i] = as_real(sum_[i]) == 0 ? splat<V>(Binary64::one - far) : power;
-    });
-    const auto power = [](V x, V lowest) QFAST_INLINE_LAMBDA {
-      return as_real(x) == 0 ? V{} : larger(power_of(x), lowest);
-    };
-    for (int64_t k = begin; k < end; ++k) {
-      each_term(k, [&](int i, V a, V b) QFAST_INLINE_LAMBDA {
-        // Zero times infinity is NaN, which leaves `top_` as it was.
-        top_[i] = larger(times(power(a, lowest_a), power(b, lowest_b)), top_[i]);
-      });
-    }
-    // From here the sum counts the last bit that alignment keeps, and `top_` is that bit's
-    // reciprocal.
-    const uint64_t fraction = static_cast<uint64_t>(k_.fraction_bits) << Binary64::man_bits;
-    const auto aligned = [&](V x, int i) QFAST_INLINE_LAMBDA {
-      return bit_cast<V>(Lanes<V>::truncate(as_real(times(x, top_[i]))));
-    };
-    each([&](int i) QFAST_INLINE_LAMBDA {
-      top_[i] = (2 * Binary64::one + fraction) - min(top_[i], splat<V>(Binary64::one + far));
-      sum_[i] = plus(V{}, aligned(sum_[i], i));
-    });
-    for (int64_t k = begin; k < end; ++k) {
-      each_term(k, [&](int i, V a, V b)
-                       QFAST_INLINE_LAMBDA { sum_[i] = plus(sum_[i], aligned(times(a, b), i)); });
-    }
-    each([&](int i) QFAST_INLINE_LAMBDA { sum_[i] = times(sum_[i], 2 * Binary64::one - top_[i]); });
-    engine_.round(sum_, k_.sum, k_.sum_table);
   }
 
   static constexpr int64_t attempt = 32;  // products that the shortcut takes before it is checked

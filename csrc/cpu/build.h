@@ -19,6 +19,8 @@ bool decode_all(const Coding& coding, const Table& table, const char* codes, int
 void to_float32(DType from, const char* src, char* dst, int64_t count);
 void from_float32(DType to, const char* src, char* dst, int64_t count);
 void sum_elements(const Summing& summing, const Matrices& matrices, int64_t first, int64_t count);
+void sum_panel(const Summing& summing, const Matrices& matrices, const Panel& panel,
+               uint64_t* scratch);
 void philox_from(uint64_t key, uint64_t first, int64_t count, uint32_t* words);
 void philox_at(uint64_t key, const uint64_t* counters, int64_t count, uint32_t* words);
 

@@ -21,6 +21,7 @@ constexpr Kernels kernels{QFAST_NAME(QFAST_ISA),
                           philox_from,
                           philox_at,
                           sum_elements,
+                          sum_panel,
                           fence};
 
 }  // namespace qfast::QFAST_ISA

@@ -27,6 +27,18 @@ constexpr int64_t prefetch_distance = 4096;
 // exactly.
 constexpr int64_t sum_tile = 512, quire_tile = 32;
 
+// A rectangle of one matrix of a product, which a matrix unit sums together.
+constexpr int panel_height = 32, panel_width = 64;  // at most
+
+struct Panel {
+  int64_t first;  // its first element
+  int height, width;
+};
+
+constexpr int64_t panel_scratch_words(const Unit& unit) {
+  return 2 * (panel_height + panel_width) * unit.block;
+}
+
 struct Run {
   const char* src;
   char* dst;
@@ -96,9 +108,12 @@ struct Kernels {
   // high word, which makes the first rounds cheaper.
   void (*philox_from)(uint64_t key, uint64_t first, int64_t count, uint32_t* words);
   void (*philox_at)(uint64_t key, const uint64_t* counters, int64_t count, uint32_t* words);
-  // One tile of a matrix product. It needs the default floating-point environment.
+  // One tile of an accumulator's product, and one panel of a unit's. They need the default
+  // floating-point environment.
   void (*sum_elements)(const Summing& summing, const Matrices& matrices, int64_t first,
                        int64_t count);
+  void (*sum_panel)(const Summing& summing, const Matrices& matrices, const Panel& panel,
+                    uint64_t* scratch);
   // Makes streamed stores visible to other threads.
   void (*fence)();
 };

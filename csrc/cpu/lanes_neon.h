@@ -25,6 +25,10 @@ struct Lanes<V32> : VectorLanes32 {
 template <>
 struct Lanes<V64> : VectorLanes64 {
   static QFAST_INLINE Real truncate(Real x) { return Real(vrndq_f64(float64x2_t(x))); }
+  static QFAST_INLINE Real floor(Real x) { return Real(vrndmq_f64(float64x2_t(x))); }
+  static QFAST_INLINE Real round_to_single(Real x) {
+    return Real(vcvt_f64_f32(vcvt_f32_f64(float64x2_t(x))));
+  }
   static QFAST_INLINE V64 lookup(const char* array, int64_t, V64 index) {
     return lookup_each(array, index);
   }

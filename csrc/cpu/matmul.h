@@ -5,7 +5,11 @@
 
 namespace qfast {
 
-// Works out `count` elements of the result, from `start` on.
+// How many panels one matrix of a result has.
+int64_t panel_count(int64_t rows, int64_t columns);
+
+// Works out `count` parts of the result, from `start` on. A unit's parts are panels, and an
+// accumulator's are elements.
 void matmul(const Kernels& kernels, const Summing& summing, const Matrices& matrices, int64_t start,
             int64_t count);
 

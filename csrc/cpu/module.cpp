@@ -11,6 +11,7 @@
 #include "cpu/packing.h"
 #include "cpu/rotation.h"
 #include "cpu/system.h"
+#include "cpu/vdpbf16ps.h"
 
 namespace nb = nanobind;
 
@@ -131,12 +132,18 @@ NB_MODULE(_native, m) {
         [](uintptr_t data, int64_t bytes) { advise_huge_pages(pointer(data), bytes); });
 
   m.def("matmul", [](const std::string& build, const nb::bytes& plan,
-                     const std::array<uintptr_t, 4>& addresses, const std::array<int64_t, 4>& sizes,
+                     const std::array<uintptr_t, 6>& addresses, const std::array<int64_t, 4>& sizes,
                      uint64_t key, int64_t start, int64_t count) {
     const Summing summing = read_summing(plan.c_str(), plan.size(), true);
     const Matrices matrices = matrices_of(addresses, sizes, key, plan.c_str() + sizeof summing);
     const nb::gil_scoped_release released;
     matmul(usable_kernels(build), summing, matrices, start, count);
+  });
+  m.def("panel_count", panel_count);
+
+  m.def("has_vdpbf16ps", has_vdpbf16ps);
+  m.def("vdpbf16ps", [](uintptr_t a, uintptr_t b, uintptr_t sums, int64_t count) {
+    vdpbf16ps(pointer<uint32_t>(a), pointer<uint32_t>(b), pointer<uint32_t>(sums), count);
   });
 
   nb::class_<Walk>(m, "Walk").def("run", &Walk::run, without_gil());

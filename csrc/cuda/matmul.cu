@@ -1,6 +1,7 @@
 // A matrix product, with a thread for each element of the result.
 #include "core/summation.h"
 #include "core/table.h"
+#include "core/units/order.h"
 #include "cuda/draws.cuh"
 #include "cuda/kernels.h"
 #include "cuda/rounding.cuh"
@@ -91,13 +92,77 @@ __global__ __launch_bounds__(threads,
   job.matrices.totals[index] = total;
 }
 
+// A unit reads its operands from memory as it needs them.
+class UnitElement {
+ public:
+  QFAST_DEVICE UnitElement(const MatmulArguments& job, int64_t index)
+      : unit_(job.summing.unit),
+        columns_(job.matrices.columns),
+        start_(job.matrices.start(index)),
+        scales_(job.matrices.scales(index, unit_.scale_block)) {}
+
+  QFAST_DEVICE int vectors() const { return 1; }
+
+  template <class Model>
+  QFAST_DEVICE void add_block(const Block& block, uint64_t* sum) const {
+    *sum = Model::add_block(unit_, *sum, Terms<Model>{*this, block});
+  }
+
+  QFAST_DEVICE void round(uint64_t* x, const Rounding<uint64_t>& rounding) const {
+    *x = round_by_slow_path(*x, 0, rounding);
+  }
+
+ private:
+  template <class Model>
+  struct Terms {
+    QFAST_DEVICE Operand<uint64_t> a(int t) const {
+      return at(t, of.start_.a, of.scales_.a, 1, of.unit_.lowest_a);
+    }
+    QFAST_DEVICE Operand<uint64_t> b(int t) const {
+      return at(t, of.start_.b, of.scales_.b, of.columns_, of.unit_.lowest_b);
+    }
+
+    QFAST_DEVICE Operand<uint64_t> at(int t, const uint64_t* values, const uint64_t* scales,
+                                      int64_t stride, uint64_t lowest) const {
+      const int64_t k = block.index(t);
+      if (k >= block.end) return {};
+      uint64_t scale = Binary64::one;
+      if (Model::takes_scales && scales) {
+        // A sum has 2^29 products at most, and Python caps the block at that.
+        const auto number = static_cast<uint32_t>(k) / static_cast<uint32_t>(of.unit_.scale_block);
+        scale = scales[number * stride];
+      }
+      return Model::operand(values[k * stride], scale, lowest);
+    }
+
+    const UnitElement& of;
+    Block block;
+  };
+
+  const Unit& unit_;
+  const int64_t columns_;
+  const Matrices::Start start_;
+  const Matrices::Scales scales_;
+};
+
+__global__ __launch_bounds__(threads,
+                             2) void unit_kernel(const MatmulArguments __grid_constant__ job) {
+  const int64_t index = thread_index();
+  if (index >= job.matrices.count()) return;
+  UnitElement element(job, index);
+  uint64_t total = job.matrices.totals[index];
+  UnitSummation<uint64_t, 1, UnitElement>(job.summing, element).sum(job.matrices.length, &total);
+  job.matrices.totals[index] = total;
+}
+
 }  // namespace
 
 void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key,
             cudaStream_t stream) {
   if (suits_tensor_core_tiles(summing, matrices))
     return multiply_in_tiles(summing, matrices, stream);
-  launch(summing.exact ? matmul_kernel<true> : matmul_kernel<false>, matrices.count(),
+  const auto accumulator_kernel = summing.exact ? matmul_kernel<true> : matmul_kernel<false>;
+  launch(summing.unit.exists() ? unit_kernel : accumulator_kernel, matrices.count(),
          MatmulArguments{summing, matrices, key}, stream);
 }
 

@@ -31,7 +31,7 @@ NB_MODULE(_cuda_native, m) {
       },
       without_gil());
 
-  m.def("matmul", [](const nb::bytes& plan, const std::array<uintptr_t, 4>& addresses,
+  m.def("matmul", [](const nb::bytes& plan, const std::array<uintptr_t, 6>& addresses,
                      const std::array<int64_t, 4>& sizes, uint64_t seed, uintptr_t key,
                      uintptr_t tables, uintptr_t stream) {
     const Summing summing = read_summing(plan.c_str(), plan.size(), false);

@@ -1,8 +1,8 @@
-// A matrix product as a tensor core sums it, with the steps of `Summation::add_block`.
+// A matrix product as a tensor core sums it, with the steps of `AlignedUnit`.
 //
 // A thread block takes a square tile of the result, and stages each block's operands in shared
 // memory with their exponents. A product's exponent is then one integer addition.
-#include "core/sums.h"
+#include "core/units/terms.h"
 #include "cuda/kernels.h"
 #include "cuda/rounding.cuh"
 
@@ -17,7 +17,6 @@ constexpr int together = 4;     // terms in one turn of a loop. A short block is
 static_assert(side / own * (side / own) == threads);
 
 constexpr int bias = Binary64::bias;
-constexpr int far = 600;  // past the exponent of any finite term
 
 struct CoreProduct {
   Summing summing;
@@ -60,9 +59,13 @@ struct Staged {
 using Sums = Pack<uint64_t, own * own>;
 
 // The exact sum of the aligned terms.
-QFAST_DEVICE Sums add_block(const Summing& k, const Sums& start, const Staged& a, const Staged& b,
+QFAST_DEVICE Sums add_block(const Unit& k, const Sums& start, const Staged& a, const Staged& b,
                             int row, int column, int terms) {
-  auto top = each(start, [&](uint64_t sum, int) { return exponent_of(sum, k.lowest_sum, -far); });
+  const int least = field_of(k.least_top) - bias;
+  auto top = each(start, [&](uint64_t sum, int) {
+    const int exponent = exponent_of(sum, k.lowest_sum, least);
+    return exponent > least ? exponent : least;
+  });
   QFAST_ROLLED
   for (int first = 0; first < terms; first += together) {
     QFAST_UNROLL
@@ -124,8 +127,8 @@ __global__ __launch_bounds__(threads,
   for (int64_t begin = 0; begin < m.length; begin += run) {
     const int64_t end = m.length - begin < run ? m.length : begin + run;
     Sums sum = k.run ? Sums{} : total;
-    for (int64_t first = begin; first < end; first += k.block) {
-      const int terms = static_cast<int>(end - first < k.block ? end - first : k.block);
+    for (int64_t first = begin; first < end; first += k.unit.block) {
+      const int terms = static_cast<int>(end - first < k.unit.block ? end - first : k.unit.block);
       __syncthreads();
       // Neighbouring threads read neighbouring values: along a's rows, and across b's columns.
       constexpr int sweep = threads / side;
@@ -137,12 +140,12 @@ __global__ __launch_bounds__(threads,
                    in_b = term_b < terms && line_b < width;
         const uint64_t x = in_a ? a[line_a * m.length + first + term_a] : 0;
         const uint64_t y = in_b ? b[(first + term_b) * m.columns + line_b] : 0;
-        of_a.put(term_a, line_a, x, k.lowest_a);
-        of_b.put(term_b, line_b, y, k.lowest_b);
+        of_a.put(term_a, line_a, x, k.unit.lowest_a);
+        of_b.put(term_b, line_b, y, k.unit.lowest_b);
       }
       __syncthreads();
       if (!exists(0)) continue;
-      sum = add_block(k, sum, of_a, of_b, row, column, terms);
+      sum = add_block(k.unit, sum, of_a, of_b, row, column, terms);
       round_pack<Mode::nearest_even, Mode::to_odd>(sum, {}, k.sum);
     }
     if (k.run) {
@@ -163,9 +166,9 @@ bool suits_tensor_core_tiles(const Summing& summing, const Matrices& matrices) {
   // With fewer rows or columns, so much of a tile is empty that a thread for each element is
   // faster.
   const bool fills = matrices.rows >= side / 4 && matrices.columns >= side / 4;
-  const bool plain = !summing.precise && !summing.sum_table.exists() &&
-                     !is_stochastic(summing.sum.mode) && summing.total.mode == Mode::nearest_even;
-  return summing.block > 0 && summing.block <= most_terms && plain && fills;
+  const Unit& unit = summing.unit;
+  return unit.kind == UnitKind::aligned && unit.scale_block == 0 && unit.block <= most_terms &&
+         fills;
 }
 
 void multiply_in_tiles(const Summing& summing, const Matrices& matrices, cudaStream_t stream) {

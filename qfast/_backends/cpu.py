@@ -10,7 +10,7 @@ from torch import Tensor
 from .._plan.summing import Matrices, Summing, packed
 from .call import Dense, Extras
 from .compiled import CompiledCall, dims_of
-from .loader import native
+from .loader import missing_reason, native
 from .memory import in_bytes
 
 _PRODUCTS_AT_A_TIME = 1 << 24  # for each thread
@@ -95,11 +95,34 @@ class CpuCall(CompiledCall):
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
         plan, key = packed(summing, with_tables=True), _on_host(matrices.key)
         # Python sees Ctrl-C only between calls, so each is given a fraction of a second's work.
-        count, length = matrices.totals.numel(), matrices.sizes[2]
-        step = max(_PRODUCTS_AT_A_TIME // max(length, 1) // 16, 1) * 16 * torch.get_num_threads()
+        batch, rows, length, columns = matrices.sizes
+        elements = batch * rows * columns
+        if summing.how is None:
+            count, least = elements, 16
+        else:
+            count, least = batch * native.panel_count(rows, columns), 1
+        parts = _PRODUCTS_AT_A_TIME * count // max(elements * length, 1)
+        step = max(parts // least, 1) * least * torch.get_num_threads()
         for start in range(0, count, step):
             part = (start, min(step, count - start))
             native.matmul(self.backend, plan, matrices.addresses(), matrices.sizes, key, *part)
+
+
+def has_vdpbf16ps() -> bool:
+    return not missing_reason and native.has_vdpbf16ps()
+
+
+def vdpbf16ps(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """The processor's own instruction, on n pairs of bfloat16 each and n float32 sums."""
+    given = [(x.dtype, tuple(x.shape), x.is_cpu) for x in (a, b, c)]
+    pairs = (torch.bfloat16, (c.numel(), 2), True)
+    if given != [pairs, pairs, (torch.float32, (c.numel(),), True)]:
+        raise ValueError("vdpbf16ps takes bfloat16 [n, 2] twice and float32 [n], on the CPU")
+    if missing_reason:
+        raise RuntimeError(f"qfast cannot run vdpbf16ps, because {missing_reason}")
+    a, b, sums = (x.clone(memory_format=torch.contiguous_format) for x in (a, b, c))
+    native.vdpbf16ps(a.data_ptr(), b.data_ptr(), sums.data_ptr(), len(sums))
+    return sums
 
 
 @lru_cache(maxsize=1024)

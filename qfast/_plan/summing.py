@@ -11,15 +11,19 @@ from qref._formats import (
     Fixed,
     Float,
     Format,
+    GroupedCore,
+    InterleavedCore,
     ListedFormat,
+    MatrixUnit,
     TensorCore,
 )
 
 from .dtypes import FLOAT64, Dyadic
 from .extent import extent_of
 from .plan import pack_words
-from .rounding import Options, Rounding, rounding_for
+from .rounding import BySign, Options, Rounding, rounding_for
 from .tables import Tables, search_for
+from .units import Unit, unit_for
 
 _NO_SHORTCUT = (0, 0, 0, 0)
 
@@ -32,13 +36,12 @@ class Summing(NamedTuple):
     run: int
     period: int
     shortcut: tuple[int, int, int, int]
-    block: int
-    fraction_bits: int
-    lowest: tuple[int, int, int]
+    unit: Unit
     sum: Rounding
     product: Rounding
     total: Rounding
     tables: Tables  # the sum's and the product's
+    how: MatrixUnit | None = None  # for the portable backend
 
 
 class Matrices(NamedTuple):
@@ -50,22 +53,53 @@ class Matrices(NamedTuple):
     totals: Tensor
     sizes: tuple[int, int, int, int]
     key: int | Tensor
+    a_scales: Tensor | None = None
+    b_scales: Tensor | None = None
 
     def addresses(self) -> list[int]:
-        return [tensor.data_ptr() for tensor in self[:4]]
+        arrays = (*self[:4], self.a_scales, self.b_scales)
+        return [0 if array is None else array.data_ptr() for array in arrays]
 
 
 @lru_cache(maxsize=64)
 def packed(summing: Summing, with_tables: bool) -> bytes:
-    return pack_words((summing[:-1], summing.tables.layouts)) + summing.tables.arrays * with_tables
+    return pack_words((summing[:-2], summing.tables.layouts)) + summing.tables.arrays * with_tables
 
 
 def _rounding(fmt: Format, mode: str, overflow: str = "standard") -> Rounding:
     return rounding_for(Options(fmt, mode, overflow, 32), FLOAT64, FLOAT64)
 
 
-def _smallest_normal(fmt: Float) -> int:
-    return FLOAT64.pattern(Dyadic(1, 1 - fmt.bias))
+def _aligned_rounding(fmt: Float, mode: str) -> Rounding:
+    """It overflows in every mode as it does to nearest, and gives no -0."""
+    directed = _rounding(fmt, mode)
+    return _rounding(fmt, "nearest_even")._replace(
+        mode=directed.mode, tiny=directed.tiny, missing_zero=FLOAT64.sign, zero=BySign(0, 0)
+    )
+
+
+def _unit_summing(how: MatrixUnit) -> Summing:
+    each = in_output = _rounding(how.output, "nearest_even")
+    core = how.core if isinstance(how, InterleavedCore) else how
+    if isinstance(core, TensorCore):
+        each = _aligned_rounding(core._sum_format, core.rounding)
+    elif isinstance(core, GroupedCore):
+        each = _aligned_rounding(core.output, core.rounding)
+    return Summing(
+        wide=False,
+        precise=False,
+        rounds_products=False,
+        exact=False,
+        run=how.promote or 0,
+        period=0,
+        shortcut=_NO_SHORTCUT,
+        unit=unit_for(how),
+        sum=each,
+        product=in_output,
+        total=_rounding(how.fmt, "nearest_even"),
+        tables=Tables(None, None),
+        how=how,
+    )
 
 
 def _shortcut(how: Accumulator) -> tuple[int, int, int, int]:
@@ -84,29 +118,10 @@ def _shortcut(how: Accumulator) -> tuple[int, int, int, int]:
 
 
 @lru_cache(maxsize=256)
-def summing_for(how: Accumulator | TensorCore, wide: bool) -> Summing:
+def summing_for(how: Accumulator | MatrixUnit, wide: bool) -> Summing:
     """`wide` says that an operand is float64."""
-    if isinstance(how, TensorCore):
-        assert how.inputs
-        a, b, total = map(_smallest_normal, (*how.inputs, how.output))
-        each, promoted = (
-            _rounding(how._sum_format, how.rounding),
-            _rounding(how.fmt, "nearest_even"),
-        )
-        block = (_NO_SHORTCUT, how.block, how.fraction_bits, (a, b, total))
-        return Summing(
-            False,
-            False,
-            False,
-            False,
-            how.promote or 0,
-            0,
-            *block,
-            each,
-            each,
-            promoted,
-            Tables(None, None),
-        )
+    if isinstance(how, MatrixUnit):
+        return _unit_summing(how)
 
     extent, each = extent_of(how.fmt), _rounding(how.fmt, how.rounding, how.overflow)
     period = 0
@@ -128,9 +143,7 @@ def summing_for(how: Accumulator | TensorCore, wide: bool) -> Summing:
         how.chunk or 0,
         period,
         shortcut,
-        0,
-        0,
-        (0, 0, 0),
+        Unit(),
         each,
         product,
         each,

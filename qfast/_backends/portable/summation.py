@@ -23,7 +23,7 @@ _FLOAT64 = Arithmetic(FLOAT64, FLOAT64)
 def sum_all(k: Summing, matrices: Matrices) -> None:
     totals = matrices.totals.view(-1)
     # Quires, and the terms of a block, are that many times the size of their elements.
-    step = max(chunk_for(totals) // (DIGITS if k.precise or k.exact else k.block or 1), 1)
+    step = max(chunk_for(totals) // (DIGITS if k.precise or k.exact else k.unit.block or 1), 1)
     for first in range(0, len(totals), step):
         part = totals[first : first + step]
         part.copy_(_Elements(k, matrices, first, len(part)).sum(part))
@@ -52,9 +52,9 @@ class _Elements:
         for begin in range(0, self.length, k.run or max(self.length, 1)):
             end = min(begin + k.run, self.length) if k.run else self.length
             partial = torch.zeros_like(total) if k.run else total
-            for index in range(begin, end, k.block or 1):
-                if k.block:
-                    partial = self._add_block(partial, index, min(index + k.block, end))
+            for index in range(begin, end, k.unit.block or 1):
+                if k.unit.block:
+                    partial = self._add_block(partial, index, min(index + k.unit.block, end))
                 else:
                     partial = self._add(partial, self._product(index), k.sum, 3 * index + 2)
             total = self._add(total, [partial], k.total, 3 * end) if k.run else partial
@@ -123,10 +123,10 @@ class _Elements:
         terms = torch.cat([partial[None], _FLOAT64.mul(x, y)])
         of_a, of_b, of_sum = (
             (magnitude(z, FLOAT64).clamp_(min=lowest) >> _MAN_BITS).masked_fill_(z << 1 == 0, 0)
-            for z, lowest in zip((x, y, partial), self.k.lowest, strict=True)
+            for z, lowest in zip((x, y, partial), self.k.unit.lowest, strict=True)
         )
         top = torch.maximum((of_a + of_b).amax(0), of_sum + FLOAT64.bias)
-        unit = top - (2 * FLOAT64.bias + self.k.fraction_bits)
+        unit = top - (2 * FLOAT64.bias + self.k.unit.fraction_bits)
         sizes = magnitude(terms, FLOAT64)
         steps, exponent = normalized(sizes, FLOAT64)
         aligned = negate_where(shift(steps, exponent - unit), negative_mask(terms))

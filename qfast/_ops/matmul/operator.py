@@ -1,15 +1,14 @@
-"""`matmul`, and torch.ops.qfast.matmul, which is how autograd and the compiler see it."""
+"""torch.ops.qfast.matmul, which is how autograd and the compiler see a product."""
 
 import json
 from collections.abc import Callable
-from dataclasses import fields
 from functools import lru_cache
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from qfast._plan.dtypes import dtype_name, kernel_dtype
+from qfast._plan.dtypes import kernel_dtype
 from qfast._torch import evaluated_while_tracing, transforms_active
 from qref._formats import (
     FORGETTERS,
@@ -17,11 +16,13 @@ from qref._formats import (
     Accumulator,
     AnyAccumulator,
     Format,
+    MatrixUnit,
     TensorCore,
+    get_accumulator,
     with_inputs,
 )
 
-from ..randomness import check_sources, key_tensor
+from ..randomness import key_tensor
 from ..tracing import exporting_to_onnx
 from .run import run
 from .shapes import as_matrices, checked_shapes
@@ -34,42 +35,6 @@ _library.define(
 )
 _matmul_op = torch.ops.qfast.matmul.default
 _KINDS = get_args(AnyAccumulator)
-
-
-def matmul(
-    a: Tensor,
-    b: Tensor,
-    accumulator: AnyAccumulator,
-    *,
-    c: Tensor | None = None,
-    generator: torch.Generator | None = None,
-    seed: int | None = None,
-    dtype: torch.dtype | None = None,
-    check: bool = True,
-) -> Tensor:
-    """a @ b + c, summed as `accumulator` does, with the bits that `qref.matmul` gives.
-
-    It broadcasts as `torch.matmul` does, and has that product's gradients.
-
-    Args:
-        accumulator: an `Accumulator`, a `TensorCore`, or what `tensor_core` returns.
-        c: is rounded to the accumulator's format, and starts the sum. It broadcasts to the result.
-        generator, seed: for a stochastic mode, as in `quantize`.
-        dtype: the result's, by default the wider of a's and b's. It stores as in `quantize`.
-        check: a tensor core refuses an operand that is not a value of its input format, and an
-            `Accumulator` a float64 outside 2^-450 to 2^450. With False, nothing is read back from a
-            device: the first is rounded to nearest, and the second counts as NaN.
-    """
-    for name, x in (("a", a), ("b", b), ("c", a if c is None else c)):
-        if not isinstance(x, Tensor) or x.is_nested or x.is_sparse:
-            raise TypeError(f"{name} must be a strided tensor, got {type(x).__name__}")
-    described = describe(accumulator, dtype_name(a.dtype), dtype_name(b.dtype))
-    dtype = torch.promote_types(a.dtype, b.dtype) if dtype is None else dtype
-    if generator is not None or seed is not None:
-        seed, _ = check_sources(generator, seed, 0, None, a.device)
-    if not torch.compiler.is_compiling():
-        _check(a, b, c, dtype)
-    return run_described(a, b, described, dtype, c, generator, seed, check)
 
 
 def run_described(
@@ -115,25 +80,26 @@ def _evaluated(function: Callable[..., Any], kind: type, options: Any, *names: s
 
 
 def _describe(accumulator: AnyAccumulator, *input_names: str) -> tuple[str, bool]:
-    how = with_inputs(accumulator, (input_names[0], input_names[1]))
-    return _text(how), how.rounding in STOCHASTIC_MODES
+    return described_as(with_inputs(accumulator, (input_names[0], input_names[1])))
 
 
 @lru_cache(maxsize=256)
-def _text(how: Accumulator | TensorCore) -> str:
-    return json.dumps({field.name: getattr(how, field.name) for field in fields(how)}, default=str)
+def described_as(how: Accumulator | MatrixUnit) -> tuple[str, bool]:
+    return str(how), how.rounding in STOCHASTIC_MODES
 
 
 @lru_cache(maxsize=256)
-def _parse(text: str) -> Accumulator | TensorCore:
-    options = json.loads(text)
+def parse(text: str) -> Accumulator | MatrixUnit:
+    if not text.startswith("{"):
+        return with_inputs(get_accumulator(text), ("", ""))
+    options = json.loads(text)  # from a program that version 0.1.0 exported
     return (TensorCore if "block" in options else Accumulator)(**options)
 
 
-FORGETTERS.append(_parse.cache_clear)
+FORGETTERS.extend([parse.cache_clear, described_as.cache_clear])
 
 
-def _check(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype) -> Any:
+def check_tensors(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype) -> Any:
     for name, x in (("a", a), ("b", b), ("c", a if c is None else c)):
         kernel_dtype(f"{name}'s dtype", x.dtype)
         if x.layout != torch.strided:
@@ -155,7 +121,9 @@ def _run(
     dtype: torch.dtype,
     check: bool,
 ) -> Tensor:
-    how, shapes = _parse(text), _check(a, b, c, dtype)
+    how, shapes = parse(text), check_tensors(a, b, c, dtype)
+    if isinstance(how, MatrixUnit) and how.is_block_scaled:
+        raise ValueError(f"{how} needs the operands' block scales")
     if how.rounding in STOCHASTIC_MODES and (
         key is None or (key.dtype, key.ndim, key.device) != (torch.int64, 0, a.device)
     ):
@@ -167,7 +135,7 @@ def _run(
 def _fake(
     a: Tensor, b: Tensor, c: Tensor | None, text: str, key: Any, dtype: torch.dtype, check: bool
 ) -> Tensor:
-    return a.new_empty(_check(a, b, c, dtype).result, dtype=dtype)
+    return a.new_empty(check_tensors(a, b, c, dtype).result, dtype=dtype)
 
 
 def _vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from qfast._plan.geometry import broadcasts_to
-
-_LONGEST_SUM = 1 << 29  # a quire's digits have room for this many carries
+from qfast._plan.units import LONGEST_SUM
 
 
 class Shapes(NamedTuple):
@@ -29,7 +28,7 @@ def checked_shapes(a: Tensor, b: Tensor, c: Tensor | None) -> Shapes:
     both = f"a has shape {tuple(a.shape)} and b has {tuple(b.shape)}"
     if left.shape[-1] != right.shape[-2]:
         raise ValueError(f"{both}, so the lengths to sum over differ")
-    if left.shape[-1] > _LONGEST_SUM:
+    if left.shape[-1] > LONGEST_SUM:
         raise ValueError(f"{both}, but a sum may have 2^29 products at most")
     try:
         batch = tuple(torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]))

@@ -15,6 +15,7 @@ from qfast._plan.geometry import grid_shape
 from qfast._plan.scaling import Rule
 
 _ITEMSIZES = (2, 2, 4, 8)
+_WORD, _SCALE_BLOCK_AT = struct.Struct("=q"), 8 * 17  # in a `Summing`
 
 
 def _words(*numbers):
@@ -103,7 +104,13 @@ def _matmul(process, build, plan, addresses, sizes, key, start, count):
     batch, rows, length, columns = sizes
     which = struct.unpack(f"={2 * batch}q", ctypes.string_at(addresses[2], 16 * batch))
     counts = [(max(which[::2]) + 1) * rows * length, (max(which[1::2]) + 1) * length * columns + 8]
-    counts += [2 * batch, batch * rows * columns]
+    counts += [2 * batch, batch * rows * columns, 0, 0]
+    if addresses[4]:
+        blocks = -(-length // _WORD.unpack_from(plan, _SCALE_BLOCK_AT)[0])
+        counts[4:] = (
+            (max(which[::2]) + 1) * rows * blocks,
+            (max(which[1::2]) + 1) * blocks * columns + 8,
+        )
     views = [
         View(address, [count], [8], 8) for address, count in zip(addresses, counts, strict=True)
     ]

@@ -82,13 +82,14 @@ void multiply(const qfast::Kernels& kernels) {
                 columns = read_word();
   const uint64_t key = read_word();
   const int64_t start = read_word(), count = read_word();
-  Memory a, b, which, totals;
+  Memory a, b, which, totals, a_scales, b_scales;
   const auto words = [](Memory& memory) {
     return reinterpret_cast<uint64_t*>(memory.first_element());
   };
   qfast::matmul(kernels, qfast::read_summing(plan.bytes.data(), plan.bytes.size(), true),
-                {words(a), words(b), reinterpret_cast<int64_t*>(words(which)), words(totals), batch,
-                 rows, length, columns, key, plan.bytes.data() + sizeof(qfast::Summing)},
+                {words(a), words(b), reinterpret_cast<int64_t*>(words(which)), words(totals),
+                 words(a_scales), words(b_scales), batch, rows, length, columns, key,
+                 plan.bytes.data() + sizeof(qfast::Summing)},
                 start, count);
   write(totals.bytes);
   std::fflush(stdout);
