@@ -63,6 +63,14 @@ class Quires:
         return negative
 
 
+def exact_sum(terms: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Its head and its tail."""
+    quires = Quires(terms[0])
+    for term in terms:
+        quires.add(term)
+    return quires.total()
+
+
 def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None) -> Tensor:
     """A sticky bit is enough unless the format keeps nearly all of the head."""
     a = magnitude(head, FLOAT64)

@@ -6,15 +6,16 @@ from torch import Tensor
 from qfast._plan.dtypes import FLOAT64
 from qfast._plan.rounding import Rounding
 from qfast._plan.summing import Matrices, Summing
-from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES
+from qref._formats import ROUNDING_MODES, STOCHASTIC_MODES, ExactCore, TensorCore
 
 from . import philox
 from .arithmetic import Arithmetic, add, long_product
 from .boxes import chunk_for
-from .patterns import compose, magnitude, negate_where, negative_mask, normalized, shift, sign
-from .quire import DIGITS, Quires, round_extended
-from .rounding import round_patterns
+from .patterns import compose, magnitude, normalized, sign
+from .quire import DIGITS, Quires, exact_sum, round_extended
 from .tables import Arrays, arrays_on, round_by_either
+from .units import add_block
+from .units.terms import Terms
 
 _MAN_BITS = FLOAT64.man_bits
 _FLOAT64 = Arithmetic(FLOAT64, FLOAT64)
@@ -23,10 +24,16 @@ _FLOAT64 = Arithmetic(FLOAT64, FLOAT64)
 def sum_all(k: Summing, matrices: Matrices) -> None:
     totals = matrices.totals.view(-1)
     # Quires, and the terms of a block, are that many times the size of their elements.
-    step = max(chunk_for(totals) // (DIGITS if k.precise or k.exact else k.unit.block or 1), 1)
+    in_quires = k.precise or k.exact or isinstance(k.how, ExactCore)
+    step = max(chunk_for(totals) // (DIGITS if in_quires else _block(k)), 1)
     for first in range(0, len(totals), step):
         part = totals[first : first + step]
         part.copy_(_Elements(k, matrices, first, len(part)).sum(part))
+
+
+def _block(k: Summing) -> int:
+    """How many products are added at a time."""
+    return 1 if k.how is None else k.how.block
 
 
 class _Elements:
@@ -37,8 +44,12 @@ class _Elements:
         elements = torch.arange(first, first + count, device=matrices.a.device)
         lines = elements // self.columns
         of_a, of_b = matrices.which.view(-1, 2)[lines // rows].unbind(1)
-        self.in_a = (of_a * rows + lines % rows) * self.length
-        self.in_b = of_b * (self.length * self.columns) + elements % self.columns
+        self.row, self.of_b, self.column = of_a * rows + lines % rows, of_b, elements % self.columns
+        self.in_a, self.in_b = self._starts(self.length)
+
+    def _starts(self, length: int) -> tuple[Tensor, Tensor]:
+        """Of each element's row and column, in arrays of this length along the sum."""
+        return self.row * length, self.of_b * (length * self.columns) + self.column
 
     def sum(self, total: Tensor) -> Tensor:
         k = self.k
@@ -52,9 +63,9 @@ class _Elements:
         for begin in range(0, self.length, k.run or max(self.length, 1)):
             end = min(begin + k.run, self.length) if k.run else self.length
             partial = torch.zeros_like(total) if k.run else total
-            for index in range(begin, end, k.unit.block or 1):
-                if k.unit.block:
-                    partial = self._add_block(partial, index, min(index + k.unit.block, end))
+            for index in range(begin, end, _block(k)):
+                if k.how is not None:
+                    partial = add_block(k, self._terms(index, end), partial, index == begin)
                 else:
                     partial = self._add(partial, self._product(index), k.sum, 3 * index + 2)
             total = self._add(total, [partial], k.total, 3 * end) if k.run else partial
@@ -84,7 +95,7 @@ class _Elements:
         draws = self._draws(self.k.product, 3 * index + 1)
         if not self.k.wide:
             return [round_by_either(parts[0], self.product_table, self.k.product, FLOAT64, draws)]
-        head, tail = _exact_sum(parts)
+        head, tail = exact_sum(parts)
         return [
             _round_extended(
                 head | sign(parts[0], FLOAT64), tail, self.product_table, self.k.product, draws
@@ -101,7 +112,7 @@ class _Elements:
             return round_by_either(
                 torch.where(head == 0, zero, head), self.table, rounding, FLOAT64, draws
             )
-        head, tail = _exact_sum([total, *(self._unwound(parts) if self.k.period else parts)])
+        head, tail = exact_sum([total, *(self._unwound(parts) if self.k.period else parts)])
         return _round_extended(
             torch.where(head == 0, zero, head), tail, self.table, rounding, draws
         )
@@ -118,29 +129,22 @@ class _Elements:
             terms.append(torch.where(far, rest, part))
         return terms
 
-    def _add_block(self, partial: Tensor, begin: int, end: int) -> Tensor:
-        x, y = self._operands(torch.arange(begin, end, device=partial.device)[:, None])
-        terms = torch.cat([partial[None], _FLOAT64.mul(x, y)])
-        of_a, of_b, of_sum = (
-            (magnitude(z, FLOAT64).clamp_(min=lowest) >> _MAN_BITS).masked_fill_(z << 1 == 0, 0)
-            for z, lowest in zip((x, y, partial), self.k.unit.lowest, strict=True)
-        )
-        top = torch.maximum((of_a + of_b).amax(0), of_sum + FLOAT64.bias)
-        unit = top - (2 * FLOAT64.bias + self.k.unit.fraction_bits)
-        sizes = magnitude(terms, FLOAT64)
-        steps, exponent = normalized(sizes, FLOAT64)
-        aligned = negate_where(shift(steps, exponent - unit), negative_mask(terms))
-        count = aligned.masked_fill_(sizes >= FLOAT64.infinity, 0).sum(0)
-        total = compose(count.abs(), unit, FLOAT64) | sign(count, FLOAT64)
-
-        nan, infinite = (sizes > FLOAT64.infinity).any(0), sizes == FLOAT64.infinity
-        above, below = (infinite & (terms >= 0)).any(0), (infinite & (terms < 0)).any(0)
-        total.masked_fill_(above, FLOAT64.infinity).masked_fill_(
-            below, FLOAT64.infinity - FLOAT64.sign
-        )
-        return round_patterns(
-            total.masked_fill_(nan | above & below, FLOAT64.nan), self.k.sum, FLOAT64
-        )
+    def _terms(self, begin: int, end: int) -> Terms:
+        """The block that starts at `begin`, with zeros from `end` on."""
+        stop = begin + _block(self.k)
+        if isinstance(self.k.how, TensorCore):  # zeros take no part, and its block can be long
+            stop = min(stop, end)
+        wanted = torch.arange(begin, stop, device=self.in_a.device)[:, None]
+        index = wanted.clamp(max=end - 1)
+        a, b = self._operands(index)
+        if stop > end:
+            a, b = (x.masked_fill_(wanted >= end, 0) for x in (a, b))
+        a_scales, b_scales = self.matrices.a_scales, self.matrices.b_scales
+        if a_scales is None or b_scales is None:
+            return Terms(a, b)
+        shared = self.k.unit.scale_block
+        (in_a, in_b), index = self._starts(-(-self.length // shared)), index // shared
+        return Terms(a, b, (a_scales[in_a + index], b_scales[in_b + index * self.columns]))
 
 
 def _round_extended(
@@ -150,10 +154,3 @@ def _round_extended(
         return round_extended(head, tail, k, draws)
     # No value or boundary of a table that is summed in has float64's last bit set.
     return round_by_either(head | (tail != 0), table, k, FLOAT64, draws)
-
-
-def _exact_sum(terms: list[Tensor]) -> tuple[Tensor, Tensor]:
-    quires = Quires(terms[0])
-    for term in terms:
-        quires.add(term)
-    return quires.total()
