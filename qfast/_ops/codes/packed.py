@@ -324,20 +324,28 @@ def _sizes_in_one_pass(
 
 def _in_steps(call: Call, x: Tensor, extras: Extras, check: bool) -> dict[str, Any]:
     fmt = call.options.fmt
+    codes, blocks = codes_and_scales(call, x, extras, check)
+    data = x.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
+    call.pack_bits(codes, fmt.bits, data)
+    parts: dict[str, Any] = {"scale": extras.scale, "zero_point": extras.zero_point}
+    parts |= {} if blocks is None else blocks._asdict()
+    copies = {name: part.clone() for name, part in parts.items() if part is not None}
+    return copies | {"data": data, "block": extras.block}
+
+
+def codes_and_scales(
+    call: Call, x: Tensor, extras: Extras, check: bool
+) -> tuple[Tensor, BlockScales | None]:
+    """A code for each element, and the scales of a `Scaled` format's blocks."""
+    fmt = call.options.fmt
     grid = _grid(fmt, x.shape, extras.axis) if isinstance(fmt, Scaled) else ()
     arrays = 3 if isinstance(fmt, Scaled) and fmt._rule._has_zero_point else 2
     found = x.new_zeros(arrays * math.prod(grid) + 1, dtype=torch.int64)
     codes = x.new_empty(x.shape, dtype=code_dtype(fmt))
     write_codes(call, x, codes, extras._replace(block_scales=found), check)
-
-    data = x.new_empty(_stream_bytes(codes.numel(), fmt), dtype=torch.uint8)
-    call.pack_bits(codes, fmt.bits, data)
-    parts: dict[str, Any] = {"scale": extras.scale, "zero_point": extras.zero_point}
-    if isinstance(fmt, Scaled):
-        precision = torch.promote_types(x.dtype, torch.float32)
-        parts |= kept_parts(fmt, found, grid, precision, check)._asdict()
-    copies = {name: part.clone() for name, part in parts.items() if part is not None}
-    return copies | {"data": data, "block": extras.block}
+    if not isinstance(fmt, Scaled):
+        return codes, None
+    return codes, kept_parts(fmt, found, grid, torch.promote_types(x.dtype, torch.float32), check)
 
 
 def _with_codes_as(dtypes: dict[torch.dtype, torch.dtype], parts: dict[str, Any]) -> dict[str, Any]:

@@ -100,6 +100,20 @@ class Contraction(Geometry):
 
         return Lowered(how.left.of(first, sizes), how.right.of(second, sizes), how.first, finish)
 
+    def first(self, made: int) -> int:
+        return _lowering(self.labels, made).first
+
+    def misalignment(self, operand: int, made: int, tensors: list[Tensor]) -> str | None:
+        def summed(i: int) -> Labels:
+            return [self.labels[i][d] for d in self.dims(i, made).summed if tensors[i].shape[d] > 1]
+
+        if summed(operand) == summed(self.first(made)):
+            return None
+        return (
+            "the two operands have their summed dimensions in different orders. "
+            "Permute one to match the other"
+        )
+
     def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         """The forward pass, where none of torch's functions has these labels."""
         y = self.gradient(C, [a, b]).contiguous()

@@ -67,6 +67,24 @@ class Convolution(Geometry):
     def keeps_blocks(self, operand: int, made: int) -> bool:
         return made == B and operand == (A if self.transposed else C)
 
+    def misalignment(self, operand: int, made: int, tensors: list[Tensor]) -> str | None:
+        if made != B or self.keeps_blocks(operand, made):
+            return None
+        moves = max([*tensors[B].shape[2:], *self.stride]) > 1
+        if not (moves or max([*self.padding, *self.output_padding]) > 0):
+            return None
+        return (
+            "in a convolution's weight gradient, each tap of the kernel meets other positions of "
+            "them. Give the policy hadamard= or rotation=, which round after unfolding, or freeze "
+            "the weight, or give this layer a policy with no tensor core"
+        )
+
+    def taps(self, made: int, tensors: list[Tensor]) -> int:
+        return 1 if made == B else math.prod(tensors[B].shape[2:])
+
+    def first(self, made: int) -> int:
+        return B if made != B else A if self.transposed else C
+
     def lower(self, made: int, tensors: list[Tensor]) -> Lowered:
         """Sums run over channels and then the kernel, or over the batch and then positions."""
         # The kernel slides over the `wide` tensor, and each position gives one element of the

@@ -41,6 +41,10 @@ class Geometry(ABC):
     def lower(self, made: int, tensors: list[Tensor]) -> Lowered: ...
 
     @abstractmethod
+    def first(self, made: int) -> int:
+        """The tensor that `lower` makes the left matrix from."""
+
+    @abstractmethod
     def bias_gradient(self, gradient: Tensor, bias: Tensor) -> Tensor: ...
 
     @abstractmethod
@@ -57,6 +61,14 @@ class Geometry(ABC):
     def keeps_blocks(self, operand: int, made: int) -> bool:
         """Whether `lower` keeps each block of the operand in one run along the sum."""
         return True
+
+    def misalignment(self, operand: int, made: int, tensors: list[Tensor]) -> str | None:
+        """Why no order of the sum runs through this operand's blocks and the other's together."""
+        return None
+
+    def taps(self, made: int, tensors: list[Tensor]) -> int:
+        """How far apart `lower` puts the neighbours in a block."""
+        return 1
 
     def gradient(self, made: int, tensors: list[Tensor]) -> Tensor:
         lowered = self.lower(made, tensors)

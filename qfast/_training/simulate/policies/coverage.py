@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from qfast._training.casts.cast import Cast
 from qfast._training.text_table import printable, text_table
+from qref._formats import AnyAccumulator
 
 from ..operands.geometry import A, B, C, others
 from ..operands.layout import has_axis
@@ -42,6 +43,7 @@ class Covered:
     operand: str
     cast: Cast | None  # None if the policy leaves this role alone
     axis: tuple[int, ...]  # the dimensions that the product sums over, or a result's own axis
+    accumulator: AnyAccumulator | None = None  # what sums the product. None is torch's own sum
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class LeftOut:
 
 @dataclass(frozen=True, repr=False)
 class Coverage:
-    """What the calls so far have run. It prints as two tables, and any notes."""
+    """What the calls so far have run. It prints as tables, and any notes."""
 
     covered: tuple[Covered, ...]
     left_out: tuple[LeftOut, ...]
@@ -69,6 +71,9 @@ class Coverage:
         ]
         headings = ["Module", "Op", "Function", "Product", "Operand", "Format", "Rounding", "Axis"]
         parts = [text_table(headings, rounded) if rounded else "Nothing has been rounded."]
+        sums = {(*_where(x), str(x.accumulator)): 0 for x in self.covered if x.accumulator}
+        if sums:
+            parts.append(text_table(["Summed", "Op", "Function", "By"], list(map(list, sums))))
         if self.left_out:
             rows = [[*_where(entry), entry.reason] for entry in self.left_out]
             parts.append(text_table(["Left out", "Op", "Function", "Why"], rows))
@@ -103,8 +108,9 @@ def coverage_of(
             if operator.reason or policy is None:
                 left_out.append(LeftOut(*where, operator.reason))
                 continue
+            accumulator = policy.accumulator if operator.roles else None
             for product, operand, cast, axis in _tensors(operator, policy):
-                entry = Covered(*where, product, operand, cast, axis)
+                entry = Covered(*where, product, operand, cast, axis, accumulator)
                 covered[*where, product, operand, axis] = entry
             remarks += caveats(policy, operator.op, operator.roles, operator.names, operator.dtype)
         alone += [name] * len(record.facts(ALONE))

@@ -11,6 +11,7 @@ from qfast._training.casts.cast import Cast
 from qfast._training.casts.watch import watchers
 
 from ..operands.layout import Dims, arrange, round_operand
+from .blocks import Blocks, split_blocks
 from .hadamard import kept_rotation, rotate
 from .precision import in_full_precision
 from .unscaled import Unscaled, split
@@ -56,6 +57,10 @@ def round_rotated(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = 
 def split_rotated(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -> Unscaled:
     y = rotated(x, dims)
     return split(cast, y.to(x.dtype) if cast is None else y, dims, is_gradient)
+
+
+def split_rotated_blocks(cast: Cast, x: Tensor, dims: Dims, is_gradient: bool = False) -> Blocks:
+    return split_blocks(cast, rotated(x, dims), dims, is_gradient)
 
 
 def _is_large(x: Tensor) -> bool:

@@ -14,7 +14,9 @@ from qref._formats import Accumulator, AnyAccumulator, display_name
 from ..operands.cache import WeightCache
 from ..operands.geometry import C, Geometry, others
 from ..operands.layout import round_operand
-from .rotation import round_rotated, split_rotated
+from .block_scaled import check_alignment, has_scales_inside, multiply_blocks, unit_for
+from .blocks import split_blocks
+from .rotation import round_rotated, split_rotated, split_rotated_blocks
 from .unscaled import Unscaled, element_format, split
 
 
@@ -44,6 +46,12 @@ def summed(
         left, right, _, finish = geometry.lower(made, rounded)
         return finish(run_described(left, right, describe(how, "", ""), dtype))
 
+    if has_scales_inside(how, geometry, made, casts):
+        unit = unit_for(how, geometry, made, tensors, casts)
+        splitting = split_blocks if rotation is None else split_rotated_blocks
+        blocks = {i: prepared(splitting, i) for i in pair}
+        return multiply_blocks(unit, geometry, made, tensors, blocks, dtype)
+
     parts = {i: prepared(split if rotation is None else split_rotated, i) for i in pair}
     for i in pair:
         rounded[i] = parts[i].elements
@@ -52,6 +60,8 @@ def summed(
     names = [_input_name(casts[i], tensors[i]) for i in order]
     for i in order:
         _check_blocks(parts[i], casts[i], geometry, i, made, how.promote)
+        if parts[i].period:
+            check_alignment(geometry, i, made, tensors, casts[i])
     scales = [_lowered_scales(geometry, made, rounded, i, parts[i]) for i in order]
 
     def scaled(y: Tensor, k: int) -> Tensor:

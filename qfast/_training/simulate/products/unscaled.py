@@ -105,9 +105,15 @@ def _split_blocks(
     bits = factors(fmt, blocks, wide, FLOAT64, check=False)
     exact = prepare("float64", "nearest_even", "standard", 32, torch.float64, wide, None, x.device)
     scales = exact.round(bits, wide, NO_EXTRAS)
-    for d, length in enumerate(fmt._block_shape(x.shape, axis)):
-        scales = scales.index_select(d, torch.arange(x.shape[d], device=x.device) // length)
-    return decode(packed.codes(), fmt.element, wide, check=False), scales.contiguous()
+    elements = decode(packed.codes(), fmt.element, wide, check=False)
+    return elements, spread_scales(scales, fmt, x.shape, axis)
+
+
+def spread_scales(scales: Tensor, fmt: Scaled, shape: torch.Size, axis: int) -> Tensor:
+    """From one for each block to one for each element."""
+    for d, length in enumerate(fmt._block_shape(shape, axis)):
+        scales = scales.index_select(d, torch.arange(shape[d], device=scales.device) // length)
+    return scales.contiguous()
 
 
 def _fake(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
