@@ -151,7 +151,8 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     """
     matched = match(model, policies)[1]
     for rule in matched.values():
-        refuse_state("weight", rule.policy and rule.policy.weight, "round_weights")
+        if rule.policy is not None:
+            refuse_state("weight", rule.policy.weight, "round_weights")
     uses, coverage = _run(model, policies, args, kwargs)
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     unreached: dict[Tensor, Policy] = {

@@ -70,6 +70,7 @@ class Operand:
 
 def bound(table: Table, key: Key, cast: Cast, training: bool) -> Cast:
     store, in_backward = table.store, role_in(key) in GRADIENTS
+    step: Tensor | int
     if is_compiling() and not is_frozen():
         step, later = store.stamp, counted_in_this_graph(store.stamp, 0)
     else:

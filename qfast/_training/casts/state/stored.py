@@ -33,7 +33,8 @@ def load(tables: Mapping[str, Table], state: Mapping[str, Any]) -> None:
     """Checks all of `state` before it changes anything."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not the state_dict() of a Simulation: it has no 'version'")
-    if (version := torch.as_tensor(state["version"]).tolist()) != _VERSION:
+    version: object = torch.as_tensor(state["version"]).tolist()
+    if version != _VERSION:
         raise ValueError(
             f"this state has version {version!r}, and this qfast reads version {_VERSION}. "
             "Upgrade qfast"

@@ -274,7 +274,11 @@ class Site:
     ) -> Tensor:
         """The rest of `product`, with each cast bound to its operand's state."""
         policy, listener = product.policy, self.listener
-        casts = (*product.casts[:C], scales.bound(policy.grad_output, "grad_output"))
+        casts = (
+            product.casts[A],
+            product.casts[B],
+            scales.bound(policy.grad_output, "grad_output"),
+        )
         product = product._replace(policy=scales.running(policy), casts=casts)
         for i in (A,) if product.is_stored else (B, A):
             product, operands[i] = self._binding(scales, op, product, i, names[i], operands[i])

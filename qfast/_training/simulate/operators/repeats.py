@@ -81,8 +81,8 @@ class Repeat:
         self._cache, self._weight = product.cache, policy.weight
         self._dims, self._call = product.geometry.dims(B, C), _kernel(policy.input, x)
         has_input = policy.input is None or self._call is not None
-        self._is_direct = (
-            has_input and policy.output is policy.accumulator is policy.rotation is None
+        self._is_direct = has_input and all(
+            x is None for x in (policy.output, policy.accumulator, policy.rotation)
         )
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -79,7 +79,7 @@ def _empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _quickly(x: Tensor, axis: int, size: int, seed: int) -> Tensor | None:
     """The rotation of a dense tensor, in the same layout and with no copy that gathers it."""
-    order = sorted(range(x.ndim), key=lambda d: -x.stride(d))
+    order = sorted(range(x.ndim), key=lambda d: -x.stride()[d])
     if x.shape[axis] % size or not x.permute(order).is_contiguous():
         return None
     wide, step = torch.promote_types(x.dtype, torch.float32), x.stride(axis)
