@@ -50,10 +50,10 @@ def round_and_flag(cast: Cast, gradient: Tensor) -> Tensor:
     key = key_tensor(cast.generator, None, gradient.device) if is_stochastic(cast) else None
     scaled = isinstance(cast.fmt, Scaled) or cast.scale is not None
     if traced or gradient.layout == torch.strided or not scaled:
-        rounded = _round(cast, gradient, key)
+        rounded = round_with_key(cast, gradient, key)
     else:
         entries = gradient.coalesce() if gradient.is_sparse else gradient
-        rounded = _round(cast, gradient.to_dense(), key).sparse_mask(entries)
+        rounded = round_with_key(cast, gradient.to_dense(), key).sparse_mask(entries)
     return _flag(cast, gradient, rounded, key)
 
 
@@ -94,7 +94,7 @@ def overflows(cast: Cast | None, x: Tensor, key: Tensor | None) -> Tensor:
         return values.new_zeros((), dtype=torch.bool)
 
     def rounding(**options: Any) -> Tensor:
-        return _values(_round(cast, x, key, **options))
+        return _values(round_with_key(cast, x, key, **options))
 
     unknown_draws = is_stochastic(cast) and key is None
     found = (past_the_last_value if unknown_draws else out_of_range)(cast, values, rounding)
@@ -127,7 +127,7 @@ def given_tensors(cast: Cast, x: Tensor) -> tuple[Any, ...]:
     return scale, zero_point, cast.block, as_tensor("tensor_scale", cast.tensor_scale, x.device)
 
 
-def _round(cast: Cast, x: Tensor, key: Tensor | None, **options: Any) -> Tensor:
+def round_with_key(cast: Cast, x: Tensor, key: Tensor | None, **options: Any) -> Tensor:
     """Rounds with a key that stays on the device. `quantize` would need it read back as a seed."""
     if key is None:
         return call(cast, x, **options)

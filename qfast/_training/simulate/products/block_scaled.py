@@ -110,6 +110,14 @@ def _as_seen(fmt: Format) -> Format:
     return operand_format(fmt)
 
 
+def _can_take(how: Any, fmt: Format) -> bool:
+    try:
+        how._taking(_as_seen(fmt))
+    except ValueError:
+        return False
+    return True
+
+
 def _unit(how: Any, *names: str) -> tuple[Any, ...]:
     given = [get_format(name) for name in names]
     formats = tuple(map(_as_seen, given))
@@ -125,10 +133,13 @@ def _unit(how: Any, *names: str) -> tuple[Any, ...]:
     try:
         unit = how._taking(formats)
     except ValueError as error:
+        if len(has_blocks) < 2 and _can_take(how, has_blocks[0]):
+            raise ValueError(f"{error}. {advice}") from None
         raise ValueError(
             f"the scales of {display_name(has_blocks[0])} change inside the sum "
-            f"(promote={how.promote}), so the tensor core must take them, but {error}. {advice}, "
-            "or use blocks that are a multiple of promote, or one scale for each channel or tensor"
+            f"(promote={how.promote}), so the tensor core must take them, but {error}. Use a block "
+            "format that it takes, if there is one, or blocks that are a multiple of promote, or "
+            "one scale for each channel or tensor"
         ) from None
     blocks = tuple(fmt.block for fmt in unit.inputs)
     return describe(unit, "", ""), blocks, math.lcm(*blocks)

@@ -11,7 +11,7 @@ from qfast._ops.codes.packed import codes_and_scales
 from qfast._ops.randomness import key_tensor
 from qfast._plan.dtypes import get_format
 from qfast._training.casts.cast import UNROUNDED, Cast, is_stochastic
-from qfast._training.casts.saturation import flag_saturation, follows_the_loss_scale
+from qfast._training.casts.saturation import flag_saturation, follows_the_loss_scale, round_with_key
 from qref._formats import Scaled
 
 from ..operands.layout import Dims, arrange
@@ -28,21 +28,25 @@ class Blocks(NamedTuple):
     elements: Tensor
     scales: Tensor  # for each element, the code of its block's scale
     tensor_scale: Tensor  # 1 if the format has none
+    values: Tensor | None  # the rounded operand, while gradients are recorded
 
 
 def split_blocks(cast: Cast, x: Tensor, dims: Dims, is_gradient: bool = False) -> Blocks:
     """A stochastic cast draws as it would with no accumulator."""
     follows = is_gradient and follows_the_loss_scale(cast)
     cast = cast._for(x)
-    arranged = arrange(cast, x.detach(), dims)
+    arranged = arrange(cast, x, dims)
     key = key_tensor(cast.generator, None, x.device) if is_stochastic(cast) else None
     options = (str(cast.fmt), cast.rounding, cast.random_bits, key, arranged.cast.axis)
     elements, scales, whole = torch.ops.qfast.elements_and_scale_codes(
-        arranged.tensor, *options, as_tensor("tensor_scale", cast.tensor_scale, x.device)
+        arranged.tensor.detach(), *options, as_tensor("tensor_scale", cast.tensor_scale, x.device)
     )
     if is_gradient:  # FP4 and FP6 have no NaN, so the tensor scale carries it
         whole = flag_saturation(UNROUNDED if follows else cast, x, whole)
-    return Blocks(arranged.restore(elements, x), arranged.restore(scales, x), whole)
+    values = None
+    if torch.is_grad_enabled():
+        values = arranged.restore(round_with_key(arranged.cast, arranged.tensor, key), x)
+    return Blocks(arranged.restore(elements, x), arranged.restore(scales, x), whole, values)
 
 
 def _split(

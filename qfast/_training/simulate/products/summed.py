@@ -9,6 +9,7 @@ from torch import Tensor
 from qfast._ops.matmul.operator import describe, evaluated_on, run_described
 from qfast._plan.dtypes import dtype_name, get_format
 from qfast._training.casts.cast import Cast
+from qfast._training.casts.function import straight_through
 from qref._formats import Accumulator, AnyAccumulator, display_name
 
 from ..operands.cache import WeightCache
@@ -50,7 +51,8 @@ def summed(
         unit = unit_for(how, geometry, made, tensors, casts)
         splitting = split_blocks if rotation is None else split_rotated_blocks
         blocks = {i: prepared(splitting, i) for i in pair}
-        return multiply_blocks(unit, geometry, made, tensors, blocks, dtype)
+        y = multiply_blocks(unit, geometry, made, tensors, blocks, dtype)
+        return _differentiable(y, geometry, made, tensors, blocks)
 
     parts = {i: prepared(split if rotation is None else split_rotated, i) for i in pair}
     for i in pair:
@@ -82,7 +84,23 @@ def summed(
         y = scaled(y, k) if length else y
         total = y if total is None else total + y
     assert total is not None
-    return finish(total.to(dtype))
+    y = finish(total.to(dtype))
+    if parts[pair[0]].source is None and parts[pair[1]].source is None:
+        return y
+    return _differentiable(y, geometry, made, tensors, parts)
+
+
+def _differentiable(
+    y: Tensor, geometry: Geometry, made: int, tensors: list[Tensor], parts: dict[int, Any]
+) -> Tensor:
+    """Codes have no gradient, so a second derivative goes through the rounded values' product."""
+    if not torch.is_grad_enabled():
+        return y
+    wide, values = torch.promote_types(y.dtype, torch.float32), list(tensors)
+    for i in others(made):
+        values[i] = parts[i].values.to(wide)
+    left, right, _, finish = geometry.lower(made, values)
+    return straight_through(finish(left @ right).to(y.dtype), y.detach())
 
 
 def _input_name(cast: Cast | None, x: Tensor) -> str:

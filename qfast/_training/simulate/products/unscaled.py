@@ -14,6 +14,7 @@ from qfast._ops.codes.packed import pack
 from qfast._plan.dtypes import FLOAT64, get_format
 from qfast._training.casts.cast import UNROUNDED, Cast
 from qfast._training.casts.clipping import shared_draws
+from qfast._training.casts.function import straight_through
 from qfast._training.casts.saturation import flag_saturation, follows_the_loss_scale
 from qref._formats import Format, Scaled
 
@@ -30,6 +31,13 @@ class Unscaled(NamedTuple):
     elements: Tensor
     scales: Tensor | None  # one for all, or one for each element
     period: int | None  # how many summed elements in a row share a scale. None is all of them
+    source: Tensor | None = None  # the unrounded operand, if no gradient reaches it from these
+
+    @property
+    def values(self) -> Tensor:
+        """The rounded operand, with a straight-through gradient."""
+        values = self.elements if self.scales is None else self.elements * self.scales
+        return values if self.source is None else straight_through(self.source, values)
 
 
 def element_format(cast: Cast) -> Format:
@@ -41,7 +49,7 @@ def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -
         follows = is_gradient and follows_the_loss_scale(cast)
         parts: Any = split(cast._for(x), x, dims, is_gradient and not follows)
         scales = flag_saturation(UNROUNDED, x, parts.scales) if follows else parts.scales
-        return Unscaled(parts.elements, scales, parts.period)
+        return Unscaled(parts.elements, scales, parts.period, parts.source)
     if cast is None or not (isinstance(cast.fmt, Scaled) or cast.scale is not None):
         return Unscaled(round_operand(cast, x, dims, is_gradient), None, None)
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -67,7 +75,8 @@ def split(cast: Cast | None, x: Tensor, dims: Dims, is_gradient: bool = False) -
     scales = flag_saturation(cast, x, scales) if is_gradient else scales
     scales = scales.flatten()[:1].sum() if block == "tensor" else arranged.restore(scales, x)
     period = block[1] if isinstance(block, tuple) else block if isinstance(block, int) else None
-    return Unscaled(arranged.restore(elements, x), scales, period)
+    source = x if torch.is_grad_enabled() else None
+    return Unscaled(arranged.restore(elements, x), scales, period, source)
 
 
 def _for_each_element(cast: Cast, option: str, x: Tensor) -> Any:

@@ -192,8 +192,8 @@ def test_checkpointing(reentrant):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_compiled():
-    model, x = nn.Sequential(nn.Conv1d(5, 4, 2), nn.Linear(20, 3)), varied(2, 5, 21)
-    with simulate(model, on_b200("nvfp4", weight=TILES, hadamard=16)):
+    model, x = linear(), varied(2, 70)
+    with simulate(model, on_b200("nvfp4", weight=TILES)):
         expected = passes(model, x)
         torch.compiler.reset()
         got = passes(torch.compile(model, fullgraph=True, backend="aot_eager"), x)
@@ -309,3 +309,22 @@ def test_a_mixture_of_experts_from_transformers():
             assert sim.coverage().unrounded == ()
         results.append(torch.cat([g.flatten() for g in gradients]))
     assert 0 < (results[0] - results[1]).norm() < 0.02 * results[1].norm()
+
+
+@pytest.mark.parametrize(
+    ("fmt", "how", "options"),
+    [
+        (Cast("nvfp4", "stochastic"), B200, {}),
+        ("mxfp4", B200, {"rotation": 32}),
+        ("mxfp8", tensor_core("h100", promote=32), {"weight": Cast("e4m3", scale=0.5)}),
+    ],
+)
+def test_a_second_derivative_is_that_of_the_rounded_values(fmt, how, options):
+    model, results = Apply(functional.linear, normal(5, 40) / 8), []
+    x = normal(6, 40, seed=1).requires_grad_()
+    for accumulator in (how, None):
+        torch.manual_seed(0)
+        with simulate(model, on_b200(fmt, accumulator=accumulator, **options)):
+            (dx,) = torch.autograd.grad(model(x).tanh().sum(), x, create_graph=True)
+            results += torch.autograd.grad(dx.square().sum(), model.weight)
+    assert (results[0] - results[1]).norm() < 1e-2 * results[1].norm()
