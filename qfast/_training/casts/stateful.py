@@ -1,5 +1,6 @@
 """`Static`, `Delayed` and `Learned`: how a cast's scale is found. They hold no state themselves."""
 
+import warnings
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NoReturn
@@ -8,7 +9,15 @@ from torch.compiler import is_exporting
 
 from qfast._ops.tracing import is_tracing
 from qfast._torch import evaluated_while_tracing
-from qref._formats import Format, Scaled, check_choice, check_int, check_tensor_scale, display_name
+from qref._formats import (
+    Format,
+    Posit,
+    Scaled,
+    check_choice,
+    check_int,
+    check_tensor_scale,
+    display_name,
+)
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,17 @@ def state_among(fmt: Format, options: dict[str, Any]) -> Stateful | None:
         raise TypeError(f"with {scale!r}, zero_point must be one number, got {zero_point!r}")
     if not fmt.max > (zero_point or 0):
         raise ValueError(f"{scale!r} needs a format that reaches above its zero")
+    if not fmt.max < 2**128:
+        raise ValueError(
+            f"{scale!r} maps a limit to the format's largest value, and float32 does not hold that "
+            f"of {display_name(fmt)}. Give a number as the scale, or none"
+        )
+    if isinstance(fmt, Posit):
+        warnings.warn(
+            f"{scale!r} moves the largest values toward the end of {display_name(fmt)}'s range, "
+            "where a posit is coarsest. A number as the scale, that brings them near 1, loses less",
+            stacklevel=3,
+        )
     return scale
 
 

@@ -1,9 +1,11 @@
 """What each of two gloo processes checks of scales with state. two_ranks.py runs these."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from qfast import Cast, Delayed, Learned, Policy, Static, simulate
 from qfast.nn import Quantizer
@@ -77,4 +79,30 @@ def learned_scales_agree(rank, _):
     torch.testing.assert_close(scale.grad, expected, rtol=1e-4, atol=1e-5)
 
 
-CHECKS = (calibration_pools_the_ranks, delayed_scales_agree, learned_scales_agree)
+def checkpointed_quantizers_keep_their_own_gradients(*_):
+    """The ranks have the same data, so each must end as it would alone."""
+    histories = []
+    for sync in (False, True, True):
+        casts = [Cast("e5m2", scale=Delayed(2, sync=sync))] * 6
+        model = nn.Sequential(*(nn.Sequential(Quantizer(None, c), nn.Tanh()) for c in casts))
+        x = normal(5, 16).requires_grad_()
+        checkpoint(model, x, use_reentrant=True).square().sum().backward()
+        histories.append(model.state_dict())
+        assert_same_state(histories[0], histories[-1])
+
+
+def another_order_is_refused(rank, _):
+    pair = [Quantizer(DELAYED), Quantizer(DELAYED)]
+    for each in pair:
+        each(batch(0, rank))
+    with pytest.raises(RuntimeError, match="exchanging different scales"):
+        pair[rank](batch(1, rank))
+
+
+CHECKS = (
+    calibration_pools_the_ranks,
+    delayed_scales_agree,
+    learned_scales_agree,
+    checkpointed_quantizers_keep_their_own_gradients,
+    another_order_is_refused,
+)

@@ -254,6 +254,27 @@ def test_what_is_refused(call, error, message):
         call()
 
 
+def test_a_state_is_refused_under_another_rotation_or_zero_point():
+    shifted = Cast("int8", scale=Static(), zero_point=3)
+    policies = [Policy(INT8), Policy(shifted), Policy(INT8, rotation=8), Policy(INT8, rotation=16)]
+    policies.append(Policy(INT8, rotation=8, hadamard_seed=1))
+    sims = [simulate(layer(), policy) for policy in policies]
+    for source in sims:
+        source.calibrate(BATCHES)
+        source.load_state_dict(state := source.state_dict())
+        for other in (sim for sim in sims if sim is not source):
+            with pytest.raises(ValueError, match="where this simulation has"):
+                other.load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", [Static(), qfast.Delayed(), qfast.Learned()], ids=repr)
+def test_tapered_formats_do_not_suit_a_scale_from_their_largest_value(kind):
+    with pytest.raises(ValueError, match="float32 does not hold that of takum8"):
+        Cast("takum8", scale=kind)
+    with pytest.warns(UserWarning, match="where a posit is coarsest"):
+        Cast("posit8", scale=kind)
+
+
 def test_round_weights_needs_no_scale_for_an_input():
     model = layer()
     assert qfast.round_weights(model, Policy(INT8, "e4m3"), BATCHES[0]) == ["weight"]

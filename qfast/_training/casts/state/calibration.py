@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from qfast._torch import force_eager, own_buffers
 
-from .store import Place, Store, gathered
+from .store import Place, Store
 from .summary import Summary
 
 Loss = Callable[[Module, Any], Tensor]
@@ -125,7 +125,7 @@ def _pooled(store: Store) -> dict[Place, Summary]:
     seen = dict(store.seen)
     if store.syncs:
         own = {place: each for place, each in seen.items() if store.slot(place).cast._state.sync}
-        for place, every in gathered(own).items():
+        for place, every in store.gathered(own, "calibration").items():
             seen[place] = every[0]
             for other in every[1:]:
                 seen[place].merge(other)

@@ -33,8 +33,9 @@ Place = tuple[int, Key]  # with the index of its table, which is the same on eve
 GRADIENTS = ("grad_output", "grad_input", "grad_weight", "backward")
 
 tables: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
-_stepping: "weakref.WeakSet[Store]" = weakref.WeakSet()
-_numbers = itertools.count()
+# In the order of their making. A set's order would differ among ranks, which must exchange in step.
+_stepping: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()
+_numbers, _channels = itertools.count(), itertools.count()
 
 
 def role_in(key: Key) -> str:
@@ -43,6 +44,8 @@ def role_in(key: Key) -> str:
 
 class Table:
     """The state of one module's operands. `casts` has those of its roles that have state."""
+
+    basis = ""  # names any rotation, since a scale does not carry over to another
 
     def __init__(
         self, store: "Store", name: str, casts: dict[str, Cast], device: torch.device | None
@@ -141,13 +144,14 @@ class Store:
 
     def _start(self) -> None:
         self.running: Callable[[], _Pass | None] | None = None
+        self.channel: int | None = None  # its name among ranks, from their first exchange
         self.rewound: dict[int, int] = {}  # by thread id: the step that it is recomputing
         # `stamp` is the step, for compiled code. It is replaced and never written to, so a graph
         # that has saved it can still tell which step its backward pass belongs to.
         self.stamp, self.token = _number(self.step), _number(0)
         if not self.is_static:
             _follow_checkpoints()
-            _stepping.add(self)
+            _stepping[next(_numbers)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"running": None, "seen": None, "gave_parameters": False}
@@ -199,7 +203,7 @@ class Store:
             found = {place: float(amax) for place, amax in amaxes.items()}
             if self.syncs_steps:
                 own = {place: found[place] for place in found if _syncs(self.slot(place))}
-                for place, each in gathered(own).items():
+                for place, each in self.gathered(own, "amaxes").items():
                     found[place] = max(each)
             for place, amax in found.items():
                 slot: DelayedSlot = self.slot(place)
@@ -229,7 +233,7 @@ class Store:
         for place, slot in learned if self.averages else ():
             if slot.parameter.grad is not None:
                 own[place, "gradient"] = float(slot.parameter.grad)
-        for (place, what), each in gathered(own).items() if learned else ():
+        for (place, what), each in self.gathered(own, "learned").items() if learned else ():
             slot = self.slot(place)
             if what == "start":
                 slot.load(torch.tensor(sum(each) / len(each), device="cpu"))
@@ -238,6 +242,25 @@ class Store:
                 slot.parameter.grad = torch.zeros_like(slot.parameter)
             slot.parameter.grad.fill_(sum(each) / dist.get_world_size())
 
+    def gathered(self, own: dict[Any, Any], subject: str) -> dict[Any, list[Any]]:
+        """Each key's values on the ranks that have it. A rank may not have reached an expert."""
+        every: list[Any] = [(None, own)]
+        if is_distributed():
+            self.channel = next(_channels) if self.channel is None else self.channel
+            every *= dist.get_world_size()
+            with torch.inference_mode(False):
+                dist.all_gather_object(every, ((self.channel, subject), own))
+        if len({label for label, _ in every}) > 1:
+            raise RuntimeError(
+                "the ranks are exchanging different scales. Each must calibrate and run the same "
+                "simulations and quantizers in the same order. Otherwise give the scales sync=False"
+            )
+        merged: dict[Any, list[Any]] = {}
+        for _, each in every:
+            for key, value in each.items():
+                merged.setdefault(key, []).append(value)
+        return merged
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -245,20 +268,6 @@ def is_distributed() -> bool:
 
 def _syncs(slot: Slot) -> bool:
     return slot.cast._state.sync and is_distributed()
-
-
-def gathered(own: dict[Any, Any]) -> dict[Any, list[Any]]:
-    """Each key's values on the ranks that have it, which differ where a rank reaches no expert."""
-    every: list[Any] = [own]
-    if is_distributed():
-        every *= dist.get_world_size()
-        with torch.inference_mode(False):
-            dist.all_gather_object(every, own)
-    merged: dict[Any, list[Any]] = {}
-    for each in every:
-        for key, value in each.items():
-            merged.setdefault(key, []).append(value)
-    return merged
 
 
 def _number(value: int) -> Tensor:
@@ -273,7 +282,7 @@ def _follow_checkpoints() -> None:
 
 def _recomputing(function: Callable[..., Any], _: Sequence[Any]) -> Callable[..., Any]:
     """Wraps a checkpointed function, so that it is recomputed in the step that it first ran in."""
-    steps = {store: store.now() for store in list(_stepping)}
+    steps = {store: store.now() for store in list(_stepping.values())}
     made_in = backward_pass_id()
 
     def recompute(*args: Any, **kwargs: Any) -> Any:

@@ -14,15 +14,17 @@ from .store import Key, Table
 _VERSION = 1
 
 
-def _name(module: str, key: Key, slot: Slot) -> str:
-    """A scale means nothing in another format, so the name has the format in it."""
-    return "/".join((module, key, display_name(slot.cast.fmt).replace("/", "_"), slot.field))
+def _name(module: str, table: Table, key: Key, slot: Slot) -> str:
+    """A scale means nothing with another format, zero point or rotation, so the name has them."""
+    fmt, zero_point = display_name(slot.cast.fmt).replace("/", "_"), slot.cast.zero_point
+    shift = f" zero_point={float(zero_point)!r}" if zero_point else ""
+    return "/".join((module, key, fmt + shift + table.basis, slot.field))
 
 
 def saved(tables: Mapping[str, Table]) -> dict[str, Tensor]:
     """`tables` are by the names of their modules."""
     state = {
-        _name(module, key, slot): slot.stored().clone()
+        _name(module, table, key, slot): slot.stored().clone()
         for module, table in tables.items()
         for key, slot in table.slots.items()
     }
@@ -50,15 +52,15 @@ def load(tables: Mapping[str, Table], state: Mapping[str, Any]) -> None:
                 "state. Simulate the same model with the same policies"
             )
         like = new_slot(cast, torch.device("cpu"))
-        if name != (own := _name(module, key, like)):
+        if name != (own := _name(module, table, key, like)):
             raise ValueError(f"the state has {name!r}, where this simulation has {own!r}")
         values[table, key] = checked(name, state[name], like)
     every = [(m, t, key, slot) for m, t in tables.items() for key, slot in t.slots.items()]
     for module, table, key, slot in every:
         if slot.is_foreseen and (table, key) not in values:
             raise ValueError(
-                f"the state lacks {_name(module, key, slot)!r}. Simulate the same model with the "
-                "same policies"
+                f"the state lacks {_name(module, table, key, slot)!r}. Simulate the same model "
+                "with the same policies"
             )
     # An operand that had not run when the state was saved starts again.
     unset = {(table, key): torch.zeros_like(slot.stored()) for _, table, key, slot in every}

@@ -33,6 +33,9 @@ def table_for(store: Store, name: str, module: nn.Module, policy: Policy | None)
     """The state of torch's own layers is made at once, so an optimizer can have it before a run."""
     devices = (p.device for p in module.parameters() if not p.is_meta)
     table = Table(store, name, _with_state(policy), next(devices, torch.device("cpu")))
+    if policy is not None and (size := policy.rotation or policy.hadamard):
+        option = "rotation" if policy.rotation else "hadamard"
+        table.basis = f" {option}={size} seed={policy.hadamard_seed}"
     if policy is not None and _is_plain_layer(module, policy):
         has_bias = getattr(module, "bias", None) is not None
         for role in table.casts:

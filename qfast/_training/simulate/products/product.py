@@ -110,8 +110,8 @@ class Product(NamedTuple):
     def backward(
         self, a: Tensor, b: Tensor, bias: Tensor | None, gradient: Tensor, needed: tuple[bool, ...]
     ) -> list[Tensor | None]:
-        is_plain = self.policy.accumulator is None and self.policy.rotation is None
-        shares = is_plain and self._shares_gradient()
+        is_direct = self.policy.accumulator is None and self.policy.rotation is None
+        shares = is_direct and self._shares_gradient()
         shared = self._rounded_gradient(gradient) if shares else None
         results: list[Tensor | None] = [None, None, None]
         for made in (A, B):
