@@ -143,7 +143,7 @@ def product(x: Exact, y: Exact) -> Exact:
     if x.is_infinite or y.is_infinite:
         return NAN if x.is_zero or y.is_zero else infinity(negative)
     (n, d), (m, e) = x.magnitude.as_integer_ratio(), y.magnitude.as_integer_ratio()
-    return Exact(negative, Fraction(n * m, d * e))
+    return Exact(negative, Fraction(n * m, d * e)) if n and m else Exact(negative)
 
 
 def exact_sum(terms: Sequence[Exact], rounding: str) -> Exact:

@@ -1,5 +1,6 @@
 """Finds a matrix unit by its hardware's name, and an accumulator by its text."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -76,21 +77,23 @@ def check_accumulator(accumulator: object) -> Any:
     return accumulator
 
 
-def _reading_none(make: Callable[..., Any]) -> Callable[..., Any]:
-    """In format text, "none" is a word like any other."""
+def _reading_words(make: Callable[..., Any]) -> Callable[..., Any]:
+    """In format text "none" is a word and "nan" a number. Here they are None and a rule."""
+
+    def meant(x: Any) -> Any:
+        return None if x == "none" else "nan" if isinstance(x, float) and math.isnan(x) else x
 
     @wraps(make, updated=())
     def read(*arguments: Any, **keywords: Any) -> Any:
-        keywords = {name: None if x == "none" else x for name, x in keywords.items()}
-        return make(*(None if x == "none" else x for x in arguments), **keywords)
+        return make(*map(meant, arguments), **{name: meant(x) for name, x in keywords.items()})
 
     return read
 
 
 _CALLS = {
-    "accumulator": _reading_none(Accumulator),
-    "tensorcore": _reading_none(TensorCore),
-    "tensor_core": _reading_none(tensor_core),
+    "accumulator": _reading_words(Accumulator),
+    "tensorcore": _reading_words(TensorCore),
+    "tensor_core": _reading_words(tensor_core),
 }
 
 

@@ -95,7 +95,7 @@ def _columns(b: NDArray[Any]) -> NDArray[Any]:
 def _check_values(name: str, operand: NDArray[np.object_], fmt: Float) -> None:
     x: Exact
     for x in operand.ravel():
-        if round_element(x, fmt, "nearest_even", "standard", Draw())[1:] != x[1:]:
+        if not x.is_zero and round_element(x, fmt, "nearest_even", "standard", Draw())[1:] != x[1:]:
             raise ValueError(
                 f"{name} holds {float(x)!r}, which is not a value of {display_name(fmt)}"
             )

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.exact import Exact, exact
-from .._formats import Operand, Scaled
+from .._formats import Format, Operand, Scaled
 from .._formats.units.base import ONE, scale_block
 from .._operations.decode import decode
 from .._operations.pack import Packed
@@ -36,16 +36,16 @@ def factor(name: str, x: Any) -> Factor:
     fmt, codes = x.format, np.asarray(x.codes)
     assert fmt is not None
     if not isinstance(fmt, Scaled):
-        return _unscaled(np.asarray(decode(codes, fmt)))
+        return _unscaled(_decoded(codes, fmt))
     places = np.arange(codes.shape[x.axis]) // scale_block(fmt)
     grid = list(codes.shape)
     grid[x.axis] = -(-len(places) // scale_block(fmt))
     if x.scales is None or list(np.shape(x.scales)) != grid:
         raise ValueError(f"the scales of {name} should have the shape {tuple(grid)}")
     # The hardware's scales are unsigned, and it ignores the bit where e4m3 has its sign.
-    scales = exact_array(np.abs(decode(np.asarray(x.scales), fmt.scale)))
+    scales = exact_array(np.abs(_decoded(x.scales, fmt.scale)))
     return Factor(
-        exact_array(decode(codes, fmt.element)),
+        exact_array(_decoded(codes, fmt.element)),
         np.take(scales, places, x.axis),
         ONE if x.tensor_scale is None else exact(x.tensor_scale),
     )
@@ -62,3 +62,8 @@ def exact_array(array: NDArray[Any]) -> NDArray[np.object_]:
     for i, number in enumerate(array.ravel().tolist()):
         numbers[i] = exact(number)
     return numbers.reshape(array.shape)
+
+
+def _decoded(codes: Any, fmt: Format) -> NDArray[np.float64]:
+    distinct, places = np.unique(codes, return_inverse=True)
+    return np.asarray(decode(distinct, fmt)[places]).reshape(np.shape(codes))

@@ -13,34 +13,40 @@ from qfast import matmul, quantize, tensor_core
 from ..support.helpers import ROOT, assert_same_bits
 
 
-@pytest.fixture(scope="module")
-def measurements():
+@pytest.fixture(scope="module", params=[None, "mma.sync"])
+def measurements(request):
     """Khattak and Mikaitis's results from real GPUs, which are not part of this repository."""
     named = os.environ.get("QFAST_TENSOR_CORE_VECTORS")
     path = Path(named) if named else next(ROOT.parent.glob("*/tensor-cores/vectors.npz"), None)
     if path is None:
         pytest.skip("QFAST_TENSOR_CORE_VECTORS does not name a file of hardware results")
+    if request.param and not (path := path.with_name("mma-sync.npz")).exists():
+        pytest.skip(f"there is no {path}")
     arrays = np.load(path)
     names = sorted({key.rpartition(".")[0] for key in arrays})
-    return {name: [arrays[f"{name}.{part}"] for part in "abcd"] for name in names}
+    assert len(names) == (8 if request.param else 40)
+    return [
+        (
+            tensor_core(*name.split("."), instruction=request.param),
+            *(arrays[f"{name}.{part}"] for part in "abcd"),
+        )
+        for name in names
+    ]
 
 
 def test_every_hardware_result(backend, measurements):
-    count = 0
-    for name, arrays in measurements.items():
+    for unit, *arrays in measurements:
         a, b, c, d = map(torch.from_numpy, arrays)
-        got = matmul(a[:, None], b[:, :, None], tensor_core(*name.split(".")), c=c[:, None, None])
-        assert_same_bits(got.flatten(), d)
-        count += len(d)
-    assert count == 40_000
+        assert len(d) == 1000
+        assert_same_bits(matmul(a[:, None], b[:, :, None], unit, c=c[:, None, None]).flatten(), d)
 
 
 def test_qref_gives_the_hardware_results(measurements):
-    for name, (a, b, c, d) in measurements.items():
-        got = qref.matmul(
-            a[:25, None], b[:25, :, None], tensor_core(*name.split(".")), c=c[:25, None, None]
+    for unit, *arrays in measurements:
+        a, b, c, d = (array[:25] for array in arrays)
+        assert_same_bits(
+            qref.matmul(a[:, None], b[:, :, None], unit, c=c[:, None, None]).ravel(), d
         )
-        assert_same_bits(got.ravel(), d[:25])
 
 
 @pytest.mark.parametrize(

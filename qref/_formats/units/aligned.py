@@ -21,7 +21,7 @@ from .base import (
     all_finite,
     exponent,
     format_pair,
-    truncated,
+    truncated_sum,
     within_float32,
 )
 from .presets import FP8, Preset, add_preset
@@ -101,7 +101,7 @@ class TensorCore(MatrixUnit):
         exponents += [] if c.is_zero else [exponent(c, self.output)]
         exponents += [] if self.min_exponent is None else [self.min_exponent]
         place = max(exponents, default=0) - self.fraction_bits
-        total = sum((truncated(x.value, place) for x in addends), Fraction(0))
+        total = truncated_sum(addends, place)
         return rounded_sum(total, self._sum_format, self.rounding, rounded)
 
     def _exponent(self, term: Term) -> int:

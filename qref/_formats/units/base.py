@@ -2,12 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ..._core.checks import quote
-from ..._core.exact import Exact, floor_log2, power_of_two, product
+from ..._core.exact import Exact, floor_log2, power_of_two, product, whole_steps
 from ..._core.format import Format
 from ..._families.floating import Float
 from ..accumulators import checked_format
@@ -20,20 +20,16 @@ ZERO, ONE = Exact(False), Exact(False, Fraction(1))
 Input = Float | Scaled
 
 
-class Term(NamedTuple):
+class Term:
     """The two elements of one product, and the scales of their blocks."""
 
-    a: Exact
-    b: Exact
-    a_scale: Exact = ONE
-    b_scale: Exact = ONE
+    __slots__ = ("a", "a_scale", "b", "b_scale", "product")
 
-    @property
-    def product(self) -> Exact:
-        elements = product(self.a, self.b)
-        if self.a_scale is ONE and self.b_scale is ONE:
-            return elements
-        return product(elements, product(self.a_scale, self.b_scale))
+    def __init__(self, a: Exact, b: Exact, a_scale: Exact = ONE, b_scale: Exact = ONE) -> None:
+        self.a, self.b, self.a_scale, self.b_scale = a, b, a_scale, b_scale
+        self.product = product(a, b)
+        if a_scale is not ONE or b_scale is not ONE:
+            self.product = product(self.product, product(a_scale, b_scale))
 
 
 class Rounder(Protocol):
@@ -134,12 +130,14 @@ def format_pair(inputs: Any) -> tuple[Any, Any]:
 
 def exponent(x: Exact, fmt: Format) -> int:
     """floor(log2 |x|). A subnormal, or a zero, has that of the format's smallest normal."""
-    return floor_log2(max(x.magnitude, Fraction(fmt.smallest_normal)))
+    lowest = floor_log2(fmt.smallest_normal)
+    return max(floor_log2(x.magnitude), lowest) if x.magnitude else lowest
 
 
-def truncated(value: Fraction, place: int) -> Fraction:
-    """To a multiple of 2^place, toward zero."""
-    return math.trunc(value / power_of_two(place)) * power_of_two(place)
+def truncated_sum(addends: Iterable[Exact], place: int) -> Fraction:
+    """Of finite numbers, each cut toward zero to a multiple of 2^place."""
+    steps = (whole_steps(x.magnitude, place) * (-1 if x.negative else 1) for x in addends)
+    return sum(steps) * power_of_two(place)
 
 
 def floored(value: Fraction, place: int) -> Fraction:

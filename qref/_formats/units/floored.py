@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from ..._core.exact import Exact, exact_sum, finite, infinity
-from .base import Rounder, Term, all_finite, exponent, floored, truncated
+from .base import Rounder, Term, all_finite, exponent, floored, truncated_sum
 from .presets import Preset, PresetUnit, add_preset
 
 
@@ -53,8 +53,7 @@ class FlooredCore(PresetUnit):
         if not exponents:
             return None
         top = max(exponents)
-        aligned = (truncated(term.product.value, top - self.fraction_bits) for term in terms)
-        return sum(aligned, Fraction(0)), top
+        return truncated_sum((term.product for term in terms), top - self.fraction_bits), top
 
 
 def _overflowed(x: Exact) -> Exact:

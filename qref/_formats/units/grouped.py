@@ -1,12 +1,11 @@
 """Blackwell's unit for MXFP4 and NVFP4."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 
 from ..._core.exact import NAN, Exact, exact_sum
 from ..scaled import Scaled
 from .aligned import rounded_sum
-from .base import Rounder, Term, all_finite, exponent, truncated
+from .base import Rounder, Term, all_finite, exponent, truncated_sum
 from .presets import Preset, PresetUnit, add_preset
 
 
@@ -29,17 +28,17 @@ class GroupedCore(PresetUnit):
             return c
         fmt = self.inputs[0]
         assert isinstance(fmt, Scaled)
-        addends = [c.value]
+        addends = [c]
         exponents = [self.min_exponent] + ([] if c.is_zero else [exponent(c, self.output)])
         for start in range(0, self.block, self.group):
             products = [term.product for term in terms[start : start + self.group]]
             # Products that cancel still take part.
             if not all(x.is_zero for x in products):
                 scales = terms[start].a_scale, terms[start].b_scale
-                addends.append(exact_sum(products, "nearest_even").value)
+                addends.append(exact_sum(products, "nearest_even"))
                 exponents.append(sum(exponent(scale, fmt.scale) for scale in scales))
         place = max(exponents) - self.fraction_bits
-        total = sum((truncated(x, place) for x in addends), Fraction(0))
+        total = truncated_sum(addends, place)
         return rounded_sum(total, self.output, self.rounding, rounded)
 
 
