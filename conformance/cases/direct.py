@@ -14,6 +14,8 @@ from .suite import Case, Part
 
 def ask_qref(case: Case) -> Floats:
     q, options = case, case.options()
+    if q.dots is not None:
+        return q.dots.by_qref()
     if q.via == "decode":
         return qref.quantize(qref.decode(q.x.numpy(), q.fmt), q.fmt, dtype=q.dtype).astype(
             np.float64

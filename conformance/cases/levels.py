@@ -26,6 +26,7 @@ from .scaled.runs import run_cases
 from .selection import Selection
 from .suite import Case, Suite
 from .sums import sum_cases
+from .unit_cases import unit_cases
 
 _FEW_BITS = 3
 _SEEDED_ELEMENTS = 100
@@ -39,6 +40,7 @@ _OTHER_DTYPE = {
 
 def cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, Floats]]:
     """Each call, with qref's answers."""
+    yield from unit_cases(suite.fmt, selection)
     if isinstance(suite.fmt, Scaled):
         yield from block_cases(suite.fmt, selection)
         yield from run_cases(suite.fmt, selection)

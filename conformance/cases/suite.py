@@ -15,6 +15,7 @@ from qref._formats import STOCHASTIC_MODES
 from ..expected.intervals import Floats
 from ..expected.reference import Integers, Reference
 from .inputs import brief_inputs, every_16_bit_input, full_inputs, generator_for
+from .units.dots import Dots
 
 Part = Literal["scales", "zero_points", "codes"]
 
@@ -38,10 +39,11 @@ class Case:
     zero_point: torch.Tensor | None = None
     block: int | None = None
     tensor_scale: float | torch.Tensor | None = None
-    via: Literal["quantize", "encode", "decode", "pack", "matmul"] | Part = "quantize"
+    via: Literal["quantize", "encode", "decode", "pack", "matmul", "dots"] | Part = "quantize"
     b: torch.Tensor | None = None  # with these three, the call is x @ b + c
     c: torch.Tensor | None = None
     accumulator: Any = None
+    dots: Dots | None = None  # all the operands of "dots"
     out: torch.Tensor | None = None  # memory that a backend may use again, for "quantize"
 
     def options(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 
 import qref
 from qref import Accumulator, Format
-from qref._formats import GPUS, ROUNDING_MODES, overflow_rules
+from qref._formats import ROUNDING_MODES, overflow_rules
 
 from ..expected.intervals import Floats
 from .direct import answered
@@ -40,8 +40,6 @@ def sum_cases(fmt: Format, selection: Selection) -> Cases:
             seed = int(random.integers(2**63))
             if selection.covers(rounding, how.overflow):
                 yield _case(fmt, rounding, how.overflow, how, a, b, c, seed)
-    if selection.covers("nearest_even", "standard"):
-        yield from _tensor_core_cases(fmt, selection.seed)
 
 
 def _case(
@@ -95,30 +93,3 @@ def _operands(fmt: Format, random: np.random.Generator, dtype: torch.dtype) -> l
         ]
     )
     return [torch.from_numpy(array).to(dtype) for array in (a, b, c)]
-
-
-def _tensor_core_cases(fmt: Format, seed: int) -> Cases:
-    cores = []
-    for gpu in GPUS:
-        for output in ("float32", "float16"):
-            try:
-                cores.append(
-                    qref.tensor_core(gpu, fmt, output, promote=24 if gpu == "h200" else None)
-                )
-            except ValueError:  # this GPU has no such core
-                continue
-    for core in dict.fromkeys(
-        c for c in cores if isinstance(c, qref.TensorCore) and not c.is_block_scaled
-    ):
-        random = generator_for(seed, core)
-        # Wide enough for subnormals, and for terms that alignment drops.
-        a, b, c = (
-            random.standard_normal(shape)
-            * 2.0 ** random.integers(-16, 4, shape)
-            * (random.random(shape) < 0.9)
-            for shape in ((2, 35), (35, 3), (2, 3))
-        )
-        b[0, 0] = np.inf if fmt.has_infinity else np.nan
-        operands = (qref.quantize(a, fmt), qref.quantize(b, fmt), c)
-        a32, b32, c32 = (torch.from_numpy(array).float() for array in operands)
-        yield _case(fmt, "nearest_even", "standard", core, a32, b32, c32)

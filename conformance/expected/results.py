@@ -39,6 +39,7 @@ class Comparison:
     detail: str = ""
     noise: Integers | None = None
     random_bits: int = 32
+    unit: Any = None  # of a matrix product
 
     @property
     def x(self) -> Floats:

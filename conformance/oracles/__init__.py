@@ -25,20 +25,23 @@ def _no_warnings_logged() -> Iterator[None]:
 
 class Oracle(NamedTuple):
     name: str
-    package: str  # what must be installed
+    package: str  # what must be installed, if anything
     adapter: str  # the module of this package that imports it
 
     def status(self) -> tuple[str, str | None]:
         """The package's version, and why it cannot be used, if it cannot."""
         try:
             with _no_warnings_logged():
-                importlib.import_module(self.package)
-                importlib.import_module(self.adapter, __name__)
+                if self.package:
+                    importlib.import_module(self.package)
+                adapter = importlib.import_module(self.adapter, __name__)
+            if not self.package:
+                return "", adapter.unavailable()
             return metadata.version(self.package), None
         except Exception as error:  # a broken package can raise anything
             if isinstance(error, ModuleNotFoundError) and error.name == self.package:
                 return "", f"{self.package} is not installed"
-            return "", f"{self.package} does not load: {error!r}"
+            return "", f"{self.package or self.name} does not load: {error!r}"
 
     def comparisons(self, suite: Suite, selection: Selection) -> Iterator[Comparison]:
         yield from importlib.import_module(self.adapter, __name__).comparisons(suite, selection)
@@ -54,4 +57,6 @@ ORACLES = (
     Oracle("torch", "torch", ".torch_casts"),
     Oracle("torchao", "torchao", ".torchao_blocks"),
     Oracle("compressed_tensors", "compressed_tensors", ".integer_groups"),
+    Oracle("mmasim", "mmasim", ".units.simulator"),
+    Oracle("vdpbf16ps", "", ".units.processor"),
 )

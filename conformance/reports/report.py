@@ -42,7 +42,7 @@ def print_report(console: Console, document: Document) -> None:
     for check in checks:
         if check["unavailable"]:
             console.print(f"Unavailable: {check['unavailable']}.")
-    if any(check["unavailable"] for check in checks):
+    if any(check["unavailable"] and check["name"] != "vdpbf16ps" for check in checks):
         console.print("The `conformance` extra has the oracles: pip install '.[conformance]'")
     if known := known_differences(document):
         console.print("\nKnown differences:", *(f"  {line}" for line in known), sep="\n")

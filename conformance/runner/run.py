@@ -61,7 +61,7 @@ class Run:
 
     def document(self) -> Document:
         selection, tallies = self.selection, self.tallies()
-        packages = [oracle.package for oracle in self.schedule.oracles]
+        packages = [oracle.package for oracle in self.schedule.oracles if oracle.package]
         clean = not any(tally.failed or tally.errors for tally in tallies)
         cases = sum(tally.cases for tally in tallies)
         return new_document("conformance", selection.seed, packages) | {

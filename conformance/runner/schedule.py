@@ -158,7 +158,7 @@ def _judge(
         # A block's scale or a sum has no one input, so it is shown beside its index.
         values = (
             case.x.double().numpy().ravel()
-            if case.via not in ("scales", "zero_points", "matmul")
+            if case.via not in ("scales", "zero_points", "matmul", "dots")
             else np.arange(float(expected.size))
         )
         detail, last = _detail(case), None

@@ -1,5 +1,6 @@
 """What is judged against qref."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from ..expected.intervals import Floats
 from .terms import Terms
 
 MOST_ELEMENTS = 1 << 20  # in one call
+_TILE = 16  # dot products that share one matrix product
 
 
 class SubjectError(Exception):
@@ -81,6 +83,9 @@ def _has_float64(device: str) -> bool:
 
 
 def _answer(backend: str, device: str, case: Case) -> torch.Tensor | None:
+    if case.dots is not None:
+        with qfast.use_backend(backend):
+            return case.dots.by_qfast(device, math.gcd(len(case.x), _TILE)).cpu()
     arguments: dict[str, Any] = {"x": case.x} | case.options()
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     dtypes = [case.dtype, *(tensor.dtype for tensor in tensors.values())]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 import qfast
 import qref
-from qref import Accumulator, Format, Scaled, TensorCore
+from qref import Accumulator, Format, MatrixUnit, Scaled
 from qref._core.text import split_pair
 from qref._formats import (
     STOCHASTIC_MODES,
@@ -19,9 +21,12 @@ from qref._formats import (
     check_rounding,
     check_unscaled,
     display_name,
+    operand_format,
 )
+from qref._formats.units.base import scale_block
 from qref._rounding.flags import TININESS, check_has_flags
 
+from ..expected.intervals import Floats
 from .setting_text import text_of
 
 _OPERANDS = {
@@ -46,10 +51,11 @@ def checked_setting(name: str, value: Any) -> Any:
         case "format":
             return qfast.get_format(value)
         case "input":
-            pair = tuple(dict.fromkeys(_operand_format(each) for each in split_pair(value)))
+            formats = map(qfast.get_format, split_pair(value))
+            pair = tuple(dict.fromkeys(map(operand_format, formats)))
             return pair if len(pair) == 2 else pair[0]
         case "addend":
-            return _operand_format(value)
+            return check_unscaled(qfast.get_format(value), "an operand")
         case "accumulator":
             return qref.get_accumulator(value)
         case "op":
@@ -68,10 +74,6 @@ def checked_setting(name: str, value: Any) -> Any:
     return check_random_bits(number) if name == "random_bits" else check_int(name, number, 1, 2**63)
 
 
-def _operand_format(spec: str) -> Format:
-    return check_unscaled(qfast.get_format(spec), "an operand")
-
-
 def flagged_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: checked_setting(name, flags[name]) for name in SETTINGS if flags[name] is not None
@@ -88,7 +90,7 @@ class Operation:
     random_bits: int
     length: int
     addend: Format | None
-    accumulator: Accumulator | TensorCore | None
+    accumulator: Accumulator | MatrixUnit | None
     flags: bool
     tininess: str
 
@@ -104,6 +106,12 @@ class Operation:
         source = settings.get("input", qref.get_format("float32") if op == "convert" else fmt)
         if summing is not None and not isinstance(summing, Accumulator):
             summing, source = _with_inputs(summing, settings.get("input"))
+        length = settings.get("length")
+        if isinstance(summing, MatrixUnit) and summing.is_block_scaled:
+            length = length or summing.block
+        else:
+            for each in source if isinstance(source, tuple) else (source,):
+                check_unscaled(each, "an operand")
         return Operation(
             fmt,
             op,
@@ -111,7 +119,7 @@ class Operation:
             overflow,
             source,
             settings.get("random_bits", 32),
-            _length(fmt, settings.get("length")),
+            _length(fmt, length),
             settings.get("addend"),
             summing,
             settings.get("flags", False),
@@ -142,10 +150,30 @@ class Operation:
             whole = ["tensor_amax"] * self.format._rule._has_tensor_scale
             return dict.fromkeys([*(f"x{i}" for i in lanes), *whole], a)
         if self.op == "dot":
+            a, b = (fmt.element if isinstance(fmt, Scaled) else fmt for fmt in (a, b))
             factors = {f"a{i}": a for i in lanes} | {f"b{i}": b for i in lanes}
-            return factors | ({} if self.addend is None else {"c": self.addend})
+            return (
+                factors | self.scale_formats | ({} if self.addend is None else {"c": self.addend})
+            )
         formats = (a, b, self.addend or a)
         return dict(zip(_OPERANDS[self.op], formats, strict=False))
+
+    @cached_property
+    def scale_formats(self) -> dict[str, Format]:
+        """For a block-scaled unit: a column for each block of a, and then of b."""
+        pair = self.input if isinstance(self.input, tuple) else (self.input, self.input)
+        return {
+            f"{name}_scale{i}": fmt.scale
+            for name, fmt in zip("ab", pair, strict=True)
+            if isinstance(fmt, Scaled)
+            for i in range(-(-self.length // scale_block(fmt)))
+        }
+
+    def scales_in(self, operands: Floats) -> tuple[Floats, Floats]:
+        """Those of a and of b, from rows of values. A unit ignores a scale's sign."""
+        count = sum(name.startswith("a") for name in self.scale_formats)
+        scales = np.abs(operands[:, 2 * self.length :][:, : len(self.scale_formats)])
+        return scales[:, :count], scales[:, count:]
 
     @cached_property
     def operands(self) -> list[str]:
@@ -231,7 +259,7 @@ def _check_applies(settings: Mapping[str, Any], fmt: Format, op: str) -> None:
         )
 
 
-def _with_inputs(core: Any, source: Any) -> tuple[TensorCore, Any]:
+def _with_inputs(core: Any, source: Any) -> tuple[MatrixUnit, Any]:
     """A tensor core and the operands take their formats from each other."""
     if getattr(core, "inputs", None) is None:
         if source is None:

@@ -30,7 +30,7 @@ from ..support.helpers import assert_same_bits
 
 quantize = qfast.quantize
 
-TESTED_APART = ("torchao", "compressed_tensors", "en_dtypes", "softfloat")
+TESTED_APART = ("torchao", "compressed_tensors", "en_dtypes", "softfloat", "mmasim", "vdpbf16ps")
 
 
 def swap(name, old, new):

@@ -53,6 +53,8 @@ SHOWN_IN = {
     "saturates e4m3fn": "e4m3",
     "bits that fma shifts out": "posit(16,2)",
     "bit after the rounding bit": "posit32",
+    "rounds twice on the mi100": "bfloat16",
+    "drops an infinite or NaN c": "float8_e5m2fnuz",
 }
 # Sampled operands seldom meet these. The first is a tie plus the smallest posit.
 MISROUNDED_FMA = {

@@ -93,6 +93,10 @@ KINDS = [
     "scaled(e4m3,(2,2),rule=rceil) --input bfloat16 --rounding stochastic --random-bits 4",
     "nvfp4 --length 4 --input float16",
     "scaled(nf4,tensor,scale=uint8,rule=absmax) --input float64 --length 3",
+    "float32 --op dot --addend float32 --accumulator tensor_core(b200,nvfp4) --length 20",
+    "bfloat16 --op dot --accumulator tensor_core(b200) --input mxfp6_e3m2,mxfp4 --length 3",
+    "float32 --op dot --addend float64 --accumulator tensor_core(mi300,bfloat16)",
+    "float16 --op dot --accumulator tensor_core(h100,e5m2,float16,instruction=mma.sync)",
 ]
 
 
@@ -138,6 +142,22 @@ def test_two_formats_and_an_addend_equal_a_sum_in_float32(vectors):
     b0, b1 = torch.tensor(np.stack([b0, b1])).byte().view(torch.float8_e5m2).float()
     c, results = torch.from_numpy(np.uint32([c, results]).view(np.float32))
     assert_same_bits(results, c + a0 * b0 + a1 * b1)
+
+
+def test_a_block_scaled_unit_has_scale_columns_and_equals_mmasim(vectors):
+    fdpa = pytest.importorskip("mmasim.arithmetic.fdpa")
+    flags = "float32 --op dot --addend float32 --accumulator tensor_core(b200,nvfp4) --count 300"
+    text = vectors(*flags.split())
+    titles = [f"{side}_scale{i}" for side in "ab" for i in range(4)]
+    assert text.splitlines()[1].split()[-11:] == ["b63", *titles, "c", "expected"]
+    columns = table(text)
+    a, b, alpha, beta = torch.from_numpy(columns[:136].T).byte().split([64, 64, 4, 4], 1)
+    assert max(alpha.max(), beta.max()) == 0x7F  # NaN, and no sign
+    a, b = (x[:, ::2] << 4 | x[:, 1::2] for x in (a, b))
+    alpha, beta = (x.view(torch.float8_e4m3fn) for x in (alpha, beta))
+    c, results = torch.from_numpy(np.uint32(columns[136:]).view(np.float32))
+    model = fdpa.MMA_GST_FDPA(16, 35, "RZ-FP32", 64, -139)
+    assert_same_bits(results, model.dpa(a, b, c, alpha, beta))
 
 
 def test_a_stochastic_accumulator_gets_noise_for_each_rounding():
@@ -195,6 +215,9 @@ def test_a_header_has_version_2_only_where_it_needs_to(vectors):
         ("float32 --op dot --accumulator tensor_core(h100,e4m3) --input e5m2", "takes e4m3"),
         ("float32 --op dot --accumulator float32 --rounding to_odd", "accumulator(float32,to_odd)"),
         ("float32 --op dot --accumulator float32 --flags", "one rounding"),
+        ("float32 --op dot --input mxfp4", "unscaled"),
+        ("float32 --op dot --input mxfp4 --accumulator float32", "unscaled"),
+        ("float32 --op dot --accumulator tensor_core(b200,mxfp4) --input e2m1", "takes mxfp4"),
         ("posit8 --flags", "none for posit"),
         ("e4m3 --tininess before", "needs --flags"),
     ],

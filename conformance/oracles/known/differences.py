@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 import qref
 from qref import Float, Posit, Scaled
+from qref._formats import ExactCore, FlooredCore
 
 from ...expected.intervals import Floats
 from ...expected.reference import same_bits
 from ...expected.results import Comparison
-from . import groups
+from . import groups, units
 from . import values as known
 from .values import LOWEST_SCALE, amax, scale_exponent, under_scale
 
@@ -271,6 +272,20 @@ KNOWN_DIFFERENCES = (
         lambda c: _is_fma(c) and c.fmt.bits == 32,
         _a_quarter_below_an_odd_code,
         known.posit_below,
+    ),
+    KnownDifference(
+        ("mmasim",),
+        "rounds twice on the mi100, just below the ties that end float32's normal range",
+        lambda c: isinstance(c.unit, ExactCore),
+        units.is_unslipped,
+        partial(units.followed, units.rounds_twice),
+    ),
+    KnownDifference(
+        ("mmasim",),
+        "drops an infinite or NaN c beside FP8 products of 2^25 or more on the mi300",
+        lambda c: isinstance(c.unit, FlooredCore) and c.unit.is_fp8,
+        units.is_unslipped,
+        partial(units.followed, units.drops_c),
     ),
 )
 

@@ -1,5 +1,6 @@
 """Answers to a batch of rows from qfast's kernels, for the rows where they must equal qref's."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ...expected.intervals import Floats, most_precision
 from ..codes import Codes, Mask, values_of
 from ..operation import Operation
 from . import flags
-from .by_reference import working_dtype
+from .by_reference import scaled_dots, working_dtype
 from .exact import REACH, rounded_to_odd
 
 # NumPy's exp, log and tanh are within a few ulps of float64. This allows them over a thousand.
@@ -102,6 +103,9 @@ def _rounded(
 def _accumulated(operation: Operation, operands: Floats) -> Floats:
     x, n, how = torch.from_numpy(operands), operation.length, operation.accumulator
     assert how is not None
+    if operation.scale_formats:
+        dots = scaled_dots(operation, operands)
+        return replace(dots, c=qfast.quantize(dots.c, how.fmt)).by_qfast().double().numpy()
     c = None if operation.addend is None else x[:, -1:, None]
     return (
         qfast.matmul(x[:, None, :n], x[:, n : 2 * n, None], how, c=c, check=False).numpy().ravel()

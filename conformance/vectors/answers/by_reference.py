@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 import qref
-from qref import Accumulator, Float, Format, Scaled
+from qref import Accumulator, Float, Format, MatrixUnit, Scaled
 from qref._core.exact import exact
 from qref._formats.units.base import Term
 from qref._matrix.accumulate import accumulate
 from qref._matrix.units import sum_on_unit
 from qref._rounding.modes import Draw
 
-from ...expected.intervals import most_precision
+from ...cases.units.dots import Dots
+from ...expected.intervals import Floats, most_precision
 from ..operation import Operation
 
 _FLOAT32 = Float(8, 23)
@@ -28,10 +29,14 @@ def by_reference(operation: Operation, row: list[int]) -> list[int | None]:
         return _block(operation, fmt, x, list(noise.values()))
     function = getattr(qref, "quantize" if operation.op == "convert" else operation.op)
     if operation.op == "dot":
-        a, b, c = x[:length], x[length : 2 * length], x[2 * length :]
-        x = [a + c, b + [1] * len(c)]
-        if operation.accumulator is not None:
+        a, b = x[:length], x[length : 2 * length]
+        c = x[2 * length + len(operation.scale_formats) :]
+        if operation.scale_formats:
+            function, x = qref.quantize, [float(scaled_dots(operation, np.array([x])).by_qref()[0])]
+        elif operation.accumulator is not None:
             function, x = qref.quantize, [_accumulated(operation, a, b, c, noise)]
+        else:
+            x = [a + c, b + [1] * len(c)]
     options: dict[str, Any] = {"overflow": operation.overflow}
     if operation.stochastic:
         options |= {"noise": noise["noise"], "random_bits": operation.random_bits}
@@ -60,6 +65,14 @@ def _accumulated(
         return Draw(noise.get(f"noise{number}", 0), operation.random_bits)
 
     return float(accumulate(pairs, start, how, draw))
+
+
+def scaled_dots(operation: Operation, operands: Floats) -> Dots:
+    """For a block-scaled unit, from rows of values."""
+    unit, n = operation.accumulator, operation.length
+    assert isinstance(unit, MatrixUnit)
+    c = np.zeros(len(operands)) if operation.addend is None else operands[:, -1].copy()
+    return Dots(unit, operands[:, :n], operands[:, n : 2 * n], c, operation.scales_in(operands))
 
 
 def working_dtype(source: Format) -> type[np.float32 | np.float64]:

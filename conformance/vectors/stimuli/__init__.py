@@ -61,6 +61,8 @@ def _listed(operation: Operation, seed: int, random: np.random.Generator) -> tup
         return every_input(operation), 0
     if operation.op == "dot":
         more = min(max(160_000 // operation.length, 2_000), 20_000)
+        if operation.scale_formats:  # its drawn rows have the special values
+            return np.empty((0, len(formats)), np.uint64), more
         return special_rows(operation, random), more // (1 + 3 * bool(operation.noises))
     if operation.op == "convert":
         return boundaries(operation, seed, random), 5_000 if operation.stochastic else 20_000

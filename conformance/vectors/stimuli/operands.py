@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import qref
-from qref import Float, Format, ListedFormat
+from qref import Float, Format, ListedFormat, MatrixUnit
 
 from ...cases.inputs import around, element_points, full_inputs, in_use, nan_codes, one_bit_away
 from ...expected.intervals import Floats, most_precision
@@ -17,6 +17,7 @@ from ..operation import Operation
 from . import arithmetic
 from .dots import Dot
 from .grid import Draws, Grid
+from .units import unit_rows
 
 _INTERVALS = 1 << 12  # of a conversion's format. More than that are sampled
 
@@ -126,11 +127,17 @@ def boundaries(operation: Operation, seed: int, random: np.random.Generator) -> 
 
 def drawn(operation: Operation, size: int, random: np.random.Generator) -> Iterator[Codes]:
     """Batches without end. A few rows are of any codes, and a few have special values put in."""
+    # Of the rows for a matrix unit, half aim at its own rules. If it has scales, all do.
+    for_unit = size // 2 * isinstance(operation.accumulator, MatrixUnit)
+    for_unit = size if operation.scale_formats else for_unit
     row = _builder(operation, Draws(int(random.integers(2**63))))
     formats, is_dot = list(operation.operand_formats.values()), operation.op == "dot"
     specials = {fmt: np.array(special_codes(fmt), np.uint64) for fmt in set(formats)}
     while True:
-        codes = encoded(operation, np.array([row() for _ in range(size)]), random)
+        values = np.array([row() for _ in range(size - for_unit)]).reshape(-1, len(formats))
+        if for_unit:
+            values = random.permutation(np.vstack([values, unit_rows(operation, for_unit, random)]))
+        codes = encoded(operation, values, random)
         style = random.random(size)
         for place, fmt in enumerate(formats):
             anything = random.integers(0, (1 << fmt.bits) - 1, size, np.uint64, endpoint=True)
@@ -142,6 +149,8 @@ def drawn(operation: Operation, size: int, random: np.random.Generator) -> Itera
                 [anything, random.choice(specials[fmt], size)],
                 codes[:, place],
             )
+            if operation.operands[place] in operation.scale_formats and fmt.min < 0:
+                codes[:, place] &= np.uint64((1 << fmt.bits - 1) - 1)  # a scale has no sign
         yield codes
 
 

@@ -15,7 +15,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         ("--format", FORMAT_HELP),
         ("--rounding", "a rounding mode"),
         ("--backend", "a backend. If any backend or oracle is named, no other runs"),
-        ("--oracle", "softposit, softfloat, gfloat, ml_dtypes, en_dtypes, mpfr, torch or torchao"),
+        ("--oracle", "an outside library, such as softfloat, gfloat, torchao or mmasim"),
     ):
         add(flag, action="append", default=[], help=f"{summary} (repeatable)")
     add("--device", help="where a subject, or the portable and CUDA backends, run, as 'mps'")

@@ -1,0 +1,1 @@
+"""The dot products that matrix units are asked for."""
