@@ -50,13 +50,13 @@ def recipes(seed: int = 0) -> dict[str, Policy]:
 
 
 @contextmanager
-def served(model: Any, policy: Policy, calibration: list[Tensor]) -> Iterator[None]:
+def served(model: Any, policy: Policy, calibration: list[Tensor]) -> Iterator[qfast.Simulation]:
     """The model under one recipe, with any static scales calibrated on these windows."""
     casts = [cast for cast in (policy.input, policy.key) if cast is not None]
     with qfast.simulate(model, except_head(model, policy)) as simulation:
         if any(isinstance(cast.scale or cast.tensor_scale, Static) for cast in casts):
             simulation.calibrate([{"input_ids": w[None], "use_cache": False} for w in calibration])
-        yield
+        yield simulation
 
 
 def except_head(model: Any, policy: Policy) -> dict[str, Policy | None]:
@@ -139,9 +139,13 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, str], float]:
         calibration = unseen[: arguments.calibration or 1024]
         print(f"Static scales are calibrated on the next {len(calibration)} tokens.")
         for name, policy in recipes(arguments.seed or 0).items():
-            with served(model, policy, list(calibration.split(length))):
-                results[name, ""] = perplexity(model, windows)
-            print(f"{name:18}{results[name, '']:10.2f}", flush=True)
+            with served(model, policy, list(calibration.split(length))) as simulation:
+                found = perplexity(model, windows)
+            if any(entry.cast for entry in simulation.coverage().covered):
+                results[name, ""] = found
+                print(f"{name:18}{found:10.2f}", flush=True)
+            else:
+                print(f"{name:18}not simulated: it reaches nothing in this model", flush=True)
         return results
     print(f"{'':8}" + "".join(f"{name:>15}" for name in policies(FORMATS[0])))
     for fmt in FORMATS:

@@ -131,6 +131,23 @@ def test_perplexity_rises_as_bits_fall(language_model):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*attention")
+def test_a_recipe_that_reaches_nothing_gets_no_figure(language_model, tmp_path, capsys):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    config = transformers.BloomConfig(
+        vocab_size=len(tokenizer), hidden_size=16, n_layer=1, n_head=2
+    )
+    for part in (tokenizer, transformers.BloomForCausalLM(config)):  # its attention is written out
+        part.save_pretrained(tmp_path)
+    options = ["--recipes", "--model", str(tmp_path), "--tokens", "32", "--calibration", "16"]
+    results = {name for name, _ in perplexity.main([str(ROOT / "LICENSE"), *options])}
+    assert set(perplexity.recipes()) - results == {"FP8 KV cache", "4-bit KV cache"}
+    assert capsys.readouterr().out.count("not simulated") == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fmt", "element"), [("mxfp8", "float8_e4m3fn"), ("mxfp4", "float4_e2m1fn_x2")]
 )

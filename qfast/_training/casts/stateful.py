@@ -135,10 +135,11 @@ def state_among(fmt: Format, options: dict[str, Any]) -> Stateful | None:
         raise TypeError(f"with {scale!r}, zero_point must be one number, got {zero_point!r}")
     if not fmt.max > (zero_point or 0):
         raise ValueError(f"{scale!r} needs a format that reaches above its zero")
-    if not fmt.max < 2**128:
+    if fmt.max > 2**64:
         raise ValueError(
-            f"{scale!r} maps a limit to the format's largest value, and float32 does not hold that "
-            f"of {display_name(fmt)}. Give a number as the scale, or none"
+            f"{scale!r} maps a limit to the format's largest value, and that of "
+            f"{display_name(fmt)} is past 2^64, where x / scale could overflow float32. "
+            "Give a number as the scale, or none"
         )
     if isinstance(fmt, Posit):
         warnings.warn(

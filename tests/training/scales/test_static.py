@@ -268,11 +268,32 @@ def test_a_state_is_refused_under_another_rotation_or_zero_point():
 
 
 @pytest.mark.parametrize("kind", [Static(), qfast.Delayed(), qfast.Learned()], ids=repr)
-def test_tapered_formats_do_not_suit_a_scale_from_their_largest_value(kind):
-    with pytest.raises(ValueError, match="float32 does not hold that of takum8"):
-        Cast("takum8", scale=kind)
+def test_wide_and_tapered_formats_do_not_suit_a_scale_from_their_largest_value(kind):
+    for fmt in ("takum8", "bfloat16", "posit32"):
+        with pytest.raises(ValueError, match=f"that of {fmt} is past 2"):
+            Cast(fmt, scale=kind)
     with pytest.warns(UserWarning, match="where a posit is coarsest"):
         Cast("posit8", scale=kind)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [Static(), qfast.Delayed(), qfast.Learned()], ids=repr)
+def test_a_traced_model_keeps_its_scales(kind):
+    model = layer().eval()
+    simulate(model, Policy(Cast("int8", scale=kind))).calibrate(BATCHES)
+    assert_same_bits(torch.jit.trace(model, BATCHES[0])(BATCHES[1]), model(BATCHES[1]))
+
+
+def test_given_blocks_that_would_cross_the_sum_by_default_are_refused():
+    w, x = normal(32, 32), normal(3, 32, seed=1)
+    scales = w.unflatten(1, (2, 16)).abs().amax(-1) / 7
+    model = Runs(lambda m, x: x @ m.w.T, w=w)
+    with simulate(model, Policy(weight=Cast("int4", scale=scales, block=16))):  # noqa: SIM117
+        with pytest.raises(ValueError, match=r"gets as \(32, 32\) and sums along axis 0"):
+            model(x)
+    with simulate(model, Policy(weight=Cast("int4", scale=scales.T, block=16, axis=0))) as sim:
+        assert_same_bits(model(x), x @ qfast.quantize(w, "int4", scale=scales, block=16).T)
+    assert {entry.axis for entry in sim.coverage().covered if entry.cast} == {(0,)}
 
 
 def test_round_weights_needs_no_scale_for_an_input():

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qfast._ops.sharded import local_part
+from qfast._ops.tracing import is_tracing
 from qfast._plan.dtypes import get_format
 from qfast._torch import (
     counted_in_this_graph,
@@ -235,6 +236,8 @@ def learning(cast: Cast, x: Tensor, own: Tensor | None = None) -> tuple[Cast, Te
     table, key = operand.table, operand.key
     if is_frozen():
         value = _frozen(table, key)
+        if own is None and is_tracing():  # it takes no parameter of another owner as a constant
+            value = value.data
         return cast._given(_positive((value if own is None else own).detach(), x)), x
     if not is_compiling():
         parameter = _scale(table, key, x, 0, operand.training, False, True)

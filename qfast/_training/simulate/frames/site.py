@@ -215,6 +215,7 @@ class Site:
         )
         product = Product(geometry, native, roles, chosen, casts, self.frame.cache(), is_stored)
         if policy is not None:
+            self._check_given_blocks(product, operands, names)
             self._note_product(op, product, a, bias, names)
             if policy.weight is None:
                 self._note_unrounded(op, weights)
@@ -238,6 +239,21 @@ class Site:
         y = run_product(product, operands[A], operands[B], bias, None)
         y = listener.result(self.frame, op, product.policy, self.output, y, product.dims(C, A))
         return y if output is None else output(y)
+
+    def _check_given_blocks(self, product: Product, operands: list[Tensor], names: Roles) -> None:
+        """Scales for `w` also broadcast to a square `w.T`, so a default axis must be summed."""
+        for i in (A, B):
+            cast, x = product.casts[i], operands[i]
+            if cast is None or cast.block is None or cast.axis != -1:
+                continue
+            summed = product.geometry.dims(i, C).unsplit()
+            if summed and x.ndim - 1 not in summed:
+                raise ValueError(
+                    f"the {names[i]} cast in {self.frame.label()} has scales for blocks along the "
+                    f"last axis of a tensor that {self.function} gets as {tuple(x.shape)} and sums "
+                    f"along axis {summed[0]}. Lay the scales out for that shape, and give "
+                    f"axis={summed[0]}, or axis={x.ndim - 1} for blocks across the sum"
+                )
 
     def stored(self, policy: Policy, name: str, x: Tensor) -> Tensor:
         """Keys or values as a KV cache holds them, for every pass. `name` is "K" or "V", and the

@@ -170,6 +170,7 @@ def _tensors(
         if made != C and roles[made] == "weight" and policy.hadamard:
             product += f", Hadamard {policy.hadamard}"
         rounded = [i for i in others(made) if not (i == B and is_stored and made != C)]
+        unrotated = product
         if policy.rotation and (policy.accumulator or any(casts[i] for i in rounded)):
             product += f", Hadamard {policy.rotation}"
         for operand in others(made):
@@ -177,7 +178,11 @@ def _tensors(
             if operand == B and is_stored:  # along the head dimension, whatever the pass
                 last = operator.axes[1][0]  # K is transposed, and V is not
                 axis = (last,) if names[B] == "K" else (last + 1,)
-            yield product, names[operand], casts[operand], axis
+            if (cast := casts[operand]) is not None and cast.block is not None:
+                axis = (cast.axis,)  # given scales have their own blocks, in every pass
+            # A KV cache's values are rotated back before they meet the probabilities.
+            is_apart = made == C and is_stored and names[operand] == "P"
+            yield unrotated if is_apart else product, names[operand], cast, axis
         if made == C and operator.has_bias:
             yield result(product, "bias")
         yield result(product, "output" if made == C else f"grad_{roles[made]}")
