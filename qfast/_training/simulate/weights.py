@@ -1,141 +1,13 @@
 """`round_weights`: rounds each weight once, along the axis that its product sums over."""
 
-import re
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from qfast._backends.memory import overlap, view_of
-
-from ..casts.cast import Cast, refuse_state
-from ..text_table import printable
-from .frames.listener import Listener, ModuleCall
-from .frames.site import is_dense_float
-from .modules.membership import listen
-from .operands import whole
-from .operands.geometry import C
-from .operands.layout import Dims, round_operand
-from .operands.whole import Part
-from .policies.policy import Policies, Policy
-from .policies.rules import match
-from .products.product import Product
-from .simulation import simulate
-
-# An expert's number: the 3 in "experts.3.w1.weight" or "experts.expert_3.wi.weight", but not the 1.
-_NUMBER = re.compile(r"\d+(?=\.|$)(?<!\.[a-z]\d)")
-
-
-class _Use(NamedTuple):
-    part: Part
-    cast: Cast | None
-    dims: Dims | None
-    where: str
-
-
-class _Step(NamedTuple):
-    """How a weight was made. Weights among the arguments are replaced by their own steps."""
-
-    call: Callable[..., Any]
-    args: Any
-    kwargs: dict[str, Any]
-    result: int  # which of the call's results it is
-
-    def redone(self, parameter: Tensor, instead: Tensor) -> Tensor:
-        def change(x: Any) -> Any:
-            if isinstance(x, _Step):
-                return x.redone(parameter, instead)
-            return instead if x is parameter else x
-
-        y = self.call(*_mapped(change, self.args), **_mapped(change, self.kwargs))
-        return y if isinstance(y, Tensor) else y[self.result]
-
-
-def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    if type(x) is dict:
-        return {key: _mapped(function, value) for key, value in x.items()}
-    if type(x) in (list, tuple):
-        return type(x)(_mapped(function, each) for each in x)
-    return function(x)
-
-
-class _Finder(Listener):
-    """Notes which part of which parameter each product uses, and how."""
-
-    def __init__(self, model: Module) -> None:
-        self.uses: dict[Tensor, dict[tuple[Any, ...], _Use]] = defaultdict(dict)
-        self._steps = WeakTensorKeyDictionary()
-        self._by_memory: dict[int, list[Tensor]] = defaultdict(list)
-        for parameter in model.parameters():
-            if not torch.nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided:
-                self._by_memory[parameter.untyped_storage().data_ptr()].append(parameter)
-
-    def derived(self, weights: list[Tensor], call: Callable[..., Any], *arguments: Any) -> None:
-        args, kwargs = _mapped(
-            lambda x: self._steps.get(x, x) if isinstance(x, Tensor) else x, arguments
-        )
-        for index, x in enumerate(weights):
-            if not isinstance(x, torch.nn.Parameter):
-                self._steps[x] = _Step(call, args, kwargs, index)
-
-    def operand(
-        self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
-    ) -> Tensor:
-        if product.roles[index] == "weight":
-            self._add(frame, x, product.cast(index), product.dims(index, C))
-        elif frame.origin(x).sources:
-            self.mixed(frame, x)
-        return x
-
-    def mixed(self, frame: ModuleCall, weight: Tensor) -> None:
-        if is_dense_float(weight):
-            self._add(frame, weight, None, None)
-
-    def _add(self, frame: ModuleCall, x: Tensor, cast: Cast | None, dims: Dims | None) -> None:
-        if not x.numel():
-            return
-        if cast is not None and dims is not None and dims.rotation is not None:
-            raise ValueError(
-                f"the weight in {frame.label()} is rounded after a rotation, which its input needs "
-                "too. Leave rotation out, or use simulate with cache_weights=True"
-            )
-        sources, where = frame.origin(x).sources, frame.label()
-        memory = x.untyped_storage().data_ptr()
-        # A lazy module's parameter had no memory when `_by_memory` was made.
-        sharing = self._by_memory.get(memory) or [
-            p for p in sources if p.untyped_storage().data_ptr() == memory
-        ]
-        parts = {p: whole.viewed(p, x) for p in sharing if overlap(view_of(p), view_of(x))}
-        if not parts and len(sources) == 1 and dims is not None and cast is not None:
-            parts = self._copied(sources[0], x, dims)
-        if not parts and cast is not None:
-            raise ValueError(
-                f"the weight in {where} is computed on each call, so it cannot be rounded once. "
-                "Give that module the policy None, or use simulate"
-            )
-        # An unrounded tensor that is computed from a parameter needs all of it to stay unrounded.
-        for p, part in (parts or {p: whole.viewed(p, p) for p in sources}).items():
-            self.uses[p].setdefault((part, id(cast), dims), _Use(part, cast, dims, where))
-
-    def _copied(self, parameter: Tensor, x: Tensor, dims: Dims) -> dict[Tensor, Part]:
-        """The part of `parameter` that `x` is a copy of, if it is one.
-
-        Repeating the steps that made `x` on a tensor of positions shows where each element is from.
-        """
-        try:
-            places = self._steps[x].redone(parameter, whole.positions(parameter))
-            memory = Part(0, (parameter.numel(),), (1,)).of(parameter)
-            found = memory[places.long().clamp(0, len(memory) - 1)]
-        except (KeyError, RuntimeError):  # not made by torch, or by what takes no other dtype
-            return {}
-        same = found.shape == x.shape and bool(((found == x) | (found.isnan() & x.isnan())).all())
-        return {parameter: whole.gathered(parameter, places, dims)} if same else {}
+from .operands.layout import round_operand
+from .policies.policy import Policies
+from .uses import find_weights, refuse_weights_with_state
 
 
 def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: Any) -> list[str]:
@@ -149,120 +21,13 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     Raises ValueError, and writes nothing, if a weight is tied to one that needs other values or is
     computed afresh on each call.
     """
-    matched = match(model, policies)[1]
-    for rule in matched.values():
-        if rule.policy is not None:
-            refuse_state("weight", rule.policy.weight, "round_weights")
-    uses, coverage = _run(model, policies, args, kwargs)
-    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    unreached: dict[Tensor, Policy] = {
-        parameter: rule.policy
-        for module, rule in matched.items()
-        if rule.policy is not None and rule.policy.weight is not None
-        for parameter in module.parameters(recurse=False)
-        if parameter not in uses and names[parameter] not in coverage.unrounded
-    }
-    uses |= _like_their_siblings(model, uses, unreached)
-    rounded = [p for p in uses if any(use.cast is not None for use in uses[p])]
-    if not rounded:
-        raise ValueError("no product that has a `weight` cast ran on these inputs")
-    for parameter in rounded:
-        if parameter not in names:
-            raise ValueError(
-                f"the weight in {uses[parameter][0].where} is not a parameter of the model between "
-                "calls, as when it is offloaded or sharded. Round it first, or use simulate"
-            )
-        _check_agreement(parameter, uses[parameter])
-    plans = [_plan(printable(names[p]), p, uses[p]) for p in rounded]
-    unused = {entry.module for entry in coverage.left_out if not entry.op}
-    left = [
-        names[p]
-        for p in unreached
-        if p not in uses and p.ndim > 1 and names[p].rpartition(".")[0] in unused
-    ]
-    if left := [*coverage.unrounded, *left]:
-        warnings.warn(
-            f"round_weights left these unrounded, since no product that it can round used them on "
-            f"these inputs: {printable(', '.join(left))}. Give their modules the policy None "
-            "to say so",
-            stacklevel=2,
-        )
+    refuse_weights_with_state(model, policies, "round_weights")
+    weights = find_weights(model, policies, [(args, kwargs)], "round_weights")
     with torch.no_grad():
-        for parameter, plan in zip(rounded, plans, strict=True):
+        for _, parameter, plan in weights:
             original = parameter.detach().clone()
             for use in plan:
                 assert use.dims is not None
                 values = round_operand(use.cast, use.part.of(original), use.dims)
                 use.part.of(parameter).copy_(values)
-    return [names[p] for p in rounded]
-
-
-def _run(
-    model: Module, policies: Policies, args: Any, kwargs: dict[str, Any]
-) -> tuple[dict[Tensor, list[_Use]], Any]:
-    finder, modes = _Finder(model), {module: module.training for module in model.modules()}
-    with simulate(model, policies) as simulation, torch.no_grad():
-        for rule in simulation._rules.rules:
-            rule.has_casts = False  # no warning of idle patterns: `round_weights` gives its own
-        if simulation._rules.scales is not None:
-            simulation._rules.scales.seen = {}  # as in calibration, which needs no scale yet
-        stop = listen(model, finder, borrows=True)
-        try:
-            model.eval()(*args, **kwargs)
-        finally:
-            for module, training in modes.items():
-                module.training = training
-            stop()
-    return {p: list(uses.values()) for p, uses in finder.uses.items()}, simulation.coverage()
-
-
-def _like_their_siblings(
-    model: Module, uses: dict[Tensor, list[_Use]], unreached: dict[Tensor, Policy]
-) -> dict[Tensor, list[_Use]]:
-    """Uses for experts that are separate modules and did not run. Each copies those of a parameter
-    that has the same class of owner, the same layout, and the same name apart from numbers."""
-
-    def kinds() -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
-        for name, p in model.named_parameters():
-            owner = type(model.get_submodule(name.rpartition(".")[0]))
-            if not torch.nn.parameter.is_lazy(p) and p.layout == torch.strided:
-                yield p, (_NUMBER.sub("", name), owner, p.shape, p.stride())
-
-    seen = {kind: uses[p] for p, kind in kinds() if p in uses and all(u.cast for u in uses[p])}
-    return {
-        p: [use._replace(cast=unreached[p].weight) for use in seen[kind]]
-        for p, kind in kinds()
-        if p in unreached and kind in seen
-    }
-
-
-def _plan(name: str, parameter: Tensor, uses: list[_Use]) -> list[_Use]:
-    """What to write, in order. The parts that were used come last, and so keep their own values."""
-    if sum(torch.Size(use.part.sizes).numel() for use in uses) >= parameter.numel():
-        reached = torch.zeros_like(parameter, dtype=torch.bool)
-        for use in uses:
-            use.part.of(reached).fill_(True)
-        if reached.all():
-            return uses
-    first = next(use for use in uses if use.cast is not None)
-    parts = whole.like_parts(first.part, parameter.numel())
-    if parts is None or any((use.cast, use.dims) != (first.cast, first.dims) for use in uses):
-        raise ValueError(
-            f"{first.where} used only part of {name}, which does not show how to round the rest. "
-            "Give inputs that reach all of it, give that module the policy None, or use simulate"
-        )
-    used = {use.part for use in uses}
-    return [first._replace(part=part) for part in parts if part not in used] + uses
-
-
-def _check_agreement(parameter: Tensor, uses: list[_Use]) -> None:
-    for first, second in combinations(uses, 2):
-        views = view_of(first.part.of(parameter)), view_of(second.part.of(parameter))
-        same = first.cast == second.cast and (
-            first.cast is None or (first.part, first.dims) == (second.part, second.dims)
-        )
-        if not same and overlap(*views):
-            raise ValueError(
-                f"{first.where} and {second.where} share a weight, but round it differently. "
-                "Give them the policy None, untie them, or use simulate"
-            )
+    return [weight.name for weight in weights]

@@ -1,4 +1,4 @@
-"""For `round_weights`: extends the part of a weight that ran, such as one expert, to the whole."""
+"""Extends the part of a weight that ran, such as one expert, to the whole."""
 
 import itertools
 import math
