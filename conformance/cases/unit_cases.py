@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -79,7 +79,7 @@ def unit_cases(fmt: Format, selection: Selection) -> Iterator[tuple[Case, Floats
             found = [*found, *_around_the_unit(hardware, selection.seed)]
         for dots, answers in found:
             x = torch.from_numpy(dots.a).float()
-            options = {"accumulator": dots.unit, "dots": dots}
+            options: dict[str, Any] = {"accumulator": dots.unit, "dots": dots}
             yield Case(x, fmt, "nearest_even", "standard", x.dtype, via="dots", **options), answers
 
 

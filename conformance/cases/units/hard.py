@@ -311,7 +311,8 @@ class _Builder:
     def special(self) -> None:
         """One or two infinities or NaNs, among large terms and zeros."""
         self.put(self.random.choice((self.high, 0)), 1)
-        places = [(self.a, self.unit.elements[0]), (self.b, self.unit.elements[1])]
+        places: list[tuple[list[float], Format]] = []
+        places += zip((self.a, self.b), self.unit.elements, strict=True)
         places += zip(self.scales, self.scale_formats, strict=False)
         addend = [self.c]
         places = [(addend, self.unit.fmt), *(each for each in places if each[1].has_nan)]
