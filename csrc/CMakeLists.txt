@@ -11,8 +11,9 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports the deliberately undefined operands inside its own AVX-512 intrinsics.
   target_compile_options(qfast_options INTERFACE -Wno-maybe-uninitialized -Wno-uninitialized)
-  # Without this GCC leaves each Philox chain in one piece, and the processor waits on it.
-  set_source_files_properties(cpu/random_words.cpp PROPERTIES
+  # Without this GCC leaves each chain of Philox, or of a matrix unit, in one piece, and the
+  # processor waits on it.
+  set_source_files_properties(cpu/random_words.cpp cpu/unit_loops.cpp PROPERTIES
     COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
 endif()
 

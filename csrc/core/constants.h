@@ -179,7 +179,6 @@ enum class UnitKind : uint64_t {
   exact,
   pairwise,
   floored,
-  floored_apart,
   fused
 };
 

@@ -64,7 +64,9 @@ template <>
 struct Lanes<uint64_t> : ScalarLanes<uint64_t, int64_t, double> {
   static QFAST_INLINE double truncate(double x) { return ::trunc(x); }
   static QFAST_INLINE double floor(double x) { return ::floor(x); }
-  static QFAST_INLINE double round_to_single(double x) { return static_cast<float>(x); }
+  using SingleWords = uint32_t;  // the bits of `Singles`
+  static QFAST_INLINE float narrow(double x) { return static_cast<float>(x); }
+  static QFAST_INLINE double widen(float x) { return x; }
 };
 
 template <class V>

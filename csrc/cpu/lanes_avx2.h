@@ -33,9 +33,8 @@ struct Lanes<V64> : VectorLanes64 {
     return Real(_mm256_round_pd(__m256d(x), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC));
   }
   static QFAST_INLINE Real floor(Real x) { return Real(_mm256_floor_pd(__m256d(x))); }
-  static QFAST_INLINE Real round_to_single(Real x) {
-    return Real(_mm256_cvtps_pd(_mm256_cvtpd_ps(__m256d(x))));
-  }
+  static QFAST_INLINE Singles narrow(Real x) { return Singles(_mm256_cvtpd_ps(__m256d(x))); }
+  static QFAST_INLINE Real widen(Singles x) { return Real(_mm256_cvtps_pd(__m128(x))); }
   static QFAST_INLINE V64 lookup(const char* array, int64_t, V64 index) {
     return lookup_each(array, index);
   }

@@ -30,9 +30,8 @@ struct Lanes<V64> : VectorLanes64 {
     return Real(_mm512_roundscale_pd(__m512d(x), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC));
   }
   static QFAST_INLINE Real floor(Real x) { return Real(_mm512_floor_pd(__m512d(x))); }
-  static QFAST_INLINE Real round_to_single(Real x) {
-    return Real(_mm512_cvtps_pd(_mm512_cvtpd_ps(__m512d(x))));
-  }
+  static QFAST_INLINE Singles narrow(Real x) { return Singles(_mm512_cvtpd_ps(__m512d(x))); }
+  static QFAST_INLINE Real widen(Singles x) { return Real(_mm512_cvtps_pd(__m256(x))); }
   static QFAST_INLINE V64 lookup(const char* array, int64_t size, V64 index) {
     if (size > 16) return V64(_mm512_i64gather_epi64(__m512i(index), array, 8));
     return V64(

@@ -26,9 +26,8 @@ template <>
 struct Lanes<V64> : VectorLanes64 {
   static QFAST_INLINE Real truncate(Real x) { return Real(vrndq_f64(float64x2_t(x))); }
   static QFAST_INLINE Real floor(Real x) { return Real(vrndmq_f64(float64x2_t(x))); }
-  static QFAST_INLINE Real round_to_single(Real x) {
-    return Real(vcvt_f64_f32(vcvt_f32_f64(float64x2_t(x))));
-  }
+  static QFAST_INLINE Singles narrow(Real x) { return Singles(vcvt_f32_f64(float64x2_t(x))); }
+  static QFAST_INLINE Real widen(Singles x) { return Real(vcvt_f64_f32(float32x2_t(x))); }
   static QFAST_INLINE V64 lookup(const char* array, int64_t, V64 index) {
     return lookup_each(array, index);
   }

@@ -54,6 +54,7 @@ struct VectorLanes64 : VectorLanes {
   using Real = double __attribute__((vector_size(QFAST_VECTOR_BYTES)));
   using Doubles = Real;
   using Singles = float __attribute__((vector_size(QFAST_VECTOR_BYTES / 2)));
+  using SingleWords = uint32_t __attribute__((vector_size(QFAST_VECTOR_BYTES / 2)));
   static constexpr int count = QFAST_VECTOR_BYTES / 8;
 };
 

@@ -105,7 +105,7 @@ class UnitElement {
 
   template <class Model>
   QFAST_DEVICE void add_block(const Block& block, uint64_t* sum) const {
-    *sum = Model::add_block(unit_, *sum, Terms<Model>{*this, block});
+    *sum = Model::add_block(unit_, Rows<uint64_t, 1>{{*sum}}, Terms<Model>{*this, block}).at[0];
   }
 
   QFAST_DEVICE void round(uint64_t* x, const Rounding<uint64_t>& rounding) const {
@@ -115,7 +115,7 @@ class UnitElement {
  private:
   template <class Model>
   struct Terms {
-    QFAST_DEVICE Operand<uint64_t> a(int t) const {
+    QFAST_DEVICE Operand<uint64_t> a(int t, int) const {
       return at(t, of.start_.a, of.scales_.a, 1, of.unit_.lowest_a);
     }
     QFAST_DEVICE Operand<uint64_t> b(int t) const {

@@ -31,8 +31,7 @@ class Kind(IntEnum):
     exact = 4
     pairwise = 5
     floored = 6
-    floored_apart = 7
-    fused = 8
+    fused = 7
 
 
 class Unit(NamedTuple):
@@ -76,7 +75,7 @@ def unit_for(how: MatrixUnit) -> Unit:
         case PairwiseCore():
             return unit(Kind.pairwise, how.elements)
         case FlooredCore():
-            return unit(Kind.floored_apart if how.is_fp8 else Kind.floored, how.elements)
+            return unit(Kind.floored, how.elements)
         case FusedCore():
             return unit(Kind.fused, how.elements)
     raise ValueError(f"qfast has no kernel for the matrix unit {type(how).__name__}")

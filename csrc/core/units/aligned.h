@@ -7,10 +7,16 @@
 namespace qfast::QFAST_ISA {
 
 // How many of the last bits that alignment keeps there are in 1.
-template <class V, class Terms>
-QFAST_INLINE V alignment(const Unit& k, V c, const Terms& terms) {
-  const V start = larger(power_in_format(c, splat<V>(k.lowest_sum)), splat<V>(k.least_top));
-  return steps_in(top_power(start, terms, 0, static_cast<int>(k.block), 1), k.fraction_bits);
+template <class V, int n, class Terms>
+QFAST_INLINE Rows<V, n> alignment(const Unit& k, const Rows<V, n>& c, const Terms& terms) {
+  const auto start = by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+    return larger(power_in_format(c.at[i], splat<V>(k.lowest_sum)), splat<V>(k.least_top));
+  });
+  const auto top = top_power(start, terms, {0, static_cast<int>(k.block), 1});
+  return by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+    const auto power = as_real(top.at[i]), most = as_real(splat<V>(two_to(far)));
+    return steps_in(bit_cast<V>(power < most ? power : most), k.fraction_bits);
+  });
 }
 
 struct AlignedUnit {
@@ -27,11 +33,14 @@ struct AlignedUnit {
     return c;
   }
 
-  template <class V, class Terms>
-  static QFAST_INLINE V add_block(const Unit& k, V c, const Terms& terms) {
-    const V steps = alignment(k, c, terms), count = truncated(times(c, steps));
-    return times(add_truncated(count, steps, terms, 0, static_cast<int>(k.block), 1),
-                 inverse(steps));
+  template <class V, int n, class Terms>
+  static QFAST_INLINE Rows<V, n> add_block(const Unit& k, const Rows<V, n>& c, const Terms& terms) {
+    const auto steps = alignment(k, c, terms);
+    auto count = by_row<n>(
+        [&](int i) QFAST_INLINE_LAMBDA { return truncated(times(c.at[i], steps.at[i])); });
+    count = add_truncated(count, steps, terms, {0, static_cast<int>(k.block), 1});
+    return by_row<n>([&](int i)
+                         QFAST_INLINE_LAMBDA { return times(count.at[i], inverse(steps.at[i])); });
   }
 };
 
@@ -45,17 +54,24 @@ struct GroupedUnit : AlignedUnit {
     return {times(x, scale), as_real(x) == 0 ? V{} : power_in_format(scale, lowest)};
   }
 
-  template <class V, class Terms>
-  static QFAST_INLINE V add_block(const Unit& k, V c, const Terms& terms) {
-    const V steps = alignment(k, c, terms);
-    V count = truncated(times(c, steps));
+  template <class V, int n, class Terms>
+  static QFAST_INLINE Rows<V, n> add_block(const Unit& k, const Rows<V, n>& c, const Terms& terms) {
+    const auto steps = alignment(k, c, terms);
+    auto count = by_row<n>(
+        [&](int i) QFAST_INLINE_LAMBDA { return truncated(times(c.at[i], steps.at[i])); });
     for (int first = 0; first < k.block; first += group) {
-      V term{};
+      Rows<V, n> term{};
       QFAST_UNROLL_SOME
-      for (int t = 0; t < group; ++t) term = plus(term, product_at(terms, first + t));
-      count = plus(count, truncated(times(term, steps)));
+      for (int t = first; t < first + group; ++t) {
+        term = by_row<n>(
+            [&](int i) QFAST_INLINE_LAMBDA { return plus(term.at[i], product_at(terms, t, i)); });
+      }
+      count = by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+        return plus(count.at[i], truncated(times(term.at[i], steps.at[i])));
+      });
     }
-    return times(count, inverse(steps));
+    return by_row<n>([&](int i)
+                         QFAST_INLINE_LAMBDA { return times(count.at[i], inverse(steps.at[i])); });
   }
 };
 

@@ -19,32 +19,38 @@ struct ExactUnit {
     return c;
   }
 
-  template <class V, class Terms>
-  static QFAST_INLINE V add_block(const Unit&, V c, const Terms& terms) {
-    V sum = plus(c, V{}), errors{};  // an exact zero is +0
+  template <class V, int n, class Terms>
+  static QFAST_INLINE Rows<V, n> add_block(const Unit&, const Rows<V, n>& c, const Terms& terms) {
+    // An exact zero is +0.
+    auto sum = by_row<n>([&](int i) QFAST_INLINE_LAMBDA { return plus(c.at[i], V{}); });
+    V errors{};
     QFAST_UNROLL
     for (int t = 0; t < block; ++t) {
-      const auto s = as_real(sum), p = as_real(product_at(terms, t)), next = s + p;
-      // Taking the larger term away again is exact.
-      errors |= bit_cast<V>((next - s) - p) | bit_cast<V>((next - p) - s);
-      sum = bit_cast<V>(next);
+      sum = by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+        const auto s = as_real(sum.at[i]), p = as_real(product_at(terms, t, i)), next = s + p;
+        // Taking the larger term away again is exact.
+        errors |=
+            (bit_cast<V>(next - s) ^ bit_cast<V>(p)) | (bit_cast<V>(next - p) ^ bit_cast<V>(s));
+        return bit_cast<V>(next);
+      });
     }
     if (QFAST_RARELY(any_less(V{}, magnitude_of(errors)))) {
-      const auto fits = as_real(magnitude_of(errors)) == 0;
-      const auto finite = less(magnitude_of(sum), splat<V>(Binary64::infinity));
-      sum = fits ? sum : finite ? sum_to_odd(c, terms) : sum;
+      sum = by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+        const auto finite = less(magnitude_of(sum.at[i]), splat<V>(Binary64::infinity));
+        return finite ? sum_to_odd(c.at[i], terms, i) : sum.at[i];
+      });
     }
-    return to_single(sum);
+    return by_row<n>([&](int i) QFAST_INLINE_LAMBDA { return to_single(sum.at[i]); });
   }
 
  private:
   template <class V, class Terms>
-  static QFAST_INLINE V sum_to_odd(V c, const Terms& terms) {
+  static QFAST_INLINE V sum_to_odd(V c, const Terms& terms, int row) {
     // Shewchuk's expansion: parts that share no bit and have the exact sum, the smallest first.
     V parts[block + 1] = {c};
     QFAST_UNROLL
     for (int t = 0; t < block; ++t) {
-      V carried = product_at(terms, t);
+      V carried = product_at(terms, t, row);
       QFAST_UNROLL
       for (int i = 0; i <= t; ++i) {
         const Pair<V> sum = two_sum(carried, parts[i]);

@@ -1,19 +1,9 @@
 // Units made of float32 operations that flush subnormals: the MI250's, and vdpbf16ps.
-//
-// No term has over 24 significant bits. So a sum of two that is rounded to float64 and then to
-// float32 is as if rounded once (Figueroa, "When is double rounding innocuous?").
 #pragma once
 
 #include "core/units/terms.h"
 
 namespace qfast::QFAST_ISA {
-
-// A result that is still below 2^-126 once it has 24 bits becomes a zero of its sign.
-template <class V>
-QFAST_INLINE V to_normal_single(V x) {
-  constexpr uint64_t least = two_to(-126) - (uint64_t{1} << (Binary64::man_bits - 24));
-  return to_single(flushed(x, splat<V>(least), sign_of(x)));
-}
 
 struct PairwiseUnit {
   static constexpr bool rounds = true, takes_scales = false;
@@ -28,12 +18,27 @@ struct PairwiseUnit {
     return flushed(c, splat<V>(two_to(-126)), V{});
   }
 
-  template <class V, class Terms>
-  static QFAST_INLINE V add_block(const Unit&, V c, const Terms& terms) {
-    const auto add = [](V x, V y) QFAST_INLINE_LAMBDA { return to_normal_single(plus(x, y)); };
-    const auto p = [&](int t)
-                       QFAST_INLINE_LAMBDA { return to_normal_single(product_at(terms, t)); };
-    return add(c, add(add(p(0), p(1)), add(p(2), p(3))));
+  template <class V, int n, class Terms>
+  static QFAST_INLINE Rows<V, n> add_block(const Unit&, const Rows<V, n>& c, const Terms& terms) {
+    using Singles = typename Lanes<V>::Singles;
+    using Words = typename Lanes<V>::SingleWords;
+    const auto narrow = [](V x) QFAST_INLINE_LAMBDA { return Lanes<V>::narrow(as_real(x)); };
+    const auto normal = [](Singles x) QFAST_INLINE_LAMBDA {
+      const Words bits = bit_cast<Words>(x);
+      const Words dropped = (bits & 0x7F800000) == 0 ? ~Words{} : Words{};
+      return bit_cast<Singles>(bits & ~(dropped >> 1));
+    };
+    const auto pair = [&](int t) QFAST_INLINE_LAMBDA {
+      return by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+        return normal(normal(narrow(product_at(terms, t, i))) +
+                      normal(narrow(product_at(terms, t + 1, i))));
+      });
+    };
+    const auto first = pair(0), second = pair(2);
+    return by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+      return bit_cast<V>(
+          Lanes<V>::widen(normal(narrow(c.at[i]) + normal(first.at[i] + second.at[i]))));
+    });
   }
 };
 
@@ -50,10 +55,22 @@ struct FusedUnit {
     return flushed(c, splat<V>(two_to(-126)), sign_of(c));
   }
 
-  template <class V, class Terms>
-  static QFAST_INLINE V add_block(const Unit&, V c, const Terms& terms) {
-    const V odd = to_normal_single(plus(c, product_at(terms, 1)));
-    return to_normal_single(plus(odd, product_at(terms, 0)));
+  template <class V, int n, class Terms>
+  static QFAST_INLINE Rows<V, n> add_block(const Unit&, const Rows<V, n>& c, const Terms& terms) {
+    const auto odd =
+        by_row<n>([&](int i) QFAST_INLINE_LAMBDA { return add(c.at[i], product_at(terms, 1, i)); });
+    return by_row<n>([&](int i)
+                         QFAST_INLINE_LAMBDA { return add(odd.at[i], product_at(terms, 0, i)); });
+  }
+
+ private:
+  // Neither term has over 24 significant bits, so rounding their sum to float64 first changes
+  // nothing. One that is still below 2^-126 once it has 24 bits becomes a zero of its sign.
+  template <class V>
+  static QFAST_INLINE V add(V c, V product) {
+    constexpr uint64_t least = two_to(-126) - (uint64_t{1} << (Binary64::man_bits - 24));
+    const V sum = plus(c, product);
+    return to_single(flushed(sum, splat<V>(least), sign_of(sum)));
   }
 };
 

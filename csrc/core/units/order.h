@@ -38,9 +38,8 @@ QFAST_INLINE void with_model(const Unit& unit, Use use) {
     case UnitKind::pairwise:
       return use(PairwiseUnit{});
     case UnitKind::floored:
-      return use(FlooredUnit<false>{});
-    case UnitKind::floored_apart:
-      return use(FlooredUnit<true>{});
+      if (unit.block == 16) return use(FlooredUnit<16>{});
+      return unit.block == 8 ? use(FlooredUnit<8>{}) : use(FlooredUnit<4>{});
     case UnitKind::fused:
       return use(FusedUnit{});
   }

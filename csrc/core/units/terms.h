@@ -1,10 +1,12 @@
 // What the models of matrix units share. Each has:
-//   operand(x, scale, lowest)  an operand as the unit sees it. `scale` is 1 unless it
-//   `takes_scales` start(c)                   the same for c add_block(unit, c, terms)  c plus one
-//   block of products, in float32 if it `rounds`
+//   operand(x, scale, lowest)  x as the unit sees it. `scale` is 1 unless it `takes_scales`
+//   start(c)                   the same for c
+//   add_block(unit, c, terms)  c plus one block of products, in float32 if it `rounds`
 //
-// The `terms` give `a(t)` and `b(t)`, the operands of product t, and zeros past the end of the sum.
-// Every product is a float64, within 2^+-`far`. The default floating-point environment is needed.
+// `add_block` takes n rows at once, so that the operations of one need not wait for another's.
+// `terms.a(t, i)` and `terms.b(t)` are the operands of product t in row i, or zeros past the sum's
+// end. Every product is a float64, within 2^+-`far`. They need the default floating-point
+// environment.
 #pragma once
 
 #include "core/sums.h"
@@ -40,11 +42,10 @@ QFAST_INLINE V sign_of(V x) {
   return x & splat<V>(Binary64::sign);
 }
 
-// 2^bits over a power of two. An infinite one counts as 2^far, so that what is not finite stays so.
+// 2^bits over a power of two. Infinity counts as 2^1024, which needs `bits` to be 2 or more.
 template <class V>
 QFAST_INLINE V steps_in(V power, int64_t bits) {
-  const auto x = as_real(power), most = as_real(splat<V>(two_to(far)));
-  return (two_to(bits) + Binary64::one) - bit_cast<V>(x < most ? x : most);
+  return (two_to(bits) + Binary64::one) - power;
 }
 
 // The reciprocal of a power of two.
@@ -61,30 +62,56 @@ QFAST_INLINE V truncated(V x) {
 // To the nearest float32, with ties to even.
 template <class V>
 QFAST_INLINE V to_single(V x) {
-  return bit_cast<V>(Lanes<V>::round_to_single(as_real(x)));
+  return bit_cast<V>(Lanes<V>::widen(Lanes<V>::narrow(as_real(x))));
+}
+
+template <class V, int n>
+struct Rows {
+  V at[n];
+};
+
+// What `of(i)` gives for each row.
+template <int n, class Of>
+QFAST_INLINE auto by_row(Of of) {
+  Rows<decltype(of(0)), n> rows;
+  QFAST_UNROLL
+  for (int i = 0; i < n; ++i) rows.at[i] = of(i);
+  return rows;
 }
 
 template <class Terms>
-QFAST_INLINE auto product_at(const Terms& terms, int t) {
-  return times(terms.a(t).value, terms.b(t).value);
+QFAST_INLINE auto product_at(const Terms& terms, int t, int i) {
+  return times(terms.a(t, i).value, terms.b(t).value);
 }
 
-// The greatest of `top` and the powers of every `stride`-th product from `first` up to `end`.
-template <class V, class Terms>
-QFAST_INLINE V top_power(V top, const Terms& terms, int first, int end, int stride) {
-  // Zero times infinity is NaN, which leaves `top` as it was.
+// Some of a block's products.
+struct Range {
+  int first, end, stride;
+};
+
+// The greatest of `top` and the products' powers.
+template <class V, int n, class Terms>
+QFAST_INLINE Rows<V, n> top_power(Rows<V, n> top, const Terms& terms, Range range) {
   QFAST_UNROLL_SOME
-  for (int t = first; t < end; t += stride)
-    top = larger(times(terms.a(t).power, terms.b(t).power), top);
+  for (int t = range.first; t < range.end; t += range.stride) {
+    // Zero times infinity is NaN, which leaves `top` as it was.
+    top = by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+      return larger(times(terms.a(t, i).power, terms.b(t).power), top.at[i]);
+    });
+  }
   return top;
 }
 
-// Adds the same products to `count`, each as a whole number of steps. There are `steps` in 1.
-template <class V, class Terms>
-QFAST_INLINE V add_truncated(V count, V steps, const Terms& terms, int first, int end, int stride) {
+// Adds the products to `count`, each as a whole number of steps. There are `steps` in 1.
+template <class V, int n, class Terms>
+QFAST_INLINE Rows<V, n> add_truncated(Rows<V, n> count, const Rows<V, n>& steps, const Terms& terms,
+                                      Range range) {
   QFAST_UNROLL_SOME
-  for (int t = first; t < end; t += stride)
-    count = plus(count, truncated(times(product_at(terms, t), steps)));
+  for (int t = range.first; t < range.end; t += range.stride) {
+    count = by_row<n>([&](int i) QFAST_INLINE_LAMBDA {
+      return plus(count.at[i], truncated(times(product_at(terms, t, i), steps.at[i])));
+    });
+  }
   return count;
 }
 

@@ -147,8 +147,9 @@ def _filled_by(call: Call, x: Tensor) -> Tensor:
 def _operand(name: str, x: Tensor, fmt: Format | None, check: bool) -> Tensor:
     bits = _bits(x, fmt or "float64")
     if fmt is not None and check:
-        # Doubling drops the sign, so that a format need not have -0.
-        wrong, why = bits << 1 != _bits(x, "float64") << 1, f"is not a value of {display_name(fmt)}"
+        # Shifting drops the sign, so that a format need not have -0.
+        wrong = _bits(x, "float64").bitwise_xor_(bits).bitwise_left_shift_(1)
+        why = f"is not a value of {display_name(fmt)}"
         why += ". Round it first, or give check=False to have it rounded"
     elif fmt is None and x.dtype == torch.float64:
         size = bits & (FLOAT64.sign - 1)
@@ -157,6 +158,6 @@ def _operand(name: str, x: Tensor, fmt: Format | None, check: bool) -> Tensor:
         bits.masked_fill_(wrong, FLOAT64.nan)
     else:
         return bits
-    if check and wrong.any():
+    if check and wrong.count_nonzero():
         raise ValueError(f"{name} holds {x.flatten()[wrong.nonzero()[0, 0]].item()!r}, which {why}")
     return bits
