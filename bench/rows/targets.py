@@ -8,10 +8,10 @@ import torch
 
 import qfast
 
-from ..work import peers, products, rounding
+from ..work import peers, rounding
 from ..work.calls import Work
 from ..work.rounding import ours
-from . import gpu, models, surveys
+from . import gpu, matrices, models, surveys
 from .row import Row, Versus
 from .surveys import FAMILIES
 
@@ -40,7 +40,7 @@ def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row
         *surveys.formats(quick, threads),
         *surveys.layers(quick),
         *models.rows(quick),
-        *_products(quick),
+        *matrices.rows(quick),
         *_small(),
         *surveys.sizes(quick, "cpu"),
         *(gpu.rows(quick) if "cuda" in qfast.backends() else ()),
@@ -192,23 +192,6 @@ def _peers() -> Iterator[Row]:
             theirs = peers.qpytorch(package, "e4m3", mode)
             yield peer(package, f"(4,3) {mode}", theirs, mine, times)
     yield peer("qtorch_plus", "posit(8,1)", peers.qpytorch("qtorch_plus", "posit(8,1)"), posit, 100)
-
-
-def _products(quick: bool) -> Iterator[Row]:
-    def row(name: str, run: Work, bound: float | None = None) -> Row:
-        versus = Versus("torch.mm", products.torch_mm, bound)
-        return Row("512 x 512 x 512 matmul", name, run, 512 * 512, versus, streams=False)
-
-    yield row("float16 accumulator", products.ours(qfast.Accumulator("float16")), 40)
-    yield row("H100 float16", products.ours(qfast.tensor_core("h100", "float16")), 40)
-    if not quick:
-        yield row(
-            "H100 e4m3", products.ours(qfast.tensor_core("h100", "e4m3", promote=128), "e4m3")
-        )
-        yield row("float16 stochastic", products.ours(qfast.Accumulator("float16", "stochastic")))
-        versus = Versus("qfast", products.ours(qfast.tensor_core("h100", "float16")))
-        peer = ("mmasim H100 float16", products.mmasim_h100, 128 * 128, versus)
-        yield Row("128 x 128 x 128 matmul", *peer, peer="mmasim", streams=False)
 
 
 def _portable() -> Iterator[Row]:

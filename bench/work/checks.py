@@ -146,7 +146,9 @@ def values_of(spec: str) -> Check:
     return check
 
 
-def multiplied(a: Tensor, b: Tensor, accumulator: Any) -> Check:
+def multiplied(a: Any, b: Any, accumulator: Any) -> Check:
+    """The operands are both tensors, or both packed."""
+
     def check(result: Tensor) -> Agreement:
         indices = _sample(result.numel(), _SAMPLED_SUMS)
         expected = [_sum(a, b, index, accumulator) for index in indices]
@@ -155,8 +157,18 @@ def multiplied(a: Tensor, b: Tensor, accumulator: Any) -> Check:
     return check
 
 
-def _sum(a: Tensor, b: Tensor, index: int, accumulator: Any) -> float:
-    row, column = a[index // b.shape[1]].tolist(), b[:, index % b.shape[1]].tolist()
+def _packed_line(x: qfast.Packed, line: Any) -> qref.Packed:
+    assert x.scales is not None
+    whole = None if x.tensor_scale is None else float(x.tensor_scale)
+    codes, scales = (part.cpu().numpy()[line] for part in (x.codes(), x.scales))
+    return qref.Packed(codes, scales, whole, format=x.format)
+
+
+def _sum(a: Any, b: Any, index: int, accumulator: Any) -> float:
+    i, j = divmod(index, b.shape[1])
+    if isinstance(a, qfast.Packed):
+        return float(qref.matmul(_packed_line(a, i), _packed_line(b, np.s_[:, j]), accumulator))
+    row, column = a[i].tolist(), b[:, j].tolist()
     if accumulator.rounding not in STOCHASTIC_MODES:
         return float(qref.matmul(row, column, accumulator))
     key, count = _key(a.device), len(a) * b.shape[1]

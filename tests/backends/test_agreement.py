@@ -13,6 +13,7 @@ import qref
 from qfast._backends.choice import cuda_unavailable
 from qfast._backends.portable import boxes
 
+from ..ops.matmul import hard_products
 from ..support.helpers import DTYPES, assert_same_bits, normal, reference
 from .cuda import emulation, hard_inputs
 
@@ -23,6 +24,8 @@ class Target(NamedTuple):
 
     def put(self, value):
         """With the same strides, and as far from an aligned address."""
+        if isinstance(value, qfast.Packed):
+            return value.to(self.device)
         if not isinstance(value, torch.Tensor) or self.device == "cpu":
             return value
         storage = value.untyped_storage().to(device=torch.device(self.device))
@@ -435,3 +438,11 @@ def test_tiles_of_a_tensor_cores_blocks(target, how):
         with emulation.launching("CoreProduct"):
             got = target.call(qfast.matmul, a, b=b, accumulator=how, **options)
         assert_same_bits(got.cpu(), qfast.matmul(a, b, how, **options))
+
+
+@only_cuda
+def test_matrix_units(target):
+    for how, kind in hard_products.each_unit_twice():
+        a, b, c = hard_products.hard_product(how, kind, (2, 8), how.block + 3, (9,))
+        got = target.call(qfast.matmul, a, b=b, accumulator=how, c=c)
+        assert_same_bits(got.cpu(), qfast.matmul(a, b, how, c=c))

@@ -13,6 +13,7 @@ from qfast.conformance.cases.selection import Selection
 from qfast.conformance.runner.schedule import Schedule
 from qfast.conformance.subjects.subject import Subject, backend_subject
 
+from ..ops.matmul import hard_products
 from ..support.helpers import COMPILED, DTYPES, assert_same_bits, normal
 from ..support.toolchain import cmake_build, require, under_asan
 from . import test_tiles
@@ -84,6 +85,15 @@ def test_conformance(builds, request):
     tallies = Schedule(Selection(tuple(map(qfast.get_format, specs))), subjects).finish()
     assert all(tally.cases for tally in tallies)
     assert [mismatch for tally in tallies for mismatch in tally.mismatches] == []
+
+
+def test_matrix_units(builds):
+    for how, kind in hard_products.each_unit_twice():
+        a, b, c = hard_products.hard_product(how, kind, (2, 5), how.block + 3, (67,))
+        expected = qfast.matmul(a, b, how, c=c)
+        for in_use in builds.values():
+            with in_use():
+                assert_same_bits(qfast.matmul(a, b, how, c=c), expected)
 
 
 def layouts():

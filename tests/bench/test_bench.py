@@ -85,6 +85,7 @@ def checks(row):
         "scale=0.5",
         "float16 stochastic",
         "H100 e4m3",
+        "matmul: B200 nvfp4",
         pytest.param("FP8, by simulate", marks=pytest.mark.slow),
     ],
 )

@@ -97,11 +97,11 @@ def ask(hardware: Hardware, model: Any, dots: Dots) -> torch.Tensor:
     a, b = padded(dots.a, block), padded(dots.b, block)
     formats: list[Any] = list(map(qref.get_format, hardware.inputs))
     if dots.scales is None:
-        return model.dpa(_held(a, formats[0]), _held(b, formats[1]), c)
+        return model.dpa(held(a, formats[0]), held(b, formats[1]), c)
     share = block // formats[0].block
-    alpha, beta = (_held(padded(x, share, 1.0), formats[0].scale) for x in dots.scales)
+    alpha, beta = (held(padded(x, share, 1.0), formats[0].scale) for x in dots.scales)
     if not isinstance(model, fdpa.MMA_GST_FDPA):  # which takes FP4 as plain numbers too
-        a, b = _held(a, formats[0].element), _held(b, formats[1].element)
+        a, b = held(a, formats[0].element), held(b, formats[1].element)
     parts = a.split(block, 1), b.split(block, 1), alpha.split(share, 1), beta.split(share, 1)
     for x, y, *scales in zip(*parts, strict=True):
         c = model.dpa(x.contiguous(), y.contiguous(), c, *scales)
@@ -116,7 +116,7 @@ def _interleaved(core: Any, dots: Dots, c: torch.Tensor) -> torch.Tensor:
     return c
 
 
-def _held(x: torch.Tensor, fmt: Format) -> torch.Tensor:
+def held(x: torch.Tensor, fmt: Format) -> torch.Tensor:
     """In torch's dtype. FP6 and FP4 take a byte each, with the sign at bit 5."""
     if fmt.bits >= 8:
         return x.to(_DTYPES[display_name(fmt)])

@@ -64,7 +64,8 @@ def _checked(*arguments: Any) -> tuple[MatrixUnit, Shapes]:
 
 def _run(*arguments: Any) -> Tensor:
     how, shapes = _checked(*arguments)
-    a, b, *scales, c = (x if x is None else x.detach() for x in arguments[:7])
+    tensors: list[Any] = [x if x is None else x.detach() for x in arguments[:7]]
+    a, b, *scales, c = tensors
     return run(a, b, c, how, shapes, 0, arguments[-1], False, Scales(*scales))
 
 

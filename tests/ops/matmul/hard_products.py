@@ -37,6 +37,13 @@ UNITS = [
 KINDS = ("near", "spread", "tiny", "huge", "cancelling", "ties", "special")
 
 
+def each_unit_twice():
+    """With sums at an end of the range, and with another kind in turn."""
+    for i, how in enumerate(UNITS):
+        yield how, ("tiny", "huge")[i % 2]
+        yield how, ("spread", "cancelling", "ties", "special")[i % 4]
+
+
 def _numbers(shape, fmt, kind, random):
     lowest, highest = np.log2(fmt.smallest_subnormal), np.log2(fmt.max)
     if kind == "special":
