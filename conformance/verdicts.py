@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from qfast._cli.reports.documents import escaped
 from qref._formats import check_random_bits
 
@@ -14,9 +16,22 @@ from .subjects.judge import hosting
 from .subjects.terms import checked_terms
 
 
+@dataclass(frozen=True, eq=False)
+class Difference:
+    """`subject(a, b, c)[row, column]` is `got`, and qref's result is `expected`."""
+
+    a: Tensor
+    b: Tensor
+    c: Tensor
+    row: int
+    column: int
+    expected: float
+    got: float
+
+
 @dataclass(frozen=True)
 class Verdict:
-    """What `check` found. It is true if the subject passed, and prints as a report."""
+    """What a check found. It is true if the subject passed, and prints as a report."""
 
     passed: bool
     cases: int  # the results that were checked
@@ -28,6 +43,7 @@ class Verdict:
     report: str
     unchecked: int = 0  # the inputs with no defined result, and the mismatches that were ignored
     largest_ulp: int | None = None  # the largest error in steps of the format, if `ulp` was given
+    shortest: Difference | None = None  # for a matrix product, the shortest sum that differs
 
     def __bool__(self) -> bool:
         return self.passed

@@ -48,8 +48,7 @@ def hosting(
     subject: str | Function, target: Setting, terms: Terms, device: str, timeout: float
 ) -> Iterator[Host]:
     """Starts what runs the subject: a process for one named by text, a thread for a function."""
-    if not isinstance(timeout, Real) or not 0 < timeout <= math.inf:
-        raise ValueError(f"the timeout must be a positive number of seconds, got {timeout!r}")
+    timeout = checked_timeout(timeout)
     if not (isinstance(subject, str) or callable(subject)):
         raise TypeError(f"a subject is a function or 'module:function', got {subject!r}")
     is_c = isinstance(subject, str) and is_library(split_spec(subject)[0])
@@ -58,7 +57,6 @@ def hosting(
     check_device(device)
     if (is_c or terms.array == "numpy") and torch.device(device).type != "cpu":
         raise ValueError(f"only a torch tensor can be put on {device}. Leave out the device")
-    timeout = min(timeout, _LONGEST_TIMEOUT)
     host = (
         SubjectProcess(subject, terms, device, timeout)
         if isinstance(subject, str)
@@ -66,6 +64,12 @@ def hosting(
     )
     with closing(host):
         yield host
+
+
+def checked_timeout(timeout: float) -> float:
+    if not isinstance(timeout, Real) or not 0 < timeout <= math.inf:
+        raise ValueError(f"the timeout must be a positive number of seconds, got {timeout!r}")
+    return min(timeout, _LONGEST_TIMEOUT)
 
 
 def _check_c_signature(target: Setting, terms: Terms) -> None:

@@ -21,6 +21,8 @@ from .terminal import UsageError, checking_usage, note
 # Imported only when run: conformance and bench import this package, and are slow to load.
 _COMMANDS = {
     "conformance": "qfast.conformance.command",
+    "check-matmul": "qfast.conformance.products.command",
+    "identify": "qfast.conformance.products.command",
     "vectors": "qfast.conformance.vectors.generate",
     "verify": "qfast.conformance.vectors.verify",
     "bench": "qfast.bench.command",

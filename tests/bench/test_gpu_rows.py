@@ -62,6 +62,7 @@ TOOL = """#!/usr/bin/env bash
 echo "$*" >>"$CALLS"
 case "$*" in
   *"qfast info"*) echo "$PYTHONPATH" ;;
+  *card_products*) echo "mma.sync e4m3 to float32: skipped: it is not on this card" ;;
   *"--rows out="*) printf '%s\\n' "nvfp4  50.0% >= 60% MISSED" "Targets: 0 met, 1 missed." ;;
   *"--rows allocating"*) printf '%s\\n' "torchao: missing: absent" "Targets: 0 met, 0 missed." ;;
 esac
@@ -77,6 +78,7 @@ esac
         ("--rows out=", "bench"),
         ("allocating", "peers"),
         ("racecheck", "racecheck"),
+        ("card_products", "products"),
     ],
 )
 def test_the_script_times_every_row_and_sums_up(failing, step, tmp_path):
@@ -98,6 +100,7 @@ def test_the_script_times_every_row_and_sums_up(failing, step, tmp_path):
     assert [line.split(":")[0] for line in summary if "FAILED" in line] == [step] * bool(step)
     assert done.returncode == bool(step)
     assert [line.strip() for line in summary if line.startswith(" ")] == [
+        "mma.sync e4m3 to float32: skipped: it is not on this card",
         "nvfp4  50.0% >= 60% MISSED",
         "Targets: 0 met, 1 missed.",
         "torchao: missing: absent",

@@ -59,7 +59,7 @@ def load(spec: str) -> Function:
             raise AttributeError(f"{source} has no attribute {first!r}")
         function = reduce(getattr, rest, found[first])
     except BaseException as error:
-        raise SubjectError(f"loading it raised {_described(error)}") from None
+        raise SubjectError(f"loading it raised {described(error)}") from None
     if not callable(function):
         raise SubjectError(f"it is a {type(function).__name__}, and cannot be called")
     return function
@@ -83,7 +83,7 @@ def invoke(function: Function, x: Tensor, noise: Tensor | None, terms: Terms, de
             if noise is not None and isinstance(error, TypeError)
             else ""
         )
-        raise SubjectError(f"raised {_described(error)}.{hint}") from None
+        raise SubjectError(f"raised {described(error)}.{hint}") from None
     for part in (reply.result, reply.scales, reply.third):
         if part is not None and part.size > size:
             raise SubjectError(f"returned the shape {part.shape} for an input of shape {shape}.")
@@ -155,12 +155,12 @@ def _bits(array: Tensor | NDArray[Any]) -> NDArray[Any]:
     return array.view(name)
 
 
-def _described(error: BaseException) -> str:
+def described(error: BaseException, caller: str = __file__) -> str:
     """One line that is safe to print, with the place in the subject's code that raised."""
     text = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_MESSAGE].rstrip(".:")
     frame = traceback.extract_tb(error.__traceback__)[-1]
     if (
-        frame.filename == __file__
+        frame.filename == caller
         or frame.filename.startswith("<frozen")
         or "importlib" in frame.filename
     ):

@@ -7,10 +7,12 @@ runs this module as its main one.
 import json
 import math
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ from qfast._cli.processes import how_it_ended, stop
 from ..stamps import stamps
 from ..subject import MOST_ELEMENTS, SubjectError
 from ..terms import Terms
-from .calling import Reply, invoke, load, split_spec
+from .calling import Function, Reply, invoke, load, split_spec
 
 _LOADING_ALLOWANCE = 4  # times the limit on a call, since an import may compile
 
@@ -53,7 +55,15 @@ class _Memory:
 
 
 class SubjectProcess:
-    def __init__(self, spec: str, terms: Terms, device: str, timeout: float) -> None:
+    def __init__(
+        self,
+        spec: str,
+        terms: Terms,
+        device: str,
+        timeout: float,
+        loader: Callable[[str], Function] = load,
+    ) -> None:
+        """The child calls `loader`, which it finds by its name, to get the function."""
         split_spec(spec)
         self.name, self._timeout, self._ending = spec, timeout, ""
         self._folder = tempfile.TemporaryDirectory(prefix="qfast-", ignore_cleanup_errors=True)
@@ -62,8 +72,10 @@ class SubjectProcess:
             # Real zeros reserve the room. With a sparse file, a full disk would kill with SIGBUS.
             Path(path).write_bytes(bytes(len(_PARTS) * _PART_BYTES))
         self._memory = _Memory(path)
+        words = [spec, json.dumps(asdict(terms)), device, path]
+        words.append(f"{loader.__module__}:{loader.__name__}")
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, spec, json.dumps(asdict(terms)), device, path],
+            [sys.executable, "-P", "-m", __name__, *words],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -128,7 +140,7 @@ class SubjectProcess:
         self._folder.cleanup()
 
 
-def _serve(spec: str, terms: Terms, device: str, path: str) -> None:
+def _serve(spec: str, terms: Terms, device: str, path: str, loader: str) -> None:
     # The pipes move off stdin and stdout, so that a subject which reads or prints cannot disturb
     # them. What it prints goes to stderr.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
@@ -141,7 +153,7 @@ def _serve(spec: str, terms: Terms, device: str, path: str) -> None:
         os.write(replies, json.dumps(fields).encode() + b"\n")
 
     try:
-        function = load(spec)
+        function = pkgutil.resolve_name(loader)(spec)
     except SubjectError as error:
         return reply(error=str(error))
     files = [

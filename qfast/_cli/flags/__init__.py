@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from ..._version import __version__
 from ..terminal import UsageError
-from . import bench, conformance, report, vectors, verify
+from . import bench, conformance, products, report, vectors, verify
 from .common import FORMAT_HELP
 
 
@@ -31,6 +31,10 @@ def new_parser() -> _Parser:
     conformance.add_to(
         command("conformance", "check kernels against qref, and qref against oracles")
     )
+    products.add_check_to(
+        command("check-matmul", "check someone's a @ b + c against an accumulator")
+    )
+    products.add_identify_to(command("identify", "find the accumulator of someone's a @ b + c"))
     vectors.add_to(command("vectors", "write test vectors for a device"))
     verify.add_to(command("verify", "check a device's answers to test vectors"))
     bench.add_to(command("bench", "time the kernels beside a copy and each installed peer"))

@@ -8,7 +8,7 @@ import torch
 from qfast._cli import main
 from qfast.conformance import check
 from qfast.conformance.subjects.hosts.calling import load
-from qfast.conformance.subjects.hosts.library import _MARKS
+from qfast.conformance.subjects.hosts.library import MARKS
 from qfast.conformance.subjects.subject import SubjectError
 
 from ...support.toolchain import require, run
@@ -69,7 +69,7 @@ def test_it_must_write_each_output_and_no_more(symbol, error, library):
 
 
 def test_a_nan_with_the_bits_of_the_mark_may_pass_through(library):
-    x = torch.tensor(_MARKS, dtype=torch.int32)
+    x = torch.tensor(MARKS, dtype=torch.int32)
     assert torch.equal(load(f"{library}:copies")(x.view(torch.float32)).view(torch.int32), x)
 
 

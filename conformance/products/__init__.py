@@ -1,0 +1,1 @@
+"""Judges someone else's matrix product, and finds the accumulator that it sums as."""

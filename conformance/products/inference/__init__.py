@@ -1,0 +1,1 @@
+"""Finds an accumulator's parameters from the results that it gives."""
