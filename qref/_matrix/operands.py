@@ -23,10 +23,14 @@ class Factor(NamedTuple):
 
 def described(name: str, x: Any) -> Operand:
     if not isinstance(x, Packed):
+        if type(x).__name__ == "Packed":
+            raise TypeError(f"{name} was packed by qfast. For qref.matmul, use qref.pack")
         array = unmasked(name, x)
         return Operand(None, array.dtype.name, ndim=array.ndim)
     if x.format is None:
         raise ValueError(f"{name} is a Packed with no format")
+    if np.ndim(x.codes) == 0:
+        raise ValueError(f"{name} needs at least one dimension")
     return Operand(x.format, "", x.axis, np.ndim(x.codes), x.has_given_scale)
 
 

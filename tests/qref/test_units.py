@@ -54,6 +54,16 @@ def test_text_as_people_write_it():
     assert b"_formats.units" not in pickle.dumps(MXFP4)
 
 
+def test_a_unit_is_frozen():
+    with pytest.raises(AttributeError):
+        MXFP4.block = 32
+
+
+def test_qfasts_pack_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"use qref\.pack"):
+        matmul(qfast.pack(torch.ones(32), "mxfp4"), pack(np.ones(32), "mxfp4"), MXFP4)
+
+
 def test_a_preset_has_a_floor_only_where_a_product_can_be_below_it():
     assert tensor_core("h100", "float16") == TensorCore("float16", 16, 25)
     assert tensor_core("h100", "bfloat16") == TensorCore("bfloat16", 16, 25, min_exponent=-133)
@@ -118,6 +128,7 @@ def test_tensor_scales_apply_to_the_sum_and_not_to_c():
             "shape",
         ),
         (lambda: matmul(qref.Packed(np.uint8([1])), [1], MXFP4), "no format"),
+        (lambda: matmul(pack(1.0, "mxfp4"), pack(1.0, "mxfp4"), MXFP4), "one dimension"),
         (lambda: tensor_core("h100", "mxfp4"), "h100 does not multiply mxfp4"),
         (lambda: tensor_core("b200", "mxint8"), "does not multiply mxint8"),
         (lambda: tensor_core("b200", ("mxfp4", "nvfp4")), "mxfp4 by nvfp4"),

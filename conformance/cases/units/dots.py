@@ -68,7 +68,7 @@ class Dots:
             axis=2 - side,
             dtype=x.dtype,
             source_dtype=x.dtype,
-            data=qfast.pack(x, fmt.element).data,
+            data=torch.from_numpy(_stream(elements, fmt.element)).to(device),
             scales=torch.from_numpy(_codes(scales, fmt.scale)).to(device),
             tensor_scale=None if outer is None else x.new_tensor(outer),
         )
@@ -78,3 +78,9 @@ def _codes(values: Floats, fmt: qref.Format) -> Any:
     """qref encodes each distinct value once."""
     patterns, places = np.unique(values.view(np.uint64), return_inverse=True)
     return qref.encode(patterns.view(np.float64), fmt)[places].reshape(values.shape)
+
+
+def _stream(values: Floats, fmt: qref.Format) -> Any:
+    """Their codes end to end, with the lowest bit first."""
+    bits = _codes(values, fmt).reshape(-1, 1) >> np.arange(fmt.bits) & 1
+    return np.packbits(bits, axis=None, bitorder="little")

@@ -76,11 +76,12 @@ def find_preset(gpu: str, pair: tuple[Any, Any], output: str, instruction: str |
         )
     taken = dict.fromkeys(name for mode in modes for name in mode.formats)
     groups = [mode.formats for mode in modes if len(mode.formats) > 1]
+    by = "" if instruction is None else f" with {instruction}"
     mixing = "the FP8 formats mix"
     if len(groups) > 1:
         mixing = "these mix: " + "; ".join(", ".join(group) for group in groups)
     raise ValueError(
-        f"the {gpu} does not multiply {names}. It takes {', '.join(taken)}"
+        f"the {gpu} does not multiply {names}{by}. It takes {', '.join(taken)}"
         + (f", and only {mixing}" if groups else "")
     )
 
@@ -112,6 +113,9 @@ class PresetUnit(MatrixUnit):
 
     _gpu: ClassVar[str]
     _instruction: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, init=False, repr=False)(cls)  # or its constants could be assigned
 
     def __init__(self, inputs: Any, output: Any = "float32", promote: int | None = None) -> None:
         pair, output = format_pair(inputs), output_name(output)
