@@ -30,6 +30,8 @@ from ._plan.dtypes import get_format
 from ._training.casts.cast import Cast
 from ._training.casts.stateful import Delayed, Learned, Static
 from ._training.observe.observation import Observation, observe
+from ._training.search.bits import bits_per_weight
+from ._training.search.choice import search
 from ._training.simulate.policies.policy import Policy
 from ._training.simulate.simulation import Simulation, calibrate, remove_simulation, simulate
 from ._training.simulate.weights import round_weights
@@ -61,6 +63,7 @@ __all__ = [
     "Takum",
     "TensorCore",
     "backends",
+    "bits_per_weight",
     "calibrate",
     "decode",
     "encode",
@@ -76,6 +79,7 @@ __all__ = [
     "register_format",
     "remove_simulation",
     "round_weights",
+    "search",
     "simulate",
     "tensor_core",
     "use_backend",
