@@ -1,7 +1,7 @@
 """`pack` and `Packed`: a tensor in any format, in as few bits as that format needs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any
@@ -21,7 +21,7 @@ from qfast._plan.dtypes import (
     torch_dtype,
 )
 from qfast._plan.extent import has_zero
-from qfast._plan.geometry import grid_shape
+from qfast._plan.geometry import broadcasts_to, grid_shape
 from qfast._plan.plan import Task
 from qref._formats import (
     Format,
@@ -37,8 +37,9 @@ from ..affine import check_block, check_given, checked_values
 from .block_scales import BlockScales, codes_of_bfloat16, factors, kept_parts
 from .elements import code_dtype, decode, plain_tensor, prepare_encoding, write_codes
 
-# Version 2 added these parts. A state without them is written as version 1, which more can read.
-STATE_VERSION = 2
+# Version 2 added these parts, and version 3 several tensor scales. A state is written as the oldest
+# version that holds it, which more can read.
+STATE_VERSION = 3
 _SINCE_VERSION_2 = ("zero_points", "block")
 
 _WRITES_BYTES = Task(writes_codes=1)
@@ -61,7 +62,7 @@ class Packed:
     data: Tensor  # the elements' codes, as uint8
     scales: Tensor | None = None  # a code of `format.scale` for each block, in the blocks' grid
     zero_points: Tensor | None = None  # under minmax, a code of the element for each block
-    tensor_scale: Tensor | None = None  # under a two-level rule
+    tensor_scale: Tensor | None = None  # under a two-level rule. It broadcasts to `scales`
     zero_blocks: Tensor | None = None  # marks blocks of zeros, if the element has no zero
     scale: Tensor | None = None  # as given
     zero_point: Tensor | None = None
@@ -80,7 +81,9 @@ class Packed:
             if fmt._rule._has_zero_point:
                 expected["zero_points"] = (code_dtype(fmt), grid)
             if fmt._rule._has_tensor_scale:
-                expected["tensor_scale"] = (self._precision, ())
+                own = tuple(getattr(self.tensor_scale, "shape", ()))
+                several = len(own) == len(grid) and math.prod(own) > 1 and broadcasts_to(own, grid)
+                expected["tensor_scale"] = (self._precision, own if several else ())
             if not has_zero(fmt.element):
                 expected["zero_blocks"] = (torch.bool, grid)
         for name in ("data", "scales", "zero_points", "tensor_scale", "zero_blocks"):
@@ -146,8 +149,9 @@ class Packed:
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, which `torch.load` opens with `weights_only=True`."""
         is_new = any(getattr(self, name) is not None for name in _SINCE_VERSION_2)
+        has_several = self.tensor_scale is not None and self.tensor_scale.ndim > 0
         plain = {
-            "version": STATE_VERSION if is_new else 1,
+            "version": 3 if has_several else 2 if is_new else 1,
             "format": str(self.format),
             "shape": list(self.shape),
             "axis": self.axis,
@@ -162,7 +166,7 @@ class Packed:
         if not isinstance(state, Mapping):
             raise TypeError(f"a packed state is a dict, got {type(state).__name__}")
         required = ("version", "format", "shape", "axis", "dtype", "source_dtype", "data")
-        if state.get("version", STATE_VERSION) not in (1, STATE_VERSION):
+        if state.get("version", STATE_VERSION) not in (1, 2, STATE_VERSION):
             raise ValueError(
                 f"this packed state has version {state['version']!r}, and this qfast reads up to "
                 f"version {STATE_VERSION}. Upgrade qfast"
@@ -196,16 +200,19 @@ class Packed:
         if not isinstance(fmt, Scaled) or scale is None or scale.is_meta or 0 in self.shape:
             return
         # By its bits, since it may be subnormal where the processor takes that for zero.
-        bits = int(scale.view(signed_dtype(scale.itemsize)))
-        if 0 < bits < kernel_dtype("dtype", scale.dtype).infinity:
+        bits = scale.cpu().view(signed_dtype(scale.itemsize))
+        bad = (bits <= 0) | (bits >= kernel_dtype("dtype", scale.dtype).infinity)
+        if not bad.any():
             return
         # This rule gives 0 to a tensor of zeros, or of nearly zeros, whose elements then saturate.
-        if bits == 0 and fmt.rule == "two_level_torchao":
+        if not bits[bad].any() and fmt.rule == "two_level_torchao":
             elements = decode(self.codes().cpu(), fmt.element, torch.float64, check=False)
             between = (elements > fmt.min) & (elements < fmt.max) & (elements != 0)
+            between &= for_each_element(bad, fmt._block_shape(self.shape, self.axis), self.shape)
             if not (has_zero(fmt.element) and between.any()):
                 return
-        raise ValueError(f"packed tensor_scale must be positive and finite, got {float(scale)}")
+        first = float(scale.cpu()[bad][0])
+        raise ValueError(f"packed tensor_scale must be positive and finite, got {first}")
 
     @property
     def _precision(self) -> torch.dtype:
@@ -346,6 +353,17 @@ def codes_and_scales(
     if not isinstance(fmt, Scaled):
         return codes, None
     return codes, kept_parts(fmt, found, grid, torch.promote_types(x.dtype, torch.float32), check)
+
+
+def for_each_element(grid: Tensor, lengths: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """Repeats each block's entry for its elements. `grid` broadcasts to the grid of blocks."""
+    for d, size in enumerate(grid.shape):
+        if size > 1 and lengths[d] > 1:
+            grid = grid.unsqueeze(d + 1).expand(
+                *grid.shape[: d + 1], lengths[d], *grid.shape[d + 1 :]
+            )
+            grid = grid.flatten(d, d + 1).narrow(d, 0, shape[d])
+    return grid.expand(*shape) if shape else grid
 
 
 def _with_codes_as(dtypes: dict[torch.dtype, torch.dtype], parts: dict[str, Any]) -> dict[str, Any]:

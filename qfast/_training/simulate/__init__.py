@@ -1,7 +1,7 @@
 """`simulate`: rounds the operands and results of a model's operators.
 
-simulation.py and weights.py hold the public functions. uses.py finds how a model uses each weight.
-A call goes down through these folders:
+simulation.py and weights.py hold the public functions. uses.py finds how a model uses each weight,
+and packing.py packs it in its parameter's shape. A call goes down through these folders:
 
     modules/     wraps each module's forward, and intercepts its operators with a function mode
     operators/   describes each operator that it knows as products

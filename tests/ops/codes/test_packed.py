@@ -100,7 +100,7 @@ def test_a_packed_tensor_keeps_its_own_copy_of_a_scale():
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        ({"version": 3}, ValueError, "has version 3"),
+        ({"version": 4}, ValueError, "has version 4"),
         ({"format": None}, ValueError, "lacks format"),
         ({"colour": "red"}, ValueError, "colour"),
         ({"shape": [4, 10**9]}, ValueError, "packed data should be"),
