@@ -29,6 +29,7 @@ from ._ops.quantize import quantize
 from ._plan.dtypes import get_format
 from ._training.casts.cast import Cast
 from ._training.casts.stateful import Delayed, Learned, Static
+from ._training.gptq.run import gptq
 from ._training.observe.observation import Observation, observe
 from ._training.search.bits import bits_per_weight
 from ._training.search.choice import search
@@ -70,6 +71,7 @@ __all__ = [
     "format_names",
     "get_accumulator",
     "get_format",
+    "gptq",
     "matmul",
     "nn",
     "observe",

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -65,23 +65,22 @@ class _Step(NamedTuple):
                 return x.redone(parameter, instead)
             return instead if x is parameter else x
 
-        y = self.call(*_mapped(change, self.args), **_mapped(change, self.kwargs))
+        y = self.call(*mapped(change, self.args), **mapped(change, self.kwargs))
         return y if isinstance(y, Tensor) else y[self.result]
 
 
-def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     if type(x) is dict:
-        return {key: _mapped(function, value) for key, value in x.items()}
+        return {key: mapped(function, value) for key, value in x.items()}
     if type(x) in (list, tuple):
-        return type(x)(_mapped(function, each) for each in x)
+        return type(x)(mapped(function, each) for each in x)
     return function(x)
 
 
-class _Finder(Listener):
-    """Notes which part of which parameter each product uses, and how."""
+class Tracer(Listener):
+    """Follows how weights are made from a model's parameters."""
 
     def __init__(self, model: Module) -> None:
-        self.uses: dict[Tensor, dict[tuple[Any, ...], Use]] = defaultdict(dict)
         self._steps = WeakTensorKeyDictionary()
         self._by_memory: dict[int, list[Tensor]] = defaultdict(list)
         for parameter in model.parameters():
@@ -89,12 +88,34 @@ class _Finder(Listener):
                 self._by_memory[parameter.untyped_storage().data_ptr()].append(parameter)
 
     def derived(self, weights: list[Tensor], call: Callable[..., Any], *arguments: Any) -> None:
-        args, kwargs = _mapped(
+        args, kwargs = mapped(
             lambda x: self._steps.get(x, x) if isinstance(x, Tensor) else x, arguments
         )
         for index, x in enumerate(weights):
             if not isinstance(x, torch.nn.Parameter):
                 self._steps[x] = _Step(call, args, kwargs, index)
+
+    def viewed_by(self, x: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
+        """The parameters that `x` shares memory with."""
+        memory = x.untyped_storage().data_ptr()
+        # A lazy module's parameter had no memory when `_by_memory` was made.
+        sharing = self._by_memory.get(memory) or [
+            p for p in sources if p.untyped_storage().data_ptr() == memory
+        ]
+        return [p for p in sharing if overlap(view_of(p), view_of(x))]
+
+    def redone(self, x: Tensor, parameter: Tensor, instead: Tensor) -> Tensor:
+        """What `x` would be if it had been made from `instead`. KeyError if that is unknown."""
+        step: _Step = self._steps[x]
+        return step.redone(parameter, instead)
+
+
+class _Finder(Tracer):
+    """Notes which part of which parameter each product uses, and how."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        self.uses: dict[Tensor, dict[tuple[Any, ...], Use]] = defaultdict(dict)
 
     def operand(
         self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
@@ -113,12 +134,7 @@ class _Finder(Listener):
         if not x.numel():
             return
         sources, where = frame.origin(x).sources, frame.label()
-        memory = x.untyped_storage().data_ptr()
-        # A lazy module's parameter had no memory when `_by_memory` was made.
-        sharing = self._by_memory.get(memory) or [
-            p for p in sources if p.untyped_storage().data_ptr() == memory
-        ]
-        parts = {p: whole.viewed(p, x) for p in sharing if overlap(view_of(p), view_of(x))}
+        parts = {p: whole.viewed(p, x) for p in self.viewed_by(x, sources)}
         if not parts and len(sources) == 1 and dims is not None and cast is not None:
             parts = self._copied(sources[0], x, dims)
         if not parts and cast is not None:
@@ -136,7 +152,7 @@ class _Finder(Listener):
         Repeating the steps that made `x` on a tensor of positions shows where each element is from.
         """
         try:
-            places = self._steps[x].redone(parameter, whole.positions(parameter))
+            places = self.redone(x, parameter, whole.positions(parameter))
             memory = Part(0, (parameter.numel(),), (1,)).of(parameter)
             found = memory[places.long().clamp(0, len(memory) - 1)]
         except (KeyError, RuntimeError):  # not made by torch, or by what takes no other dtype
