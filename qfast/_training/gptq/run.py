@@ -129,7 +129,11 @@ def _solve(
     assert cast is not None
     with torch.autocast(parameter.device.type, enabled=False):
         pieces = (
-            Piece(m.use, solve(columns_for(cast, m, m.use.part.of(parameter)), h), m.restore)
+            Piece(
+                m.use,
+                solve(columns_for(m.use.cast or cast, m, m.use.part.of(parameter)), h),
+                m.restore,
+            )
             for m, h in zip(stacks, sums, strict=True)
         )
         packed = join(parameter, cast, pieces)

@@ -16,7 +16,7 @@ from qfast._plan.dtypes import signed_dtype
 from qfast._plan.geometry import grid_shape
 from qref._formats import Scaled, short_name
 
-from ..casts.cast import Cast
+from ..casts.cast import GIVEN, Cast
 from ..text_table import printable
 from .operands.layout import arrange
 from .operands.whole import Part
@@ -35,10 +35,10 @@ class Piece(NamedTuple):
 
 
 def rounded_uses(weight: Weight) -> tuple[Cast, list[Use]]:
-    """Its one cast, and each part once. Raises ValueError if no `Packed` can hold the result."""
+    """Its first cast, and each part once. Raises ValueError if no `Packed` can hold them."""
     name, cast = printable(weight.name), weight.uses[0].cast
     for use in weight.uses:
-        if use.cast != cast:
+        if _kind(use.cast) != _kind(cast):
             raise ValueError(
                 f"{weight.uses[0].where} and {use.where} round parts of {name} differently, so it "
                 "has no one format. Give them the same policy"
@@ -57,13 +57,20 @@ def rounded_uses(weight: Weight) -> tuple[Cast, list[Use]]:
     return cast, list({use.part: use for use in weight.uses}.values())
 
 
+def _kind(cast: Cast | None) -> object:
+    """All but the values of its scales, in which the parts of one `Packed` may differ."""
+    if cast is None or cast.fmt is None:
+        return cast
+    return cast._fixed_options(), [getattr(cast, name) is None for name in GIVEN]
+
+
 def pack_weight(weight: Weight) -> Packed:
     """What `round_weights` would write, packed."""
     cast, uses = rounded_uses(weight)
 
     def piece(use: Use) -> Piece:
         x = use.part.of(weight.parameter)
-        arranged = arrange(cast, x, use.dims)
+        arranged = arrange(use.cast or cast, x, use.dims)
         try:
             packed = pack(arranged.tensor, **arranged.cast._arguments())
         except ValueError as error:
@@ -101,9 +108,9 @@ def join(parameter: Tensor, cast: Cast, pieces: Iterable[Piece]) -> Packed:
                     )
         if packed.tensor_scale is not None:
             whole.put("tensor_scale", use.part, packed.tensor_scale)
-            own = number if cast.tensor_scale is None else 0
+            own = 0 if cast.tensor_scale is not None and use.cast == cast else number
             whole.put("piece", use.part, _numbered((), parameter) + own)
-        for name, each in given_for_each(cast, use.part.of(parameter)).items():
+        for name, each in given_for_each(use.cast or cast, use.part.of(parameter)).items():
             whole.put(name, use.part, each)
 
     shape, axis = tuple(parameter.shape), _summed_axis(parameter, use)

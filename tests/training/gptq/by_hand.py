@@ -31,7 +31,7 @@ def gptq(weight, inputs, cast, line=None):
     w, x = weight.detach().double().clone(), inputs.double()
     columns, fmt = w.shape[1], cast.fmt
     h = x.T @ x if len(x) else torch.eye(columns, dtype=torch.float64)
-    h += 0.01 * h.diag().mean() * torch.eye(columns)
+    h += 0.01 * h.diag().mean() * torch.eye(columns, dtype=torch.float64)
     u = torch.linalg.cholesky(torch.linalg.inv(h), upper=True)
     line, block = line or columns, getattr(fmt, "block", "tensor")
     length = line if isinstance(block, str) else block if isinstance(block, int) else block[1]
