@@ -73,6 +73,7 @@ class Inventory(_Finder):
         super().__init__(model)
         self.model = model
         self.users: dict[Hashable, set[Module]] = defaultdict(set)
+        self.unreached: set[Module] = set()  # those whose weights `sizes` counted unseen
         self._computed: dict[Hashable, dict[Hashable, Size]] = defaultdict(dict)
         self._whole: dict[Hashable, int] = {}  # the elements of a computed weight
 
@@ -129,6 +130,7 @@ class Inventory(_Finder):
             for p in module.parameters(recurse=False):
                 if p not in self.uses and any(use.cast is not None for use in uses.get(p, ())):
                     self.users[key_of(p)].add(module)
+                    self.unreached.add(module)
         sizes = _sizes(model, uses)
         for key, parts in self._computed.items():
             bits, seen = (sum(size[i] for size in parts.values()) for i in (0, 1))

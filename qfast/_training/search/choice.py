@@ -96,10 +96,7 @@ def search(
     chosen |= dict.fromkeys(tied_to_kept)
     for layer, i in zip(layers, choice, strict=True):
         # `simulate` warns of a policy that rounds nothing in its module.
-        rounding = {m for key in found[i].sizes for m in found[i].users.get(key, ())}
-        for module in layer.modules:
-            rounds = module in found[i].sensitivities or module in rounding
-            chosen[module] = options[i] if rounds else None
+        chosen |= {m: options[i] if m in found[i].sensitivities else None for m in layer.modules}
     return _by_name(model, names, chosen)
 
 
@@ -155,7 +152,7 @@ def _is_flat(exact: Measurement, rounded: Measurement) -> bool:
 
 def _check_effects(options: list[Policy | None], found: list[Measurement]) -> None:
     for option, each in zip(options, found, strict=True):
-        if option is not None and option._casts() and not (each.sensitivities or each.sizes):
+        if option is not None and option._casts() and not each.sensitivities:
             raise ValueError(
                 f"the candidate {option!r} rounds nothing in this model's forward pass. Change its "
                 "ops or roles, or give None"
@@ -190,8 +187,9 @@ def _layers(
 ) -> tuple[list[_Layer], list[Module]]:
     """The layers to choose for, and the modules that share a weight with one that is kept."""
     sizes: dict[Hashable, Size] = {key: x for each in found for key, x in each.sizes.items()}
+    rounding = {module for each in found for module in each.sensitivities}
     # Each module and weight maps to the set of all that it is tied to.
-    groups: dict[Hashable, set[Hashable]] = {m: {m} for each in found for m in each.sensitivities}
+    groups: dict[Hashable, set[Hashable]] = {module: {module} for module in rounding}
     for each in found:
         for key, users in each.users.items():
             group = set().union(*[groups.get(x, {x}) for x in (key, *users)])
@@ -200,15 +198,13 @@ def _layers(
     order = {module: i for i, module in enumerate(model.modules())}
     layers, tied_to_kept = [], []
     for group in {id(groups[m]): groups[m] for m in order if m in groups}.values():
-        modules = sorted(
-            [x for x in group if isinstance(x, Module) and x in order], key=order.__getitem__
-        )
-        keys = [key for key in group if key in sizes]
-        if not (keys or any(m in each.sensitivities for each in found for m in modules)):
+        modules = sorted(rounding & group, key=order.__getitem__)
+        if not modules:
             continue
         if group & fixed:
             tied_to_kept += [m for m in modules if m not in kept]
             continue
+        keys = [key for key in group if key in sizes]
         bits = [
             sum(each.sizes[k].bits if k in each.sizes else sizes[k].plain_bits for k in keys)
             for each in found

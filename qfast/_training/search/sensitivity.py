@@ -30,12 +30,12 @@ _BACKWARD = dict.fromkeys(("grad_output", "grad_input", "grad_weight", "hadamard
 
 
 class Measurement(NamedTuple):
-    sensitivities: dict[Module, float]  # of each module in which the candidate rounded something
+    sensitivities: dict[Module, float]  # of each module in which the candidate rounds something
     sizes: dict[Hashable, Size]
     users: dict[Hashable, set[Module]]
     skipping: set[str]  # the modules that ran a product which the candidate skips
     unknown: list[str]  # weights that did not run, and whose use nothing else shows
-    blind: set[Module]  # those that ran, and that no gradient reached
+    blind: set[Module]  # those of the modules that no gradient reached
     first_squares: float = 0.0  # the sum of all squared changes on the first batch
     has_errors: bool = False  # whether it changed any result that a gradient reached
 
@@ -80,14 +80,15 @@ def measure(
             step()
     coverage = simulation.coverage()
     sizes, unknown = probe.sizes(policies, coverage)
-    found = {module: totals.get(module, 0.0) for module in probe.rounding}
+    rounding = probe.rounding | probe.unreached
+    found = {module: totals.get(module, 0.0) for module in rounding}
     return Measurement(
         {module: max(x, 0.0) if math.isfinite(x) else math.inf for module, x in found.items()},
         sizes,
         probe.users,
         {x.module for x in coverage.left_out if x.reason == "its policy skips it"},
         unknown,
-        probe.rounding - set(totals),
+        rounding - set(totals),
         first_squares,
         probe.has_errors,
     )

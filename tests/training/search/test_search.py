@@ -190,6 +190,13 @@ def test_convolutions_and_odd_names():
     assert len(qfast.round_weights(model, found, batches[0][0])) == 3
 
 
+def test_a_computed_weight_is_chosen_for_in_its_layer():
+    model = Branches()
+    nn.utils.parametrizations.spectral_norm(model.layers[1]).eval()
+    found = search(model, [FP4, FP6], examples(model), squared_error, bits=4.75)
+    assert found == {f"layers.{i}": FP6 if i == 1 else FP4 for i in range(4)}
+
+
 def test_the_result_passes_a_strict_simulation():
     model = LanguageModel(reentrant=False)
     candidates = [Policy("e4m3", fmt, skip="attention") for fmt in ("mxfp4", "mxint8")]
