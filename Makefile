@@ -46,5 +46,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(INSTALL) --editable '.[conformance,bench,qtorch,examples,dev]'
+	$(INSTALL) --editable '.[conformance,bench,qtorch,examples,safetensors,gguf,dev]'
 	touch $@

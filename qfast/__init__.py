@@ -29,6 +29,9 @@ from ._ops.quantize import quantize
 from ._plan.dtypes import get_format
 from ._training.casts.cast import Cast
 from ._training.casts.stateful import Delayed, Learned, Static
+from ._training.files.load import load_weights
+from ._training.files.policies import load_policies, save_policies
+from ._training.files.save import save_model
 from ._training.gptq.run import gptq
 from ._training.observe.observation import Observation, observe
 from ._training.search.bits import bits_per_weight
@@ -72,6 +75,8 @@ __all__ = [
     "get_accumulator",
     "get_format",
     "gptq",
+    "load_policies",
+    "load_weights",
     "matmul",
     "nn",
     "observe",
@@ -81,6 +86,8 @@ __all__ = [
     "register_format",
     "remove_simulation",
     "round_weights",
+    "save_model",
+    "save_policies",
     "search",
     "simulate",
     "tensor_core",
