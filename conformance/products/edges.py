@@ -44,15 +44,43 @@ def ladder(aim: Aim, level: int) -> Operands:
     return padded(Operands(left, np.ascontiguousarray(right.T), c), aim.granule)
 
 
+def _split(aim: Aim, level: int) -> tuple[int, int]:
+    """Exponents for a and b that add up to `level`, as nearly as their formats allow."""
+    x, y = map(span_of, aim.inputs)
+    of_y = min(max(level // 2, level - x.greatest, y.least), y.greatest)
+    return min(max(level - of_y, x.least), x.greatest), of_y
+
+
+def carries(random: Generator, aim: Aim, shape: tuple[int, int, int]) -> Operands:
+    """Terms of one sign and binade, with significands near 2, and in some rows a small one.
+
+    Their sum grows as far above the alignment as it can. Where the result has more bits than the
+    alignment keeps, no other sum is rounded at all.
+    """
+    rows, length, columns = shape
+    of_x, of_y = _split(aim, aim.inside()[0][1] - length.bit_length() - 3)
+    signs = random.choice([-1.0, 1.0], (rows, 1))
+    a, b, c = (
+        2 - random.random(size) * random.choice([1 / 64, 1 / 4], (size[0], 1))
+        for size in ((rows, length), (columns, length), (rows, columns))
+    )
+    chosen = np.flatnonzero(random.random(rows) < 0.5)
+    place = int(random.integers(length))
+    a[chosen, place] *= 0.5 ** random.integers(1, max(aim.depths) + 1, len(chosen))
+    b[:, place] *= 0.5 ** (random.integers(16, size=columns) * random.integers(2, size=columns))
+    c *= signs * 2.0 ** (of_x + of_y) * random.choice([0, 2.0**-6, 1, 1], c.shape)
+    left = values_of(a * signs * 2.0**of_x, aim.inputs[0])
+    right = values_of(b.T * 2.0**of_y, aim.inputs[1], 0)
+    return padded(Operands(left, right, values_of(c, aim.formats[0])), aim.granule)
+
+
 def heap(random: Generator, aim: Aim, shape: tuple[int, int, int]) -> Operands:
     """Many of the largest products, and then a tiny one. Some rows then take the heap away again.
 
     With narrow inputs, only a running sum is large enough to push a product past the last bit.
     """
     rows, length, columns = shape
-    (x, y), top = map(span_of, aim.inputs), aim.inside()[0][1]
-    of_y = min(max(top // 2, top - x.greatest, y.least), y.greatest)
-    of_x = min(max(top - of_y, x.least), x.greatest)
+    (x, y), (of_x, of_y) = map(span_of, aim.inputs), _split(aim, aim.inside()[0][1])
     places, small = np.arange(length), int(random.choice([length - 1, length // 2, length // 2]))
     counts = np.ceil(small ** np.minimum(random.random((rows, 1)) * 1.3, 1))
     undone = (places > small) & (places <= small + counts) & (random.random((rows, 1)) < 0.5)

@@ -5,7 +5,7 @@ from itertools import cycle
 
 from numpy.random import Generator
 
-from .edges import addends_alone, heap, ladder, special
+from .edges import addends_alone, carries, heap, ladder, special
 from .models import Model, aim_at, run_of
 from .operands import Operands, Pair, hard, padded, span_of
 
@@ -59,6 +59,8 @@ def suite(model: Model, inputs: Pair, random: Generator) -> Iterator[Operands]:
             yield hard(random, aim, shape_for(length, granule), level)
     for length in sorted({3, 7, 41, 300, *(n for n in (block, run) if 2 < n <= _LONGEST)}):
         yield heap(random, aim, shape_for(length, granule))
+    for length in sorted({2, 8, 64, block, 2 * block}):
+        yield carries(random, aim, shape_for(length, granule))
     for length in (8, 64):
         yield special(random, aim, (24, length, 24))
     for rows, length, columns in _SHAPES:

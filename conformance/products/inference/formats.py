@@ -60,6 +60,13 @@ def _floats(bits: int, quantum: int, least: int, top: int) -> Iterator[Float]:
         for fmt in valid(Float, max(fields, 1).bit_length(), bits, **options):
             if exponent_of(fmt.max) == top:
                 yield fmt
+    # A later rounding may hide some of the precision, but not the ends of the range.
+    for exp_bits in range(2, 9):
+        normal = 2 - (1 << exp_bits - 1)
+        if least == normal:
+            yield from valid(Float, exp_bits, bits, subnormals="flush")
+        elif top == 1 - normal or normal - 23 <= quantum <= normal - bits:
+            yield from valid(Float, exp_bits, normal - quantum)
     # An end that the results did not reach says only that the range is wider.
     needed = max(top, -least - bits, 1).bit_length() + 1
     for exp_bits in dict.fromkeys((needed, 8, 11)):

@@ -16,7 +16,7 @@ Changes = Sequence[dict[str, Any]]
 
 WHOLE_SUM = 2**29  # no sum is longer, so a run of this length means that c is added last
 
-_MODES = tuple(mode for mode in ROUNDING_MODES if mode not in STOCHASTIC_MODES)
+MODES = tuple(mode for mode in ROUNDING_MODES if mode not in STOCHASTIC_MODES)
 _LENGTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024)
 
 
@@ -44,15 +44,15 @@ def near_changes(model: Model, seen: Seen) -> list[Changes]:
     lengths = (*seen.boundaries, *_LENGTHS)
     runs = (None, WHOLE_SUM, *lengths)
     if isinstance(model, Accumulator):
-        products = [*seen.terms, *USUAL[:4], model.fmt]
+        products = [model.fmt, *USUAL[:4], *seen.terms]
         products += [] if model.product is None else nearly(model.product)
         orders = [{"chunk": run, "exact": False} for run in runs]
         return [
-            _each("rounding", _MODES),
-            _formats([*seen.totals, *USUAL, *nearly(model.fmt), *_widths(model.fmt, seen)]),
+            _each("rounding", MODES),
             _each("overflow", OVERFLOW_RULES),
-            _each("product", [None, *products]),
             [*orders, {"chunk": None, "exact": True}],
+            _formats([*seen.totals, *USUAL, *nearly(model.fmt), *_widths(model.fmt, seen)]),
+            _each("product", [None, *products]),
         ]
     if not isinstance(model, TensorCore):
         return [_each("promote", runs)]
@@ -60,7 +60,7 @@ def near_changes(model: Model, seen: Seen) -> list[Changes]:
     outputs = [*USUAL[:4], *(seen.terms if model.promote else seen.totals), *nearly(model.output)]
     floor = model.min_exponent
     return [
-        _each("rounding", _MODES),
+        _each("rounding", MODES),
         _each("fraction_bits", [*seen.depths, bits - 1, bits + 1, *range(4, 41, 3)]),
         _each("output_fraction_bits", [kept - 1, kept + 1, bits, *range(2, 24, 3)]),
         _outputs(model, outputs),
@@ -76,8 +76,10 @@ def far_changes(model: Model, seen: Seen, longest: int) -> list[Changes]:
     if isinstance(model, Accumulator):
         products = [fmt for each in [model.product or USUAL[0]] for fmt in nearly(each, far=True)]
         products += [fmt for each in seen.terms[:3] for fmt in nearly(each)]
+        products += [Float(*sizes) for sizes in product(range(4, 9), range(1, 24))]
         fmts = [*seen.totals, *nearly(model.fmt)]
         return [
+            [{"rounding": mode, "overflow": rule} for mode, rule in product(MODES, OVERFLOW_RULES)],
             [{"fmt": fmt, "overflow": rule} for fmt, rule in product(fmts, OVERFLOW_RULES)],
             _formats(nearly(model.fmt, far=True)),
             _each("product", products),
@@ -100,7 +102,7 @@ def far_changes(model: Model, seen: Seen, longest: int) -> list[Changes]:
         [
             {"fraction_bits": new_bits, "output_fraction_bits": new_kept, "rounding": mode}
             for new_bits, new_kept in ((kept, model.output.man_bits), (40, bits), (kept, bits))
-            for mode in _MODES
+            for mode in MODES
         ],
     ]
 

@@ -5,6 +5,7 @@ more of the results. A model that fits them all is put on trial with fresh opera
 that it fails join the results to fit.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,9 +20,9 @@ from ..operands import Pair, span_of
 from ..subject import Ask
 from ..trial import Trial
 from .evidence import Evidence, Stack
-from .formats import USUAL, valid
+from .formats import USUAL, nearly, valid
 from .probes import Seen, probe, probe_order
-from .rivals import WHOLE_SUM, Changes, changed, far_changes, near_changes
+from .rivals import MODES, WHOLE_SUM, Changes, changed, far_changes, near_changes
 
 _MOST_TRIALS = 12
 _FAILED_CALLS = 3  # after which a trial stops
@@ -46,9 +47,12 @@ def infer(ask: Ask, inputs: Pair, random: Generator) -> Findings:
         return Findings(seen)
     evidence = Evidence(inputs)
     evidence.add(seen.calls)
-    starts = _starts(inputs, seen)
+    last: list[Model] = []
     for _ in range(_MOST_TRIALS):
-        model, starts = _fit(_units(inputs, seen), starts, evidence, seen)
+        model = next(filter(evidence.fits, _units(inputs, seen)), None)
+        if model is None:
+            model = _fit(last, inputs, evidence, seen)
+        last = [model]
         if failures := evidence.failures(model):
             # Aimed at a model that is nearly right, this probe may see what it missed.
             longest = max(failures[0].length, 8)
@@ -63,7 +67,7 @@ def infer(ask: Ask, inputs: Pair, random: Generator) -> Findings:
         if trial.passed:
             return Findings(seen, trial)
         evidence.add(trial.suspected)
-        starts = [model, *starts]
+        last = [model]
     results = sum(stack.results for stack in evidence.stacks)
     return Findings(seen, None, model, evidence.wrong(model), results)
 
@@ -100,7 +104,8 @@ def _starts(inputs: Pair, seen: Seen) -> list[Model]:
     runs = (None, (WHOLE_SUM, *seen.boundaries)[-1])
     starts: list[Model] = []
     if not any(isinstance(fmt, Scaled) for fmt in inputs):
-        starts += [each for run in runs for each in valid(Accumulator, total, chunk=run)]
+        first = _rounding_c(seen)
+        starts += [first, *changed(first, [{"chunk": runs[1]}, {"exact": True}])]
     else:
         block = min(block, 32)
     for run, formats in zip(runs, ([*seen.totals, USUAL[0]], USUAL), strict=True):
@@ -116,22 +121,47 @@ def _starts(inputs: Pair, seen: Seen) -> list[Model]:
     return starts
 
 
-def _fit(
-    units: list[Model], starts: list[Model], evidence: Evidence, seen: Seen
-) -> tuple[Model, list[Model]]:
-    """The best model, and where the search from each start has got to."""
-    for unit in units:
-        if evidence.fits(unit):
-            return unit, starts
-    likeliest = sorted(units, key=lambda unit: sum(x.wrong(unit) for x in evidence.stacks[:3]))
-    starts = list(dict.fromkeys([*starts, *likeliest[:1]]))
-    for far in (False, True):
-        starts.sort(key=evidence.wrong)
-        for index, start in enumerate(starts[:2] if far else starts):
-            starts[index] = _descend(start, evidence, seen, far)
-            if evidence.fits(starts[index]):
-                return starts[index], starts
-    return min(starts, key=evidence.wrong), starts
+def _rounding_c(seen: Seen) -> Model:
+    """The `Accumulator` that fits c alone best, which shows its format, mode and overflow rule."""
+    alone = Stack(seen.calls[:1])
+    rules = ("standard", "saturate", "wrap")
+    models = [each for fmt in (*seen.totals, USUAL[0]) for each in valid(Accumulator, fmt)]
+    best: Model = models[0]
+    for changes in (
+        [{"fmt": each.fmt, "overflow": rule} for each in models for rule in rules],
+        [{"rounding": mode, "overflow": rule} for mode in MODES for rule in rules],
+        [{"fmt": each.fmt} for each in models],
+    ):
+        best = _least_wrong(best, changes, alone)
+    return _least_wrong(best, [{"fmt": fmt} for fmt in nearly(best.fmt)], alone)
+
+
+def _least_wrong(model: Model, changes: Changes, stack: Stack) -> Model:
+    for rival in changed(model, changes):
+        if stack.wrong(model):
+            model = min(model, rival, key=stack.wrong)
+    return model
+
+
+def _fit(last: list[Model], inputs: Pair, evidence: Evidence, seen: Seen) -> Model:
+    """The best model that is found from the `last` one, or failing that from the probes."""
+    ends: list[Model] = []
+
+    def searches() -> Iterator[Model]:
+        for far in (False, True):
+            yield from (_descend(model, evidence, seen, far) for model in last)
+        units = _units(inputs, seen)
+        units.sort(key=lambda unit: sum(stack.wrong(unit) for stack in evidence.stacks[:3]))
+        for start in sorted([*_starts(inputs, seen), *units[:1]], key=evidence.wrong):
+            yield _descend(start, evidence, seen, far=False)
+        for end in sorted(dict.fromkeys(ends[2 * len(last) :]), key=evidence.wrong)[:2]:
+            yield _descend(end, evidence, seen, far=True)
+
+    for model in searches():
+        if evidence.fits(model):
+            return model
+        ends.append(model)
+    return min(ends, key=evidence.wrong)
 
 
 def _descend(model: Model, evidence: Evidence, seen: Seen, far: bool) -> Model:
