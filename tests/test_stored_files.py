@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import qfast
+from qfast import Cast, Delayed, Learned, Policy, Static
 from qfast._cli import main
 from qfast.compat.qtorch.optim import OptimLP
 from qfast.compat.qtorch.quant import fixed_point_quantize
@@ -70,6 +71,44 @@ def test_optimizer_state(name, wrap):
     weight, state = steps(wrap, stored["weight"], stored["state"])
     assert_same_bits(weight, stored["later weight"])
     assert_same_bits(state["state"][0]["momentum_buffer"], stored["later momentum"])
+
+
+SCALED_POLICIES = {
+    "0": Policy(
+        input=Cast("uint8", scale=Static(), zero_point=128),
+        weight=Cast("nvfp4", tensor_scale=Static()),
+        grad_output=Cast("e5m2", scale=Delayed(4)),
+    ),
+    "1": Policy(Cast("e4m3", scale=Delayed(4)), Cast("int4", scale=Learned())),
+}
+
+
+def simulated(weights):
+    """Diagonal weights leave nothing to sum, so that no machine's arithmetic differs."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False) for _ in weights))
+    for layer, diagonal in zip(model, weights, strict=True):
+        layer.weight.data = diagonal.diag()
+    return model, qfast.simulate(model, SCALED_POLICIES)
+
+
+def one_step(model, x):
+    x = x.clone().requires_grad_()
+    y = model(x)
+    y.backward(x.detach())
+    return y.detach(), x.grad
+
+
+def test_simulation_state():
+    stored = load("simulation-1.pt")
+    model, sim = simulated(stored["weights"])
+    sim.load_state_dict(stored["state"])
+    y, grad = one_step(model, stored["x"])
+    assert_same_bits(y, stored["y"])
+    assert_same_bits(grad, stored["grad"])
+    state = sim.state_dict()
+    assert len(stored["later scales"]) == 5
+    for name, scale in stored["later scales"].items():
+        assert_same_bits(state[name], scale)
 
 
 PICKLES = {name: source for source in (pickled, released_pickles) for name in source.OBJECTS}
