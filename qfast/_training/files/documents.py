@@ -50,6 +50,8 @@ def read_json(path: Path) -> dict[str, Any]:
     with naming(path):
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
+        if not data:
+            raise ValueError("it is empty")
         try:
             return mapping(json.loads(data, object_pairs_hook=_without_repeats))
         except json.JSONDecodeError as error:
@@ -112,7 +114,8 @@ def with_keys(
 
 def check_header(document: dict[str, Any], kind: str, newest: int) -> None:
     if document.get("kind") != kind:
-        raise ValueError(f'it lacks "kind": "{kind}", so qfast did not write it for this purpose')
+        found = f", and has {brief(document['kind'])} there" if "kind" in document else ""
+        raise ValueError(f'it lacks "kind": "{kind}"{found}')
     version = document.get("version")
     if type(version) is not int or version < 1:
         raise ValueError(f'"version" must be a whole number from 1, got {brief(version)}')

@@ -1,6 +1,5 @@
 """`load_weights`."""
 
-import re
 from collections.abc import Callable
 from reprlib import repr as brief
 from typing import Any
@@ -22,6 +21,7 @@ from .documents import PathLike, as_path, mapping, naming, read_json
 from .folder import Folder
 from .layouts.blocks import FLOATS, Tensors
 from .layouts.compressed_read import read_compressed
+from .layouts.names import OF_ACTIVATIONS, OF_WEIGHTS, looks_like_codes
 from .layouts.own import read_own
 from .layouts.vendors import read_fp8, read_gpt_oss, read_modelopt
 from .manifest import CONFIG, MANIFEST, SCALES, read_manifest
@@ -34,14 +34,6 @@ _READERS: dict[str, Callable[..., None]] = {
     "modelopt": read_modelopt,
 }
 _MODELOPT = "hf_quant_config.json"
-# What a quantized checkpoint holds for activations and the KV cache. No ordinary model has them.
-_OF_ACTIVATIONS = re.compile(
-    r"(^|\.)((input|output|[qkv]|kv)_(scale|global_scale|zero_point)|activation_scale)$"
-)
-_OF_WEIGHTS = re.compile(
-    r"(^|\.)(weight_(packed|scale\w*|global_scale|zero_point|g_idx|codebook)|pre_quant_scale)$"
-)
-_OF_CODES = re.compile(r"(^|\.)(q?weight|weight_packed)$|[._]blocks$")
 
 
 def load_weights(folder: PathLike) -> dict[str, Tensor]:
@@ -79,7 +71,10 @@ def load_weights(folder: PathLike) -> dict[str, Tensor]:
         with naming(place.path / MANIFEST):
             read_own(tensors, manifest.get("packed"))
     else:
-        _decode(place, tensors, {} if manifest is None else manifest.get("tensor_scales", {}))
+        notes = manifest or {}
+        plain = {name: tensors.pop(name) for name in notes.get("plain", ()) if name in tensors}
+        _decode(place, tensors, notes.get("tensor_scales", {}))
+        tensors |= plain
     # A tensor that is mapped from its file would change with that file.
     tensors = {name: x.clone() if x is stored.get(name) else x for name, x in tensors.items()}
     for name, source in ({} if manifest is None else manifest["tied"]).items():
@@ -112,7 +107,7 @@ def _decode(place: Folder, tensors: Tensors, tensor_scales: dict[str, float]) ->
                 raise ValueError(f"{CONFIG} gives the model the dtype {dtype_name(dtype)}")
             options = {"tensor_scales": tensor_scales} if method == "compressed-tensors" else {}
             _READERS[method](tensors, scheme, dtype, **options)
-            for name in [name for name in tensors if _OF_ACTIVATIONS.search(name)]:
+            for name in [name for name in tensors if OF_ACTIVATIONS.search(name)]:
                 del tensors[name]
         _check_all_decoded(tensors, bool(scheme))
 
@@ -120,8 +115,6 @@ def _decode(place: Folder, tensors: Tensors, tensor_scales: dict[str, float]) ->
 def _check_all_decoded(tensors: Tensors, has_scheme: bool) -> None:
     """Codes that were taken for values would be a silent wrong answer."""
     for name, x in tensors.items():
-        is_narrow = x.is_floating_point() and x.dtype not in FLOATS
-        is_code = not x.is_floating_point() and not x.is_complex() and _OF_CODES.search(name)
-        if is_narrow or is_code or (has_scheme and _OF_WEIGHTS.search(name)):
+        if looks_like_codes(name, x) or (has_scheme and OF_WEIGHTS.search(name)):
             cause = "its scheme does not explain" if has_scheme else f"no {CONFIG} has a scheme for"
             raise ValueError(f"{cause} {name}, which is {dtype_name(x.dtype)} {list(x.shape)}")

@@ -29,10 +29,11 @@ def read_manifest(folder: Folder) -> dict[str, Any] | None:
     with naming(path):
         check_header(manifest, _KIND, _VERSION)
         required = ("kind", "version", "layout", "files", "tied")
-        with_keys(manifest, required, ("packed", "tensor_scales"))
+        with_keys(manifest, required, ("packed", "tensor_scales", "plain"))
         if text(manifest["layout"]) not in LAYOUTS:
             raise ValueError(f"unknown layout {manifest['layout']!r}")
-        for name in (*sequence(manifest["files"]), *mapping(manifest["tied"]).values()):
+        names = [*sequence(manifest["files"]), *sequence(manifest.get("plain", []))]
+        for name in (*names, *mapping(manifest["tied"]).values()):
             text(name)
         if any(type(t) is not float for t in mapping(manifest.get("tensor_scales", {})).values()):
             raise ValueError("tensor_scales must be numbers")

@@ -24,6 +24,7 @@ from .containers import INDEX, WEIGHTS
 from .documents import PathLike, as_path, json_bytes, naming, optional, read_json
 from .folder import Folder, Writer, replace_save
 from .layouts.blocks import Tensors
+from .layouts.names import looks_quantized
 from .layouts.own import write_own
 from .manifest import (
     CONFIG,
@@ -85,12 +86,13 @@ def save_model(
         written = {name: results[x] for name, x in tensors.items() if x in results}
         tensors |= {name: x for name, x in written.items() if isinstance(x, Tensor)}
         coded = {name: x for name, x in written.items() if isinstance(x, Packed)}
-        more = {"packed": write_own(tensors, coded)}
+        more: dict[str, Any] = {"packed": write_own(tensors, coded)}
         if (state := scales.state_dict()) is not None:
             contents[SCALES] = state
     else:
         _check_for_transformers(model, config, results)
-        groups = Groups(model, scales)
+        groups = Groups(model, scales, _dtype_of(model)["dtype"])
+        plain = [name for name, x in tensors.items() if looks_quantized(name, x)]
         # transformers ties again what the model's class says, and needs a copy of anything else.
         retied = getattr(model, "all_tied_weights_keys", None) or {}
         tied = {
@@ -110,7 +112,8 @@ def save_model(
                 "rounded outside a torch.nn.Linear. Use layout='qfast'"
             )
         config = (config or _dtype_of(model)) | {"quantization_config": groups.config()}
-        more, messages = {"tensor_scales": groups.tensor_scales}, list(groups.warnings)
+        more = {"tensor_scales": groups.tensor_scales, "plain": plain}
+        messages = list(groups.warnings)
     contents[WEIGHTS] = tensors
     if config is not None:
         contents[CONFIG] = json_bytes(config)

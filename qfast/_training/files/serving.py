@@ -27,6 +27,7 @@ from .layouts.compressed_write import (
     write_input,
     write_weight,
 )
+from .layouts.names import looks_quantized
 from .scales import Scales
 
 _HELD_FIELDS = ("input", "weight", "ops", "skip", "hadamard_seed")
@@ -50,6 +51,11 @@ def linear_layers(model: nn.Module, policies: dict[nn.Module, Policy]) -> dict[s
     layers = {}
     for name, module in model.named_modules(remove_duplicate=False):
         policy = policies.get(module)
+        if policy is not None and policy.rotation is not None and policy.weight is not None:
+            raise ValueError(
+                f"no layout holds the weights of {label(name, module)}, which are rounded after a "
+                "rotation. Leave rotation out, or save the unrounded model and call save_policies"
+            )
         with _refusing(name, module):
             if isinstance(module, Quantizer):
                 raise ValueError("it has no place for a Quantizer")
@@ -93,8 +99,8 @@ def _is_rounded(module: nn.Module, policy: Policy) -> bool:
 class Groups:
     """Collects the layers' tensors, and the configuration that describes them."""
 
-    def __init__(self, model: nn.Module, scales: Scales) -> None:
-        self._model, self._scales = model, scales
+    def __init__(self, model: nn.Module, scales: Scales, dtype: str) -> None:
+        self._model, self._scales, self._dtype = model, scales, dtype
         self._targets: dict[str, list[str]] = defaultdict(list)  # by the group's JSON
         self._wide: list[str] = []  # layers whose scales are wider than the model's dtype
         self._plain: list[str] = []  # NVFP4 layers that no global scale fits
@@ -110,6 +116,13 @@ class Groups:
         with _refusing(name, module):
             if packed is None and policy.weight is not None:
                 raise ValueError("the batch did not reach it")
+            if packed is not None and dtype_name(weight.dtype) != self._dtype:
+                raise ValueError(
+                    f"it is {dtype_name(weight.dtype)}, and a reader would decode it to the "
+                    f"model's {self._dtype}"
+                )
+            if own := [key for key, x in module.state_dict().items() if looks_quantized(key, x)]:
+                raise ValueError(f"a reader would take its own {own[0]} for part of the scheme")
             if packed is not None and (written := write_weight(packed.to("cpu"))) is not None:
                 group = {"format": written.format, "weights": written.arguments}
                 tensors = written.tensors

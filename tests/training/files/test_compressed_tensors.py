@@ -189,7 +189,7 @@ def test_other_dtypes_come_back_exactly_from_load_weights(dtype, tmp_path):
         (Policy(weight="mxfp4", output="e4m3", key="e4m3"), "would drop output, key"),
         (Policy(weight="mxfp4", grad_output="e5m2"), "would drop grad_output"),
         (Policy(weight="mxfp4", accumulator=Accumulator("float16")), "would drop accumulator"),
-        (Policy(weight="mxfp4", rotation=32), "would drop rotation"),
+        (Policy("e4m3", rotation=32), "would drop rotation"),
         (Policy("e4m3", ops=("linear", "attention")), "ops has 'attention'"),
         (Policy("nvfp4", "nvfp4"), "needs a fixed tensor scale"),
         (Policy("e5m2", "mxfp4"), "no scheme for inputs in e5m2"),
@@ -211,6 +211,17 @@ def test_what_the_layout_cannot_hold_is_refused_before_anything_is_written(
 def test_only_linear_layers_are_held(layer, tmp_path):
     with pytest.raises(ValueError, match=rf"cannot hold 1 \({type(layer).__name__}\)"):
         qfast.save_model(nn.Sequential(nn.Linear(32, 32), layer), Policy("e4m3"), tmp_path)
+
+
+def test_a_layer_that_a_reader_would_get_wrong_is_refused(tmp_path):
+    model, policy = mlp(torch.bfloat16), Policy(weight="mxint8")
+    model[2].float()
+    with pytest.raises(ValueError, match=r"hold 2 \(Linear\): it is float32, .* model's bfloat16"):
+        qfast.save_model(model, policy, tmp_path)
+    model.bfloat16()[0].register_buffer("input_scale", torch.ones(1))
+    with pytest.raises(ValueError, match=r"hold 0 \(Linear\): .* its own input_scale"):
+        qfast.save_model(model, policy, tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.slow

@@ -125,6 +125,11 @@ def test_a_snapshot_in_the_hubs_cache_may_link_to_its_blobs(store, tmp_path):
         assert_same_state(qfast.load_weights(snapshot), {"w": X})
 
 
+def test_a_count_is_not_taken_for_codes(tmp_path):
+    tensors = {"num_blocks": torch.tensor(3)}
+    assert_same_state(qfast.load_weights(checkpoint(tmp_path, tensors)), tensors)
+
+
 def test_a_pickle_is_not_opened(tmp_path):
     torch.save({"w": X}, tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"pytorch_model\.bin is a pickle"):
@@ -151,6 +156,7 @@ UNKNOWN = {
     "transform_config": compressed(transform_config={"config_groups": {"R1": {}}}),
     "sparsity format 'sparse-bitmask'": compressed(sparsity_config={"format": "sparse-bitmask"}),
     "quantization_status is 'frozen'": compressed(quantization_status="frozen"),
+    "config.json: unknown quantization_status 'done'": compressed(quantization_status="done"),
     "does not explain fc.weight, which is float8_e4m3fn": compressed(),
     "fc.weight_scale_inv is missing": {"quant_method": "fp8"},
 }

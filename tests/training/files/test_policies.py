@@ -134,6 +134,8 @@ MISTAKES = {
     "version 2, .* Upgrade qfast": rules("{}").replace("1", "2"),
     '"version" must be': rules("{}").replace("1", "true"),
     'lacks "kind"': "{}",
+    "and has 'qfast model' there": '{"kind": "qfast model"}',
+    "it is empty": "",
     "nested too deeply": "[" * 100_000,
     "not UTF-8": rules('{"weight": "é"}'),
 }

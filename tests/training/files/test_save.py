@@ -150,6 +150,31 @@ def test_scales_with_state_come_back(cast, tmp_path):
         assert torch.equal(fresh(x), expected)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_models_own_tensors_may_have_the_names_of_a_schemes(layout, tmp_path):
+    model, policy = mlp(torch.bfloat16), {"0": Policy(weight="mxfp4")}
+    for name in ("q_scale", "output_scale", "weight_scale"):
+        model[1].register_buffer(name, normal(4))
+    model[2].register_buffer("input_scale", normal(1))
+    model.register_buffer("used_blocks", torch.arange(3))
+    qfast.save_model(model, policy, tmp_path, layout)
+    assert_same_state(qfast.load_weights(tmp_path), after_rounding(model, policy, X.bfloat16()))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_rotated_weight_is_refused_with_advice_that_works(layout, tmp_path):
+    with pytest.raises(ValueError, match=r"after a rotation.*\. Leave rotation out"):
+        qfast.save_model(mlp(), Policy(weight="mxfp4", rotation=32), tmp_path, layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_weights_of_gptq_come_back(layout, tmp_path):
+    model, policy = mlp(torch.bfloat16), STORED_POLICIES["2"]
+    packed = qfast.gptq(model, policy, [normal(128, 64).bfloat16()])
+    qfast.save_model(model, policy, tmp_path, layout, packed)
+    assert_same_state(qfast.load_weights(tmp_path), model.state_dict())
+
+
 STORED_POLICIES = {
     "0": Policy(Cast("e4m3", scale=Static()), "nvfp4"),
     "2": Policy(weight=Scaled("uint4", 16, scale="bfloat16", rule="minmax")),

@@ -30,6 +30,7 @@ MX = {4: "mxfp4-pack-quantized", 6: "mxfp6-pack-quantized", 8: "mxfp8-quantized"
 MIXED, DENSE = "mixed-precision", "dense"
 _FORMATS = (NVFP4, *MX.values(), INTEGERS, FP8, "int-quantized", "naive-quantized")
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+_STATUSES = ("compressed", "initialized", "calibration", "frozen", "decompressed")
 _SUFFIXES = ("", "_packed", "_scale", "_global_scale", "_zero_point", "_shape", "_g_idx")
 _WHOLE = 2**62  # the side of a block that spans its dimension
 
@@ -73,7 +74,8 @@ def read_compressed(
     tensor_scales: Mapping[str, float] | None = None,
 ) -> None:
     """Changes `tensors`. `tensor_scales` has, by weight, the t that qfast wrote as 1 / t."""
-    schemes = _schemes(config)
+    with naming("config.json"):
+        schemes = _schemes(config)
     names = [key.removesuffix("_packed") for key in tensors if key.endswith("weight_packed")]
     names += [key.removesuffix("_scale") for key in tensors if key.endswith("weight_scale")]
     for name in dict.fromkeys(names):
@@ -93,7 +95,8 @@ def _schemes(config: dict[str, Any]) -> dict[Scheme, set[str]]:
         )
     if (sparse := mapping(config.get("sparsity_config") or {}).get("format", DENSE)) != DENSE:
         raise ValueError(f"unknown sparsity format {brief(sparse)}")
-    if (status := config.get("quantization_status", "compressed")) != "compressed":
+    status = config.get("quantization_status", "compressed")
+    if check_choice("quantization_status", status, _STATUSES) != "compressed":
         raise ValueError(
             f"its quantization_status is {brief(status)}, so its weights are not yet rounded. "
             "Save it compressed"
