@@ -155,7 +155,10 @@ def _config_of(model: Module) -> dict[str, Any] | None:
     if not (hasattr(type(model), "config_class") and hasattr(config, "to_json_string")):
         return None
     if getattr(config, "quantization_config", None) is not None:
-        raise ValueError("the model was loaded quantized. Load it with dequantize=True")
+        raise ValueError(
+            "the model was loaded quantized. Give an unquantized one the result of load_weights, "
+            "or, if all its layers share one scheme, load it with dequantize=True"
+        )
     written = json.loads(config.to_json_string())
     written.pop("transformers_weights", None)
     written.pop("torch_dtype", None)

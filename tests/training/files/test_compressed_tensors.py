@@ -84,6 +84,8 @@ def test_a_mix_of_every_scheme_with_a_tied_head(tmp_path):
     stored = safetensors.load_file(tmp_path / "model.safetensors")
     assert sum(name.endswith("weight_scale") for name in stored) == len(FORMATS)
     assert "lm_head.weight" not in stored
+    with pytest.raises(ValueError, match="loaded quantized"):
+        qfast.save_model(loaded, {"*": None}, tmp_path / "again", "qfast")
     model.model.rotary_emb = loaded.model.rotary_emb  # bfloat16() has rounded its frequencies
     with qfast.simulate(model, policies):
         assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
