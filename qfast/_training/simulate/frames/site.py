@@ -26,6 +26,7 @@ from .scales import Scales, product_name
 Roles = tuple[str, str]
 
 _INPUTS = ("input", "input")
+_OWN_BACKWARD = "its backward pass is that of a custom autograd.Function"
 
 
 class Site:
@@ -342,8 +343,7 @@ class Site:
         policy, roles, forward_only = product.policy, product.roles, self._has_own_backward()
         if forward_only:
             advice = "Write it without that Function, or give its module the policy None"
-            reason = "its backward pass is that of a custom autograd.Function"
-            self.leave_out(op, reason, (), advice)
+            self.leave_out(op, _OWN_BACKWARD, (), advice)
         axes = product.geometry.summed_axes()[: 2 if forward_only else None]
         rounds = policy._rounds_product(roles, names, bias is not None)
         facts = (roles, names, axes, bias is not None, dtype_name(result_dtype(a)))
@@ -358,12 +358,24 @@ class Site:
         first = results[0] if isinstance(results, tuple) else results
         if not (isinstance(first, Tensor) and first.is_floating_point()):
             return results
-        y = first.values() if jagged.is_jagged(first) else first
+        y = self._rounded(op, policy, first)
+        return (y, *results[1:]) if isinstance(results, tuple) else y
+
+    def rounded(self, op: str, result: Tensor) -> Tensor:
+        """One result of an operator that has run, and is not a product."""
+        policy = self.policy_for(op)
+        return result if policy is None else self._rounded(op, policy, result)
+
+    def _rounded(self, op: str, policy: Policy, result: Tensor) -> Tensor:
+        y = result.values() if jagged.is_jagged(result) else result
         if not is_dense_float(y):
             self.leave_out(op, "its result is not dense and real", ())
-            return results
-        rounds = policy.output is not None or policy.grad_output is not None
-        self._note_covered(CoverageRecord(op, self.function, ""), rounds)
+            return result
+        forward_only = policy.grad_output is not None and self._has_own_backward()
+        if forward_only:
+            self.leave_out(op, _OWN_BACKWARD, ())
+        rounds = policy.output is not None or (policy.grad_output is not None and not forward_only)
+        self._note_covered(CoverageRecord(op, self.function, "", forward_only=forward_only), rounds)
         scales, backward = self._scales(op, ()) if self._has_state() else None, policy.grad_output
         backward = backward if scales is None else scales.bound(backward, "grad_output")
         y = rounding_gradient(y, backward, copies=policy.output is None)
@@ -372,8 +384,7 @@ class Site:
             y = self.listener.result(self.frame, op, shown, self.output, y, None)
         if policy.output is not None:
             y = policy.output(y) if scales is None else scales.rounded(policy.output, "output", y)
-        y = jagged.from_values(y, first) if first.is_nested else y
-        return (y, *results[1:]) if isinstance(results, tuple) else y
+        return jagged.from_values(y, result) if result.is_nested else y
 
 
 def _skipping(policy: Policy, name: str) -> str:

@@ -25,6 +25,7 @@ from ..frames.origins import NOT_TENSORS, is_activation, starts_with_activation
 from ..frames.scales import placed
 from ..frames.site import Site
 from ..operators import repeats
+from ..operators.arithmetic import handle_arithmetic
 from ..operators.handlers import FOREIGN, HANDLERS, OPAQUE, handle
 from ..policies import names
 from ..policies.record import USED
@@ -33,6 +34,7 @@ from ..policies.record import USED
 _HARMLESS = ("c10d", "_c10d_functional", "fsdp", "profiler", "prims", "_dtensor", "qfast")
 _FACTORIES = ("arange", "eye", "rand", "randn", "ones_like", "empty_like", "full_like")
 _CHECKPOINT = "tag_activation_checkpoint"  # the operator that the compiler makes of a checkpoint
+_ARITHMETIC = "(arithmetic)"  # stands for a handler's key, under a policy that asks for arithmetic
 
 
 # A function's name; the key of its handler, if it has one; whether it is a product; and whether
@@ -90,8 +92,10 @@ class Interceptor(TracedMode):
             name, key, is_product, only_reads = _described[func]
         except (KeyError, TypeError):
             name, key, is_product, only_reads = _describe(func)
-        form = None
-        if key and (assignment := frame.assignment) is not None:
+        form, policy = None, frame.policy
+        if policy is not None and policy._has_arithmetic and (not key or name in names.SUMS):
+            key = _ARITHMETIC
+        elif key and (assignment := frame.assignment) is not None:
             sums_activation = name in names.SUMS and args and is_activation(args[0], frame.table)
             if sums_activation or (name in assignment.passed_over and frame.listener is None):
                 key = ""
@@ -99,10 +103,12 @@ class Interceptor(TracedMode):
                 form = repeats.form_in(frame, args)
                 if (repeat := assignment.repeats.get(form)) is not None:
                     return repeat.run(*args)
-        if key:
-            result = handle(key, Site(frame, name, func, args, kwargs or {}), is_product)
-        else:
+        if not key:
             result = func(*args, **kwargs) if kwargs else func(*args)
+        elif key is _ARITHMETIC:
+            result = handle_arithmetic(Site(frame, name, func, args, kwargs or {}))
+        else:
+            result = handle(key, Site(frame, name, func, args, kwargs or {}), is_product)
         # Most calls give a size or the like, or make an activation from another.
         if only_reads:
             if type(result) in NOT_TENSORS:
@@ -127,7 +133,10 @@ def _traced(frame: Frame, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     if name == _CHECKPOINT:
         return func(partial(run_in, frame, args[0]), *args[1:], **kwargs)
-    if key:
+    policy = frame.policy
+    if policy is not None and policy._has_arithmetic and (not key or name in names.SUMS):
+        result = handle_arithmetic(Site(frame, name, func, args, kwargs))
+    elif key:
         result = handle(key, Site(frame, name, func, args, kwargs), is_product)
     else:
         result = func(*args, **kwargs)

@@ -139,11 +139,11 @@ def _foreign(site: Site, *args: Any, **kwargs: Any) -> Any:
     return _opaque(site) if mixes else None
 
 
-def _sum(site: Site, *args: Any, **kwargs: Any) -> Any:
+def note_terms(site: Site, *args: Any, **kwargs: Any) -> None:
+    """Records a sum that finishes a product, as in (x * w).sum(-1), as left out."""
     x = args[0] if args else kwargs.get("input")
-    if isinstance(x, Tensor) and site.frame.origin(x).kind == TERMS:
-        return site.unsupported("it sums a product with a weight that is written out by element")
-    return None
+    if site.function in SUMS and isinstance(x, Tensor) and site.frame.origin(x).kind == TERMS:
+        site.cannot_round("it sums a product with a weight that is written out by element")
 
 
 _ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid
@@ -184,7 +184,7 @@ _BY_NAMES: dict[str, Handler] = {
     _POOLS: partial(_result, "pooling"),
     "embedding embedding_bag": partial(_result, "embedding"),
     _LOSSES: partial(_result, "loss"),
-    " ".join(SUMS): _sum,
+    " ".join(SUMS): note_terms,
     OPAQUE: _opaque,
     f"{FOREIGN} cosine_similarity": _foreign,
 }

@@ -30,6 +30,7 @@ class CoverageRecord(NamedTuple):
     axes: tuple[tuple[int, ...], ...] = ()  # of both operands, in each pass that is covered
     has_bias: bool = False
     dtype: str = ""  # in which it multiplies
+    forward_only: bool = False  # of an operator that is not a product
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,9 @@ def _tensors(
         return product, role, cast, (cast.axis,) if has_axis(cast) else ()
 
     if not operator.roles:
-        yield from (result("forward", "output"), result("backward", "grad_output"))
+        yield result("forward", "output")
+        if not operator.forward_only:
+            yield result("backward", "grad_output")
         return
     roles, names, axes = (
         (*operator.roles, "grad_output"),

@@ -11,11 +11,12 @@ from qfast._training.casts.stateful import refuse_learned
 from qref._formats import Accumulator, AnyAccumulator, check_accumulator, check_choice, check_int
 
 from ..operands.layout import has_tensor_scale
+from .arithmetic import ARITHMETIC
 from .kv_cache import by_token
 from .names import WITH_A_WEIGHT, is_product
 
 PRODUCTS = ("linear", "conv", "attention", "matmul", "recurrent")
-OPS = (*PRODUCTS, "norm", "activation", "pooling", "embedding", "loss")
+OPS = (*PRODUCTS, "norm", "activation", "pooling", "embedding", "loss", *ARITHMETIC)
 OPERANDS = ("input", "weight", "grad_output")
 ROLES = ("input", "weight", "output", "grad_output", "grad_input", "grad_weight", "bias")
 # The roles of attention's operands, by the names that reports give them.
@@ -76,6 +77,7 @@ class Policy:
     _attention: ClassVar["Policy | None"] = None
     _by_letter: ClassVar[dict[str, Cast | None]]
     _has_kv_cache: ClassVar[bool] = False
+    _has_arithmetic: ClassVar[bool] = False  # whether `ops` has "elementwise" or "reduction"
 
     def __init__(
         self,
@@ -125,7 +127,7 @@ class Policy:
             rotation=None if rotation is None else int(rotation),
             hadamard_seed=check_int("hadamard_seed", hadamard_seed, 0, 2**64 - 1),
         )
-        self._derive_attention()
+        self._derive()
         self._check_combinations()
         if not isinstance(self.weight, FunctionCast):
             warn_if_unsigned("weight", self.weight)
@@ -136,10 +138,12 @@ class Policy:
         policy = object.__new__(Policy)
         vars(policy).update({field.name: getattr(self, field.name) for field in fields(self)})
         vars(policy).update(changes)
-        policy._derive_attention()
+        policy._derive()
         return policy
 
-    def _derive_attention(self) -> None:
+    def _derive(self) -> None:
+        if any(op in ARITHMETIC for op in self.ops):
+            vars(self)["_has_arithmetic"] = True
         if all(getattr(self, role) is None for role in ATTENTION.values()):
             return
         attention = self

@@ -51,7 +51,8 @@ def _idle(pattern: str, ops: tuple[str, ...]) -> str:
     return (
         f"the pattern {pattern!r} has rounded nothing: its modules ran no operator that is in "
         f"ops={ops} and has a role with a cast. coverage() shows what they ran. Change its ops or "
-        "roles, give it None, or put a Quantizer after what is written out in arithmetic"
+        "roles, or give it None. The ops 'elementwise' and 'reduction' reach what is written out "
+        "in arithmetic"
     )
 
 
