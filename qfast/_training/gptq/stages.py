@@ -17,7 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from ..simulate.frames.listener import ModuleCall
-from ..simulate.operands.geometry import A, B, C
+from ..simulate.operands.geometry import C
+from ..simulate.operands.layout import Dims
+from ..simulate.policies.policy import Policy
 from ..simulate.products.product import Product
 from ..simulate.uses import Arguments, Tracer, mapped
 from .matrices import Matrices
@@ -84,6 +86,7 @@ class Stages(Tracer):
         self._homes: dict[Tensor, set[nn.Module | None]] = defaultdict(set)
         self._skips = False
         self._saved: list[dict[_Call, Any]] = []
+        self._unsaved: set[nn.Module] = set()
         self._done: set[Tensor] = set()
         self._stage: Stage = {}
         self._needed: set[nn.Module | None] = set()
@@ -97,7 +100,7 @@ class Stages(Tracer):
         self._outputs, self._counts = saved, Counter[nn.Module]()
         self._inside: nn.Module | None = None
         self._previous: _Call | None = None
-        self._other: Tensor | None = None
+        self._operands: dict[int, tuple[Product, Tensor]] = {}
         self._seen: dict[Tensor, list[Tensor]] | None = defaultdict(list) if checks else None
 
     def _run(self, call: Arguments, saved: dict[_Call, Any], checks: bool) -> None:
@@ -121,6 +124,9 @@ class Stages(Tracer):
             stages[min(len(order) if each is None else order[each] for each in homes)].append(
                 parameter
             )
+        # No stage needs these outputs, and a head's logits for all batches can outweigh the model.
+        final = max(stages, default=0)
+        self._unsaved = {block for block, place in order.items() if place >= final}
         return [stages[place] for place in sorted(stages)]
 
     def quickly(self, stages: list[list[Tensor]]) -> Iterator[Stage]:
@@ -133,6 +139,8 @@ class Stages(Tracer):
                 # The last stage runs to the end, which shows any use that the others cut off.
                 stops = weights is not stages[-1] and len(self._needed) == 1
                 self._last = block if stops and block and self._usual[block] <= 1 else None
+                if weights is stages[-1]:
+                    self._unsaved = set(self._blocks)
                 yield self._gather(weights)
                 self._done.update(weights)
         finally:
@@ -180,7 +188,8 @@ class Stages(Tracer):
             output = frame.run(forward, *args, **kwargs)
         finally:
             self._inside = None
-        if not self._skips:
+        if not self._skips or block in self._unsaved:
+            self._previous = None
             return output
         self._outputs[call] = mapped(_copy, output)
         siblings = self._blocks[block]
@@ -193,13 +202,19 @@ class Stages(Tracer):
     def operand(
         self, frame: ModuleCall, op: str, product: Product, index: int, name: str, x: Tensor
     ) -> Tensor:
-        """A product shows b and then a."""
-        b, self._other = self._other, x if index == B else None
-        if index == A and b is not None and x.numel() and b.numel():
-            for i, weight, other in ((A, x, b), (B, b, x)):
-                if product.roles[i] == "weight":
-                    self._add(frame, product, i, weight, other)
+        self._operands[index] = product, x
         return x
+
+    def result(
+        self, frame: ModuleCall, op: str, policy: Policy, name: str, y: Tensor, dims: Dims | None
+    ) -> Tensor:
+        """The product has run, so its operands fit each other."""
+        operands, self._operands = self._operands, {}
+        if len(operands) == 2 and all(x.numel() for _, x in operands.values()):
+            for i, (product, x) in operands.items():
+                if product.roles[i] == "weight":
+                    self._add(frame, product, i, x, operands[1 - i][1])
+        return y
 
     def _add(self, frame: ModuleCall, product: Product, i: int, weight: Tensor, x: Tensor) -> None:
         sources = frame.origin(weight).sources
