@@ -22,6 +22,7 @@ from qref._formats import (
 
 from . import _released, nn, optim
 from ._backends.choice import FallbackWarning, backends, use_backend
+from ._ops.arithmetic.functions import add, div, exp, fma, log, mul, sqrt, sub, tanh
 from ._ops.codes.elements import decode, encode
 from ._ops.codes.packed import Packed, pack
 from ._ops.matmul.product import matmul
@@ -66,18 +67,24 @@ __all__ = [
     "Table",
     "Takum",
     "TensorCore",
+    "add",
     "backends",
     "bits_per_weight",
     "calibrate",
     "decode",
+    "div",
     "encode",
+    "exp",
+    "fma",
     "format_names",
     "get_accumulator",
     "get_format",
     "gptq",
     "load_policies",
     "load_weights",
+    "log",
     "matmul",
+    "mul",
     "nn",
     "observe",
     "optim",
@@ -90,6 +97,9 @@ __all__ = [
     "save_policies",
     "search",
     "simulate",
+    "sqrt",
+    "sub",
+    "tanh",
     "tensor_core",
     "use_backend",
 ]

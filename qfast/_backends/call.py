@@ -13,7 +13,8 @@ from torch import Tensor
 
 from qref._formats import STOCHASTIC_MODES, Scaled
 
-from .._plan.dtypes import FLOAT64, signed_dtype
+from .._plan.arithmetic.constants import Arithmetic
+from .._plan.dtypes import FLOAT64, DType, kernel_dtype, signed_dtype
 from .._plan.geometry import block_lengths
 from .._plan.plan import Plan
 from .._plan.rounding import Options
@@ -94,6 +95,31 @@ class Call(ABC):
     @abstractmethod
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
         """Adds each element's products to its total. Only the call's backend and device count."""
+
+    @abstractmethod
+    def compute(
+        self,
+        how: Arithmetic,
+        operands: list[Tensor],
+        out: Tensor,
+        extras: Extras,
+        narrow: "Call | None",
+        /,
+    ) -> bool | Tensor:
+        """Fills a new `out`, which is not empty, and tells whether no result was refused. This call
+        rounds float64s, and `narrow` is its like for float32s, where those serve."""
+
+    def on_device(self, operands: list[Tensor]) -> list[tuple[Tensor, DType]]:
+        """Each with its dtype. A float64 from the host comes as bits, which any device can hold."""
+        found = []
+        for x in operands:
+            x, dtype = x.detach(), kernel_dtype("an operand", x.dtype)
+            if x.device != self.device:
+                bits = x.view(signed_dtype(x.itemsize))
+                bits = self._filled(int(bits), bits.dtype)
+                x = bits if dtype == FLOAT64 else bits.view(x.dtype)
+            found.append((x, dtype))
+        return found
 
     def pack_blocks(
         self, x: Tensor, length: int, scale_codes: NDArray[np.uint8], parts: tuple[Tensor, ...]

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from qref._formats import Scaled
 
+from .._plan.arithmetic.constants import Arithmetic
 from .._plan.dtypes import dtype_name, signed_dtype, torch_dtype
 from .._plan.geometry import grid_shape, row_major_strides
 from .call import Call, Dense, Extras
 from .memory import view_of
+from .portable.call import PortableCall
 
 
 class Operands(NamedTuple):
@@ -51,6 +53,12 @@ class CompiledCall(Call):
         )
         scales = (scale, zero_point, blocks, kept)
         return Operands(dims, src.address, dst.address, noise, scales), arrays
+
+    def compute(
+        self, how: Arithmetic, operands: list[Tensor], out: Tensor, extras: Extras, _: Call | None
+    ) -> bool | Tensor:
+        call = PortableCall(self.options, self.plan, "portable", self.device)
+        return call.compute(how, operands, out, extras, None)
 
     def _bits_of(self, values: Tensor) -> Tensor:
         working = torch_dtype(self.plan.working)

@@ -41,7 +41,7 @@ def round_array(
         fmt, axis = call.options.fmt, extras.axis
         check_given(fmt, array.shape, call.device, axis, scale, zero_point, block, tensor_scale)
     if out is not None:
-        _check_out(out, array.shape, dtype)
+        check_out_array(out, array.shape, dtype)
     mask = np.ma.getmask(array)
     _check_masks(call, x, extras.noise, out)
     if given:
@@ -104,7 +104,7 @@ def _unused_filled(values: Any, mask: Any, neutral: int, extras: Extras) -> torc
     return values if met.any() else values.where(~missing, neutral)
 
 
-def _check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def check_out_array(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be an array, as the input is, got {type(out).__name__}")
     if out.dtype.name != dtype.name:

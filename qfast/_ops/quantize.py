@@ -109,7 +109,7 @@ def quantize(
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype for a tensor, got {dtype!r}")
     if out is not None:
-        _check_out(x, out, dtype)
+        check_out(x, out, dtype)
 
     if direct:
         call = prepare(fmt, rounding, overflow, random_bits, source, dtype, task, device)
@@ -158,7 +158,7 @@ def quantize(
     return result if out is None else out.copy_(result)
 
 
-def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:
+def check_out(x: Tensor, out: object, dtype: torch.dtype, role: str = "x") -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor, as the input is, got {type(out).__name__}")
     if out.dtype != dtype:
@@ -167,7 +167,8 @@ def _check_out(x: Tensor, out: object, dtype: torch.dtype) -> None:
         raise TypeError("neither out nor the input may be a nested tensor")
     for name in ("shape", "layout", "device"):
         if getattr(out, name) != getattr(x, name):
-            raise ValueError(f"out has {name} {getattr(out, name)}, but x has {getattr(x, name)}")
+            has, needs = getattr(out, name), getattr(x, name)
+            raise ValueError(f"out has {name} {has}, but {role} has {needs}")
     if out.layout == torch.sparse_csr:
         has, needs = (tensor.col_indices().shape[-1] for tensor in (out, x))
         if has != needs:

@@ -182,6 +182,13 @@ def _given(fmt: ListedFormat) -> list[float | None]:
 
 
 @lru_cache(maxsize=16)
+def widest_boundary(fmt: ListedFormat) -> int:
+    """The most significant bits in any number at which a deterministic mode changes its answer."""
+    counts = (abs(n) for numbers in _counts(fmt) for n in numbers)
+    return max(n.bit_length() - (n & -n).bit_length() + 1 for n in counts)
+
+
+@lru_cache(maxsize=16)
 def _lo_is_odd(fmt: ListedFormat) -> NDArray[np.bool_]:
     """By its code, unless the other's is as odd. Then by its place among the finite values."""
     listing = fmt._listing
@@ -190,16 +197,21 @@ def _lo_is_odd(fmt: ListedFormat) -> NDArray[np.bool_]:
     return np.where(below != above, below, (place + listing.infinite[0]) % 2) == 1
 
 
-@lru_cache(maxsize=16)
-def _keys(fmt: ListedFormat, working: DType) -> tuple[_Keys, _Keys]:
-    """Those of the points, and of each interval's threshold, boundary or midpoint."""
+def _counts(fmt: ListedFormat) -> tuple[list[int], list[int]]:
+    """The points, and each interval's threshold, boundary or midpoint."""
     points, boundaries = list(map(_count, fmt._listing.points)), []
     for interval, given in enumerate(_given(fmt)):
         own = fmt._listing.boundary(interval) if given is None else given
         boundaries.append(sum(points[interval : interval + 2]) // 2 if own is None else _count(own))
+    return points, boundaries
+
+
+@lru_cache(maxsize=16)
+def _keys(fmt: ListedFormat, working: DType) -> tuple[_Keys, _Keys]:
+    """Those of the points, and of the boundaries."""
     of_points, of_boundaries = (
         _Keys(*np.array([_around(n, working) for n in numbers], np.int64).reshape(-1, 2).T)
-        for numbers in (points, boundaries)
+        for numbers in _counts(fmt)
     )
     return of_points, of_boundaries
 

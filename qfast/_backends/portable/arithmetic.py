@@ -41,10 +41,10 @@ class Arithmetic(NamedTuple):
         return self._outward(add(self._inward(x), self._inward(y), self.precision))
 
     def mul(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._outward(_mul(self._inward(x), self._inward(y), self.precision))
+        return self._outward(mul(self._inward(x), self._inward(y), self.precision))
 
     def div(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._outward(_div(self._inward(x), self._inward(y), self.precision))
+        return self._outward(div(self._inward(x), self._inward(y), self.precision))
 
     def _inward(self, x: Tensor) -> Tensor:
         return convert(x, self.working, self.precision)
@@ -70,23 +70,30 @@ def long_product(m: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
     return high >> 1, (high & 1) << 52 | (middle & half) << 26 | low & half
 
 
-def _mul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+def _composed(steps: Tensor, exponent: Tensor, dtype: DType, to_odd: bool) -> Tensor:
+    """`to_odd` holds for a result in the normal range."""
+    if to_odd:
+        dropped = (1 << (bit_length(steps) - (dtype.man_bits + 1)).clamp_(min=0)) - 1
+        steps = (steps | (steps & dropped) + dropped) & ~dropped
+    return compose(steps, exponent, dtype)
+
+
+def mul(x: Tensor, y: Tensor, dtype: DType, to_odd: bool = False) -> Tensor:
     a, b = magnitude(x, dtype), magnitude(y, dtype)
     split = decompose if dtype == FLOAT32 else normalized
     (m, e), (n, f) = split(a.long(), dtype), split(b.long(), dtype)
     if dtype == FLOAT32:
-        product = compose(m * n, e + f, dtype)
+        product = _composed(m * n, e + f, dtype, to_odd)
     else:
         high, low = long_product(m, n)
-        product = compose(
-            high << 5 | low >> 48 | _nonzero(low & ((1 << 48) - 1)), e + f + 48, dtype
-        )
+        steps = high << 5 | low >> 48 | _nonzero(low & ((1 << 48) - 1))
+        product = _composed(steps, e + f + 48, dtype, to_odd)
     infinite = torch.maximum(a, b) == dtype.infinity
     invalid = infinite & (torch.minimum(a, b) == 0)
     return _finish(product, x ^ y, infinite, invalid, a, b, dtype)
 
 
-def _div(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+def div(x: Tensor, y: Tensor, dtype: DType, to_odd: bool = False) -> Tensor:
     a, b = magnitude(x, dtype), magnitude(y, dtype)
     (rest, e), (n, f) = normalized(a.long(), dtype), normalized(b.long(), dtype)
     n = n.clamp(min=1 << dtype.man_bits)
@@ -97,7 +104,7 @@ def _div(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
         rest = rest << digit_bits
         digit = torch.div(rest, n, rounding_mode="trunc")
         quotient, rest = (quotient << digit_bits) + digit, rest - digit * n
-    result = compose(quotient | _nonzero(rest), e - f - places, dtype)
+    result = _composed(quotient | _nonzero(rest), e - f - places, dtype, to_odd)
     result.masked_fill_(b == dtype.infinity, 0)
     infinite = (a == dtype.infinity) | (b == 0)
     return _finish(result, x ^ y, infinite, infinite & (a == b), a, b, dtype)
@@ -113,10 +120,7 @@ def add(x: Tensor, y: Tensor, dtype: DType, to_odd: bool = False) -> Tensor:
     total = m + negate_where(aligned, negative_mask(x ^ y))
     signs = torch.where(total == 0, x & y, x)
     invalid = (b == dtype.infinity) & (x != y)
-    if to_odd:
-        dropped = (1 << (bit_length(total) - (dtype.man_bits + 1)).clamp_(min=0)) - 1
-        total = (total | (total & dropped) + dropped) & ~dropped
-    result = compose(total, e - _GUARD_BITS, dtype)
+    result = _composed(total, e - _GUARD_BITS, dtype, to_odd)
     return _finish(result, signs, a == dtype.infinity, invalid, a, b, dtype)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qfast._plan.dtypes import signed_dtype
+from qfast._plan.arithmetic.constants import Arithmetic
+from qfast._plan.dtypes import DType, signed_dtype
 from qfast._plan.geometry import grid_shape, row_major_strides
 from qfast._plan.scaling import Rule
 from qfast._plan.summing import Matrices, Summing
@@ -20,6 +21,7 @@ from . import boxes, philox
 from .arithmetic import add
 from .boxes import Box, chunk_for
 from .codes import decode, encode, regroup, unsigned
+from .operations.rounded import rounded
 from .patterns import load, magnitude, patterns_of, store
 from .rounding import round_patterns
 from .scales.scaling import Factors, Scaler
@@ -59,6 +61,14 @@ class PortableCall(Call):
         with torch.inference_mode():
             sum_all(summing, matrices)
 
+    def compute(
+        self, how: Arithmetic, operands: list[Tensor], out: Tensor, extras: Extras, _: Call | None
+    ) -> bool | Tensor:
+        if not all(x.is_meta or x.untyped_storage().size() for x in operands):
+            raise ValueError("a tensor has elements but no memory: its storage was freed")
+        with torch.inference_mode():
+            return _Job(self, out, out, extras).compute(how, self.on_device(operands))
+
 
 class _Job:
     def __init__(self, call: PortableCall, x: Tensor, out: Tensor, extras: Extras) -> None:
@@ -97,6 +107,17 @@ class _Job:
         if self.extras.block_scales is not None and scaler.tensor_scale is not None:
             kept_arrays(self.extras.block_scales, self.grid).tensor_scale.copy_(scaler.tensor_scale)
         return self.accepted
+
+    def compute(self, how: Arithmetic, operands: list[tuple[Tensor, DType]]) -> bool:
+        shape, accepted = self.out.shape, True
+        for box in self._parts(boxes.whole(shape)):
+            values = [load(x.expand(shape)[box], dtype, self.working) for x, dtype in operands]
+            draws = self._draws(box).flatten() if self.stochastic else None
+            flat = [x.flatten() for x in values]
+            results, all_given = rounded(how, flat, self.table, self.plan.rounding, draws)
+            self._write(box, results.view(values[0].shape))
+            accepted &= all_given
+        return accepted
 
     def _parts(self, box: Box) -> Iterator[Box]:
         """Just the box, unless it is one large block."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qfast._plan.dtypes import FLOAT64
-from qfast._plan.rounding import Rounding
+from qfast._plan.rounding import BySign, Rounding
 
 from .patterns import bit_length, decompose, magnitude, negate_where, negative_mask, shift, sign
 from .rounding import draws_up, dropped_bits, increment, round_patterns
@@ -71,8 +71,11 @@ def exact_sum(terms: list[Tensor]) -> tuple[Tensor, Tensor]:
     return quires.total()
 
 
-def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None) -> Tensor:
-    """A sticky bit is enough unless the format keeps nearly all of the head."""
+def round_extended(
+    head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None, beyond: BySign | None = None
+) -> Tensor:
+    """A sticky bit is enough unless the format keeps nearly all of the head. `beyond` stands for
+    a number that is rounded up to 2^1024."""
     a = magnitude(head, FLOAT64)
     origin = FLOAT64.bias << FLOAT64.man_bits if k.is_posit else 0
     wanted = dropped_bits(a.clamp(k.tiny.least_kept, FLOAT64.infinity) - origin, k, FLOAT64)
@@ -92,4 +95,7 @@ def round_extended(head: Tensor, tail: Tensor, k: Rounding, draws: Tensor | None
         up = draws_up(fraction, whole, draws, k, FLOAT64).long()
     decided = (wanted < _TAIL_BITS - 4) & (a >= k.tiny.least_kept)
     collapsed = torch.where(decided, (head & ~mask) + (up << drop), head | 1)
+    for negative, pattern in enumerate(beyond or ()):
+        infinity = FLOAT64.infinity - negative * FLOAT64.sign
+        collapsed.masked_fill_(collapsed == infinity, FLOAT64.signed(pattern))
     return round_patterns(torch.where(tail == 0, head, collapsed), k, FLOAT64, draws)

@@ -1,5 +1,6 @@
 """Rounding to a table."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -36,9 +37,15 @@ def arrays_on(device: torch.device, tables: Tables) -> list[Arrays | None]:
 
 
 def round_by_either(
-    x: Tensor, table: Arrays | None, k: Rounding, working: DType, draws: Tensor | None = None
+    x: Tensor,
+    table: Arrays | None,
+    k: Rounding,
+    working: DType,
+    draws: Tensor | None = None,
+    distance: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """In the table if there is one, and otherwise by dropping bits."""
+    """In the table if there is one, and otherwise by dropping bits. Where `x` only stands for a
+    longer number, `distance` gives that number less a value of the table."""
     if table is None:
         return round_patterns(x, k, working, draws)
     keys = x ^ magnitude(negative_mask(x), working)
@@ -46,7 +53,10 @@ def round_by_either(
     if draws is not None:
         other = (index + (negative_mask(x) | 1)).clamp_(min=0) if table.mirrored else index + 1
         near, far = look_up(table.exact, index), look_up(table.exact, other)
-        index = torch.where(_draws_next(x, near, far, k, draws), other, index)
+        line = (x, near, far)
+        if distance is not None:
+            line = (distance(near), torch.zeros_like(near), sub(far, near, FLOAT64))
+        index = torch.where(_draws_next(*line, k, draws), other, index)
     results = look_up(table.results, index)
     return results.masked_fill_(magnitude(x, working) > working.infinity, working.nan)
 

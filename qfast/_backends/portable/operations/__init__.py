@@ -1,0 +1,1 @@
+"""Arithmetic, in the steps that csrc/core/arithmetic/enclose.h describes."""

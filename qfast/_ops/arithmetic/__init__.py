@@ -1,0 +1,1 @@
+"""Correctly rounded arithmetic: `add`, `sqrt`, `exp` and the rest."""
