@@ -62,10 +62,8 @@ using Sums = Pack<uint64_t, own * own>;
 QFAST_DEVICE Sums add_block(const Unit& k, const Sums& start, const Staged& a, const Staged& b,
                             int row, int column, int terms) {
   const int least = field_of(k.least_top) - bias;
-  auto top = each(start, [&](uint64_t sum, int) {
-    const int exponent = exponent_of(sum, k.lowest_sum, least);
-    return exponent > least ? exponent : least;
-  });
+  const uint64_t lowest = max<uint64_t>(k.lowest_sum, k.least_top);
+  auto top = each(start, [&](uint64_t sum, int) { return exponent_of(sum, lowest, least); });
   QFAST_ROLLED
   for (int first = 0; first < terms; first += together) {
     QFAST_UNROLL
