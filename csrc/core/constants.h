@@ -206,6 +206,9 @@ struct Summing {
     uint64_t least, factor, highest, sign;  // `sign` is the sign bit if the format has -0
   } shortcut;
   Unit unit;
+  // A sum of finite terms can pass float64's own range. It then has one of these results.
+  uint64_t leaves_float64;
+  BySign<uint64_t> overflowed;
   // In a unit, `product` rounds the addition that follows each two interleaved blocks.
   Rounding<uint64_t> sum, product, total;
   TableLayout sum_table, product_table;  // for listed formats. The total shares the sum's

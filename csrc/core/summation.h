@@ -63,7 +63,9 @@ class Summation {
       store(reinterpret_cast<char*>(sum_) + 8 * i, sum.head);
       store(reinterpret_cast<char*>(b_) + 8 * i, sum.tail);
     }
+    each([&](int i) QFAST_INLINE_LAMBDA { top_[i] = sum_[i]; });
     round_extended(sum_, k_.sum, k_.sum_table, 2);
+    if (k_.leaves_float64) mend_overflows();
     each([&](int i) QFAST_INLINE_LAMBDA { total[i] = sum_[i]; });
   }
 
@@ -109,6 +111,27 @@ class Summation {
 
   // Adds the term in `a_` and `b_` to the sum.
   QFAST_INLINE void add(const Rounding<uint64_t>& rounding, int64_t draw) {
+    if (k_.leaves_float64) {
+      const V half = splat<V>(Binary64::one - Binary64::smallest_normal);
+      each([&](int i)
+               QFAST_INLINE_LAMBDA { top_[i] = plus(times(sum_[i], half), times(a_[i], half)); });
+    }
+    add_in_float64(rounding, draw);
+    if (k_.leaves_float64) mend_overflows();
+  }
+
+  // Where the terms were finite, `top_` is too, and has the sign of their sum.
+  QFAST_INLINE void mend_overflows() {
+    const V infinity = splat<V>(Binary64::infinity);
+    const BySign<V> overflowed{splat<V>(k_.overflowed.positive), splat<V>(k_.overflowed.negative)};
+    each([&](int i) QFAST_INLINE_LAMBDA {
+      const V mended =
+          less(magnitude_of(sum_[i]), infinity) ? sum_[i] : by_sign(top_[i], overflowed);
+      sum_[i] = less(magnitude_of(top_[i]), infinity) ? mended : sum_[i];
+    });
+  }
+
+  QFAST_INLINE void add_in_float64(const Rounding<uint64_t>& rounding, int64_t draw) {
     const bool down = rounding.mode == Mode::toward_negative;
     // Terms that cancel give -0 when rounding down, which the processor is not doing.
     const auto signed_zero = [&](V sum, V x, V y) QFAST_INLINE_LAMBDA {

@@ -16,16 +16,18 @@ from qref._formats import (
     ListedFormat,
     MatrixUnit,
     TensorCore,
+    display_name,
 )
 
 from .dtypes import FLOAT64, Dyadic
-from .extent import extent_of
+from .extent import extent_of, has_zero
 from .plan import pack_words
-from .rounding import BySign, Options, Rounding, rounding_for
+from .rounding import NEVER, BySign, Options, Rounding, rounding_for
 from .tables import Tables, search_for
 from .units import Unit, unit_for
 
 _NO_SHORTCUT = (0, 0, 0, 0)
+_FAR = 930  # no sum of products reaches 2 to this power
 
 
 class Summing(NamedTuple):
@@ -37,6 +39,8 @@ class Summing(NamedTuple):
     period: int
     shortcut: tuple[int, int, int, int]
     unit: Unit
+    leaves_float64: bool
+    overflowed: BySign
     sum: Rounding
     product: Rounding
     total: Rounding
@@ -94,6 +98,8 @@ def _unit_summing(how: MatrixUnit) -> Summing:
         period=0,
         shortcut=_NO_SHORTCUT,
         unit=unit_for(how),
+        leaves_float64=False,
+        overflowed=BySign(0, 0),
         sum=each,
         product=in_output,
         total=_rounding(how.fmt, "nearest_even"),
@@ -115,6 +121,33 @@ def _shortcut(how: Accumulator) -> tuple[int, int, int, int]:
     numbers = (Dyadic(3, extent.quantum + 51), factor, Dyadic(1, top - 1))
     least, times, highest = map(FLOAT64.pattern, numbers)
     return least, times, highest, FLOAT64.sign * fmt.has_negative_zero
+
+
+def _leaves_float64(how: Accumulator) -> bool:
+    """Whether a sum of finite terms can. If it could then come back, that is refused."""
+    for fmt in (how.product, how.fmt if how.chunk else None):
+        if fmt is None:
+            continue
+        raises_both_signs = how.rounding == "to_odd" or not has_zero(fmt)
+        if how.overflow == "ignore" and raises_both_signs and extent_of(fmt).smallest > _FAR:
+            raise ValueError(
+                f"{display_name(fmt)} rounds every term out to 2^{_FAR} or more, so with "
+                "overflow='ignore' a sum can need more range than a float64 has. qref takes it"
+            )
+    top = max(limit.scale for limit in extent_of(how.fmt).limits)
+    return not isinstance(how.fmt, ListedFormat) and (how.overflow == "ignore" or top > _FAR)
+
+
+def _overflowed(rounding: Rounding, mode: str) -> BySign:
+    """The results of magnitudes past the format's range."""
+    inward = ("toward_negative", "toward_positive")
+    ends = zip(rounding.escape, rounding.cap, rounding.beyond, inward, strict=True)
+    return BySign(
+        *(
+            cap if escape == NEVER and mode in ("toward_zero", "to_odd", own) else beyond
+            for escape, cap, beyond, own in ends
+        )
+    )
 
 
 @lru_cache(maxsize=256)
@@ -144,6 +177,8 @@ def summing_for(how: Accumulator | MatrixUnit, wide: bool) -> Summing:
         period,
         shortcut,
         Unit(),
+        _leaves_float64(how),
+        _overflowed(each, how.rounding),
         each,
         product,
         each,

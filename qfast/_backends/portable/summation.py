@@ -59,7 +59,9 @@ class _Elements:
             for index in range(self.length):
                 for part in self._product(index):
                     quires.add(part)
-            return _round_extended(*quires.total(), self.table, k.sum, self._draws(k.sum, 2))
+            head, tail = quires.total()
+            rounded = _round_extended(head, tail, self.table, k.sum, self._draws(k.sum, 2))
+            return self._mended(rounded, head, head)
         for begin in range(0, self.length, k.run or max(self.length, 1)):
             end = min(begin + k.run, self.length) if k.run else self.length
             partial = torch.zeros_like(total) if k.run else total
@@ -103,6 +105,21 @@ class _Elements:
         ]
 
     def _add(self, total: Tensor, parts: list[Tensor], rounding: Rounding, number: int) -> Tensor:
+        return self._mended(self._add_in_float64(total, parts, rounding, number), total, parts[0])
+
+    def _mended(self, result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """The rounded sum of x and y, where that has passed float64's own range."""
+        if not self.k.leaves_float64:
+            return result
+        size, of_x, of_y = (magnitude(z, FLOAT64) for z in (result, x, y))
+        passed = (size >= FLOAT64.infinity) & (torch.maximum(of_x, of_y) < FLOAT64.infinity)
+        negative = torch.where(of_x < of_y, y, x) < 0
+        above, below = map(FLOAT64.signed, self.k.overflowed)
+        return result.masked_fill(passed, above).masked_fill_(passed & negative, below)
+
+    def _add_in_float64(
+        self, total: Tensor, parts: list[Tensor], rounding: Rounding, number: int
+    ) -> Tensor:
         # The sign of a sum that is zero.
         down = ROUNDING_MODES[rounding.mode] == "toward_negative"
         zero = sign(total | parts[0] if down else total & parts[0], FLOAT64)

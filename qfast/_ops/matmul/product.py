@@ -44,6 +44,8 @@ def matmul(
             device: the first is rounded to nearest, and the second counts as NaN.
     """
     for name, x in (("a", a), ("b", b)):
+        if type(x).__name__ == "Packed" and not isinstance(x, Packed):
+            raise TypeError(f"{name} is from qref.pack. For qfast.matmul, use qfast.pack")
         if not isinstance(x, Packed):
             _check_strided(name, x, " or a Packed")
     if c is not None:

@@ -128,6 +128,19 @@ def test_each_sum_is_rounded_once(backend):
     assert dot([-1, x], [1 + 2.0**-29, x], Accumulator("float64", product="float64")) == 0
 
 
+HUGE = "float(1,52,bias=-1022,specials=fn,subnormals=false)"  # it starts at 2^1023
+
+
+def test_a_sum_that_passes_the_range_of_float64(backend):
+    ones, most = [1.0] * 17, torch.tensor(np.finfo(np.float64).max, dtype=torch.float64)
+    assert dot(ones, ones, Accumulator(HUGE, "toward_positive", overflow="ignore", chunk=8)) == most
+    assert dot([1], [-1], Accumulator("float64", "toward_negative"), c=-most) == -np.inf
+    finite = Accumulator("float64", "toward_negative", overflow="saturate_finite")
+    assert dot([1], [-1], finite, c=-most) == -most
+    assert dot([np.inf], [-1], finite, c=-most) == -np.inf
+    assert dot(ones, ones, Accumulator("float64", "to_odd", product=HUGE)) == most
+
+
 def test_order_chunks_and_c(backend):
     ones, c = [1.0] * 40, torch.tensor(33.0)
     assert dot(ones, ones, Accumulator("e4m3")) == 16
@@ -354,6 +367,10 @@ ONES, HALF = torch.ones(2, 2), Accumulator("float16")
         (lambda: tensor_core("h100", "e4m3", "bfloat16"), "output 'bfloat16'"),
         (lambda: tensor_core("t4"), "unknown GPU"),
         (lambda: tensor_core("h100", promote=0), "promote"),
+        (
+            lambda: matmul(ONES, ONES, Accumulator(HUGE, "to_odd", overflow="ignore", chunk=8)),
+            "more range than a float64 has",
+        ),
         (lambda: Accumulator("mxfp4"), "a Float, a Fixed or a Posit"),
         (lambda: Accumulator("float16", chunk=4, exact=True), "takes no chunk"),
         (lambda: Accumulator("fixed(53)", overflow="wrap"), "50 bits"),

@@ -160,6 +160,7 @@ def test_the_scaled_operator_compiles():
         (lambda: matmul(A, B, Accumulator("float32")), "an Accumulator takes no scales"),
         (lambda: matmul(pack(X, "bfloat16", scale=2.0), X, H100), "a given scale"),
         (lambda: matmul(A, pack(X[:32], "mxfp4", axis=0), B200), "lengths to sum over differ"),
+        (lambda: matmul(qref.pack([1], "mxfp4"), B, B200), "use qfast.pack"),
         (lambda: matmul(A, B, B200, c=A), "c must be a strided tensor"),
         (
             lambda: matmul(
