@@ -1,4 +1,4 @@
-# Each target creates or updates its own environment in .venv.
+# Each target installs what it needs in .venv, or brings that up to date.
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -11,7 +11,7 @@ SLOW := toolchain or slow or slowest
 
 .PHONY: conformance test test-slow test-all test-torch bench lint
 
-conformance: .venv/installed
+conformance: .venv/with-conformance
 	$(BIN)/qfast conformance $(ARGS)
 
 test: .venv/installed
@@ -26,7 +26,7 @@ test-all: .venv/installed
 test-torch: .venv/installed
 	scripts/test-torch $(ARGS)
 
-bench: .venv/installed
+bench: .venv/with-bench
 	$(BIN)/qfast bench $(ARGS)
 
 # mypy and import-linter read the packages as they are installed, with conformance and bench
@@ -45,6 +45,12 @@ lint: .venv/installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+.venv/with-conformance: EXTRAS := conformance
+.venv/with-bench: EXTRAS := bench,qtorch
+.venv/with-conformance .venv/with-bench: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	touch $@
+
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable '.[conformance,bench,qtorch,examples,safetensors,gguf,dev]'
-	touch $@
+	touch $@ .venv/with-conformance .venv/with-bench
