@@ -114,7 +114,7 @@ class Stages(Tracer):
         self._run(self._calls[0], {}, True)
         self._is_probing = False
         self._expected, self._usual = self._seen or {}, self._counts
-        owners = {p: block for block in self._blocks for p in block.parameters()}
+        owners: dict[Tensor, nn.Module] = {p: b for b in self._blocks for p in b.parameters()}
         order = {block: i for i, block in enumerate(dict.fromkeys([*self._usual, *self._blocks]))}
         stages: dict[int, list[Tensor]] = defaultdict(list)
         for parameter in self._stacks:

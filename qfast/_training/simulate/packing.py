@@ -140,9 +140,8 @@ def join(parameter: Tensor, cast: Cast, pieces: Iterable[Piece]) -> Packed:
 def from_codes(codes: Tensor, **fields: Any) -> Packed:
     bits = fields["format"].bits
     data = codes.new_empty(-(-codes.numel() * bits // 8), dtype=torch.uint8)
-    call = prepare(
-        "float32", "nearest_even", "standard", 32, *[torch.float32] * 2, None, data.device
-    )
+    options = ("float32", "nearest_even", "standard", 32)
+    call = prepare(*options, torch.float32, torch.float32, None, data.device)
     call.pack_bits(codes.contiguous(), bits, data)
     return Packed(shape=tuple(codes.shape), data=data, **fields)
 
