@@ -35,6 +35,7 @@ from ._training.files.policies import load_policies, save_policies
 from ._training.files.save import save_model
 from ._training.gptq.run import gptq
 from ._training.observe.observation import Observation, observe
+from ._training.programs.context import Arithmetic, arithmetic
 from ._training.search.bits import bits_per_weight
 from ._training.search.choice import search
 from ._training.simulate.policies.policy import Policy
@@ -48,6 +49,7 @@ __all__ = [
     "OVERFLOW_RULES",
     "ROUNDING_MODES",
     "Accumulator",
+    "Arithmetic",
     "Cast",
     "Codebook",
     "Delayed",
@@ -68,6 +70,7 @@ __all__ = [
     "Takum",
     "TensorCore",
     "add",
+    "arithmetic",
     "backends",
     "bits_per_weight",
     "calibrate",

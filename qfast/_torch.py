@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce, wraps
 from operator import or_
+from types import FrameType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 Function = Callable[..., Any]
 SomeFunction = TypeVar("SomeFunction", bound=Function)
@@ -101,6 +103,11 @@ def base_of(x: Tensor) -> Tensor:
 def sharing_memory(x: Tensor, others: Sequence[Tensor]) -> list[Tensor]:
     """Those of `others` that share the storage of `x`. It accepts tensors with no storage."""
     return [other for other in others if _C._is_alias_of(x, other)]  # type: ignore[attr-defined]
+
+
+def is_zeros(x: Tensor) -> bool:
+    """Whether it is one of autograd's stand-ins for zeros, which have no memory to write to."""
+    return x._is_zerotensor()
 
 
 def stored_indices(coo: Tensor) -> Tensor:
@@ -244,6 +251,12 @@ def never_compiled_alone(calls: bool) -> Callable[[SomeFunction], SomeFunction]:
         return function
 
     return decorate
+
+
+@never_compiled_alone(calls=False)
+def in_compiled_call() -> bool:
+    """Inside a call of a compiled function, even in a part of it that runs uncompiled."""
+    return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 @never_compiled_alone(calls=True)
@@ -476,6 +489,69 @@ def run_under(mode: TorchFunctionMode, function: Function, /, *args: Any, **kwar
         return function(*args, **kwargs)
     finally:
         with_side_effects(_C._pop_torch_function_stack)
+
+
+# Dispatch modes
+
+dispatch_modes = _get_current_dispatch_mode_stack
+
+
+class RoundingMode(TorchDispatchMode):
+    """The mode of `arithmetic`. Whoever enters one must keep the compiler off meanwhile."""
+
+    supports_higher_order_operators = True
+    higher_order = torch._ops.HigherOrderOperator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch then adds no wrapper, which would cost time on each operator."""
+        return False
+
+    def is_on(self) -> bool:
+        raise NotImplementedError
+
+    # torch's own methods also save and restore flags of the whole process, which two threads that
+    # overlap would leave set.
+    def __enter__(self) -> Self:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def is_rounding() -> bool:
+    return any(isinstance(mode, RoundingMode) and mode.is_on() for mode in dispatch_modes())
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether it is made of other operators, and has no kernel of its own."""
+    has = partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if not _C._dispatch_has_kernel(operator.name()):  # as for prim::device
+        return False
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CompositeExplicitAutograd"))
+
+
+def decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a composite as autograd would. Its `decompose` prefers the compiler's own version."""
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+_RDIV = inspect.unwrap(Tensor.__rdiv__).__code__
+
+
+def is_reflected_division(frame: FrameType | None) -> bool:
+    """Whether this is the frame of `number / x`, which runs `x.reciprocal() * number`."""
+    while frame and frame.f_globals.get("__name__") in (
+        "torch._dynamo.eval_frame",
+        "torch._compile",
+    ):
+        frame = frame.f_back  # a torch that wraps each handler, whatever it asks
+    return frame is not None and frame.f_code is _RDIV
 
 
 # Modules

@@ -20,7 +20,7 @@ from .support.helpers import ROOT, run_python
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 # Of named tuples, mpmath and os.
-OTHERS = {"_replace", "_asdict", "_fields", "_mpf_", "_exit"}
+OTHERS = {"_replace", "_make", "_asdict", "_fields", "_mpf_", "_exit"}
 
 
 def foreign_names(sources):
@@ -53,6 +53,31 @@ def test_a_plain_tensor_is_one_whose_memory_has_its_values():
     assert all(map(_torch.is_plain, (x, x[1:], nn.Parameter(x))))
     assert not any(map(_torch.is_plain, (x.to("meta"), x.to_sparse(), x._neg_view(), [1.0])))
     assert torch.vmap(lambda row: row * _torch.is_plain(row))(x).tolist() == [0, 0]
+
+
+def test_a_rounding_mode_sees_operators_and_their_callers():
+    seen = []
+
+    class Mode(_torch.RoundingMode):
+        def is_on(self):
+            return True
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if _torch.is_composite(func):
+                with self:
+                    return _torch.decomposed(func, args, kwargs or {})
+            reflected = _torch.is_reflected_division(sys._getframe(1))
+            seen.append((_torch.schema_of(func).name.removeprefix("aten::"), reflected))
+            return func(*args, **kwargs or {})
+
+    x = torch.ones(2)
+    with torch.inference_mode(), Mode():
+        assert _torch.is_rounding()
+        (2 / x) @ (x * 2)
+    assert not _torch.is_rounding()
+    assert seen == [("reciprocal", True), ("mul", True), ("mul", False), ("dot", False)]
+    assert _torch.is_zeros(torch._efficientzerotensor(2))
+    assert not _torch.is_zeros(x * 0)
 
 
 def test_a_bare_apply_records_the_function():

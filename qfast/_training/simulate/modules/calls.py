@@ -9,6 +9,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from qfast._torch import (
     backward_pass_id,
+    is_rounding,
     never_compiled_alone,
     own_children,
     show_modes_in_graphs,
@@ -148,6 +149,11 @@ def _outermost(
     if is_dynamo_compiling():
         modules = holders = list(module.modules())
         _warn_of_newcomers(modules)
+    elif is_rounding():
+        raise RuntimeError(
+            f"a simulated or observed {type(module).__name__} cannot run inside an arithmetic "
+            "block. Call it outside the block, or remove the simulation"
+        )
     else:
         modules, holders = survey(module)
         is_called = backward_pass_id() == -1 and not isinstance(module, ParametrizationList)

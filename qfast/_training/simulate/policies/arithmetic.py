@@ -32,14 +32,15 @@ AUGMENTED = frozenset(f"__i{name}__" for name in _OPERATORS.split())
 _MOVE_NAMES = """alias as_strided as_strided_scatter as_tensor bfloat16 block_diag broadcast_tensors
     broadcast_to cat chunk clone concat concatenate contiguous copy cpu cuda deepcopy detach diag
     diag_embed diagonal diagonal_backward diagonal_scatter double embedding empty empty_like
-    empty_permuted empty_strided expand expand_as flatten flip float gather get getitem half hstack
-    im2col index index_copy index_put index_put_impl index_select local_scalar_dense masked_scatter
-    masked_select movedim narrow new_empty new_empty_strided pad permute pin_memory put
-    record_stream repeat repeat_interleave requires_grad reshape reshape_as resize resize_as
+    empty_permuted empty_strided expand expand_as flatten flip float foreach_copy gather get getitem
+    half hstack im2col index index_copy index_put index_put_impl index_select local_scalar_dense
+    masked_scatter masked_select movedim narrow new_empty new_empty_strided pad permute pin_memory
+    put record_stream repeat repeat_interleave requires_grad reshape reshape_as resize resize_as
     resolve_conj resolve_neg roll rot90 scatter select select_backward select_scatter set setitem
     slice slice_backward slice_scatter sort split split_with_sizes squeeze stack swapaxes t take
-    take_along_dim tensor_split tile to to_copy topk transpose tril triu type type_as unbind
-    unflatten unfold unsafe_index unsafe_split unsafe_view unsqueeze view view_as vstack where"""
+    take_along_dim tensor_split tile to to_copy to_dense topk transpose tril triu type type_as
+    unbind unflatten unfold unsafe_index unsafe_split unsafe_view unsqueeze view view_as vstack
+    where"""
 # Each writes numbers that it is given.
 _FILLS = """constant_pad_nd eye fill full full_like index_fill masked_fill new_full new_ones
     new_zeros ones ones_like scalar_tensor zero zeros zeros_like"""

@@ -1,0 +1,1 @@
+"""`arithmetic`: unchanged torch code, with each operation rounded."""
