@@ -46,8 +46,9 @@ def main(arguments: Namespace) -> int:
     if unusable := [name for name, usable in builds if not usable]:
         facts["compiled only"] = f"{', '.join(unusable)}, which this processor cannot run"
     facts |= {package: installed_version(package) or "not installed" for package in _OPTIONAL}
+    width = max(map(len, facts)) + 2
     for name, value in facts.items():
-        print(f"{name:18}{printable(value)}")
+        print(f"{name:{width}}{printable(value)}")
     return 0
 
 

@@ -49,9 +49,8 @@ def infer(ask: Ask, inputs: Pair, random: Generator) -> Findings:
     evidence.add(seen.calls)
     last: list[Model] = []
     for _ in range(_MOST_TRIALS):
-        model = next(filter(evidence.fits, _units(inputs, seen)), None)
-        if model is None:
-            model = _fit(last, inputs, evidence, seen)
+        unit = next(filter(evidence.fits, _units(inputs, seen)), None)
+        model = _fit(last, inputs, evidence, seen) if unit is None else unit
         last = [model]
         if failures := evidence.failures(model):
             # Aimed at a model that is nearly right, this probe may see what it missed.

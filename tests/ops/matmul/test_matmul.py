@@ -390,7 +390,7 @@ def test_bad_input(call, cause):
             "float16",
             lambda how: (
                 how
-                if isinstance(how, TensorCore)
+                if isinstance(how, qfast.MatrixUnit)
                 else Accumulator(how.fmt, how.rounding, product="float32")
             ),
         ),
@@ -408,9 +408,9 @@ def test_bad_input(call, cause):
     ids=["products rounded", "no chunks", "another GPU"],
 )
 def test_conformance_catches_a_wrong_sum(spec, fault, monkeypatch, capsys):
-    def wrong(a, accumulator, **options):
-        return matmul(a, accumulator=fault(accumulator), **options)
+    def wrong(a, b, accumulator, **options):
+        return matmul(a, b, fault(accumulator), **options)
 
     monkeypatch.setattr(qfast, "matmul", wrong)
     assert main(["conformance", "--format", spec, "--backend", "scalar"]) == 1
-    assert "matmul in" in capsys.readouterr().out
+    assert "MISMATCH: scalar, matmul" in capsys.readouterr().out
