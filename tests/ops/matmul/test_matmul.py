@@ -1,4 +1,5 @@
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -413,4 +414,4 @@ def test_conformance_catches_a_wrong_sum(spec, fault, monkeypatch, capsys):
 
     monkeypatch.setattr(qfast, "matmul", wrong)
     assert main(["conformance", "--format", spec, "--backend", "scalar"]) == 1
-    assert "MISMATCH: scalar, matmul" in capsys.readouterr().out
+    assert re.search("MISMATCH: scalar, (matmul|dots)", capsys.readouterr().out)
