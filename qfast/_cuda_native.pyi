@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ._backends.compiled import Operands
+from ._backends.compiled import Computation, Operands
 
 def unusable_reason() -> str: ...
 def pack_bits(
@@ -17,6 +17,8 @@ class Kernel:
     def scratch_bytes(self, operands: Operands, /) -> int: ...
     # The buffers are the key, the table, scratch memory and the flag that a refusal clears.
     def launch(self, operands: Operands, buffers: Sequence[int], stream: int, /) -> None: ...
+    # The same, without the scratch memory.
+    def compute(self, computation: Computation, buffers: Sequence[int], stream: int, /) -> None: ...
 
 def matmul(
     plan: bytes,

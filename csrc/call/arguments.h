@@ -8,6 +8,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
+#include "call/computation.h"
 #include "call/layout.h"
 #include "call/matrices.h"
 #include "call/operands.h"
@@ -44,6 +47,28 @@ inline Operands operands_of(const Arguments& arguments, bool fresh) {
           static_cast<int64_t>(blocks),
           pointer(block_scales),
           fresh};
+}
+
+// `Computation` in qfast/_backends/compiled.py.
+using ComputationArguments = std::tuple<nanobind::bytes, std::vector<std::tuple<uint64_t, Dims>>,
+                                        std::vector<uintptr_t>, uintptr_t, std::array<uint64_t, 5>>;
+
+inline Computation computation_of(const ComputationArguments& arguments) {
+  const auto& [how, inputs, addresses, dst, noise] = arguments;
+  const auto [data, bytes, is_signed, key, offset] = noise;
+  Computation computation{
+      {}, {}, pointer(dst), {pointer(data), static_cast<int>(bytes), is_signed != 0, key, offset}};
+  if (how.size() != sizeof(Arithmetic))
+    throw std::runtime_error("qfast's compiled module is out of date: install qfast again");
+  std::memcpy(&computation.how, how.c_str(), how.size());
+  computation.inputs.reserve(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto& [dtype, dims] = inputs[i];
+    check_memory({pointer(addresses[i]), computation.dst, computation.noise, {}});
+    computation.inputs.push_back(
+        {pointer(addresses[i]), static_cast<DType>(dtype), layout_of(dims)});
+  }
+  return computation;
 }
 
 inline Matrices matrices_of(const std::array<uintptr_t, 6>& addresses,

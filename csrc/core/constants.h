@@ -214,4 +214,19 @@ struct Summing {
   TableLayout sum_table, product_table;  // for listed formats. The total shares the sum's
 };
 
+enum class Operation : uint64_t { add, sub, mul, div, fma, sqrt, exp, log, tanh };
+
+// One arithmetic operation, whose rounding is a plan's. Values are float64 patterns.
+struct Arithmetic {
+  Operation operation;
+  // Whether a result that is rounded to odd in that dtype then rounds as the exact one does.
+  uint64_t odd_float32_serves, odd_float64_serves;
+  uint64_t infinity_is_nan;  // as an operand
+  uint64_t rounds_down;
+  // Where the range has no end. From `far` on, both ends of an enclosure could wrap to one value.
+  uint64_t far;
+  int64_t limit, period;    // a result from 2^limit on is refused, and it wraps around at 2^period
+  BySign<uint64_t> beyond;  // what stands for a result of 2^1024 or more
+};
+
 }  // namespace qfast

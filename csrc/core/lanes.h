@@ -8,12 +8,14 @@
 
 #if defined(__CUDACC__)
 #define QFAST_INLINE __host__ __device__ __forceinline__
+#define QFAST_OUTLINE static __host__ __device__ __noinline__
 #define QFAST_INLINE_LAMBDA
 #define QFAST_RARELY(condition) __builtin_expect(!!(condition), 0)
 #define QFAST_UNROLL _Pragma("unroll")
 #define QFAST_UNROLL_SOME _Pragma("unroll 1")
 #elif defined(_MSC_VER)
 #define QFAST_INLINE __forceinline
+#define QFAST_OUTLINE inline
 #define QFAST_INLINE_LAMBDA
 #define QFAST_RARELY(condition) (condition)
 #define QFAST_UNROLL
@@ -21,6 +23,7 @@
 #define QFAST_NEVER_INLINE __declspec(noinline)
 #else
 #define QFAST_INLINE inline __attribute__((always_inline))
+#define QFAST_OUTLINE inline
 #define QFAST_INLINE_LAMBDA __attribute__((always_inline))
 #define QFAST_RARELY(condition) __builtin_expect(!!(condition), 0)
 #define QFAST_UNROLL _Pragma("GCC unroll 16")
@@ -48,6 +51,7 @@ struct ScalarLanes {
   static QFAST_INLINE W shl(W x, W n) { return n < 8 * sizeof(W) ? x << n : 0; }
   static QFAST_INLINE W shr(W x, W n) { return n < 8 * sizeof(W) ? x >> n : 0; }
   static QFAST_INLINE bool any_less(S a, S b) { return a < b; }
+  static QFAST_INLINE R sqrt(R x) { return std::sqrt(x); }
   // An entry of an aligned array of `size` words, which is readable for 16 words at least.
   static QFAST_INLINE W lookup(const char* array, int64_t /*size*/, W index) {
     return reinterpret_cast<const W*>(array)[index];

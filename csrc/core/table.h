@@ -38,9 +38,10 @@ QFAST_INLINE V descend(V index, V key, const Table& table, int level) {
 
 // The thresholds of a stochastic mode find the value at or below `x` or, in a mirrored table, the
 // one toward zero. This adds the draw, in 64-bit lanes, and needs the default floating-point
-// environment.
-template <Mode mode, class V>
-QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Constants<V>& k) {
+// environment. `distance(lo, factor)` is (x - lo) factor, to nearest.
+template <Mode mode, class V, class Distance>
+QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Constants<V>& k,
+                          Distance distance) {
   const int64_t size = int64_t{1} << table.levels;
   const V back = table.mirrored ? sar(x, 63) : V{};
   const V next = max(index + (back | 1), V{});
@@ -49,11 +50,18 @@ QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Const
   // Halving is exact for neighbours so far apart that their distance would overflow.
   const auto one = as_real(splat<V>(Working<V>::one));
   const auto factor = hi - lo < as_real(splat<V>(Working<V>::infinity)) ? one : one * 0.5;
-  const auto v = (as_real(x) * factor - lo * factor) / (hi * factor - lo * factor);
+  const auto v = distance(lo, factor) / (hi * factor - lo * factor);
   const V room = headroom(noise, k);
   const auto draws = as_real(splat<V>(Working<V>::one) + ((64 - k.unused_bits) << 52));
   const auto margin = v * draws - (to_real(room) + (mode == Mode::stochastic ? 1.0 : 0.5));
   return lo != hi ? index + by_margin<mode>(margin, room, next - index) : index;
+}
+
+template <Mode mode, class V>
+QFAST_INLINE V draw_index(V index, V x, V noise, const Table& table, const Constants<V>& k) {
+  return draw_index<mode>(index, x, noise, table, k, [&](auto lo, auto factor) QFAST_INLINE_LAMBDA {
+    return as_real(x) * factor - lo * factor;
+  });
 }
 
 template <class V>

@@ -9,6 +9,7 @@ namespace qfast::QFAST_ISA {
 // `Kernels` describes these.
 RoundLoop choose_round_loop(Shape shape, Mode mode, DType dtype);
 TableLoop choose_table_loop(Mode mode, DType working);
+EncloseLoop choose_enclose_loop(Operation operation, DType working);
 const ScaleLoops& choose_scale_loops(DType working);
 FusedLoop choose_fused_loop(Mode mode, bool divides, int shift);
 const TileLoops* choose_tile_loops(const Plan& plan);

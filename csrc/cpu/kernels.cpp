@@ -11,6 +11,7 @@ extern const Kernels kernels;
 constexpr Kernels kernels{QFAST_NAME(QFAST_ISA),
                           choose_round_loop,
                           choose_table_loop,
+                          choose_enclose_loop,
                           choose_scale_loops,
                           choose_fused_loop,
                           choose_tile_loops,

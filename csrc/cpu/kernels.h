@@ -51,6 +51,11 @@ struct Run {
 using RoundLoop = void (*)(const Rounding<uint64_t>& rounding, const Run& run);
 using TableLoop = void (*)(const Table& table, const Rounding<uint64_t>& rounding, const Run& run);
 
+// Writes the ends that core/arithmetic/enclose.h rounds, and tells whether every `lo` will do
+// alone. In float32, `hi` is only scratch memory. It needs the default floating-point environment.
+using EncloseLoop = bool (*)(const Arithmetic& how, const char* const (&operands)[3], char* lo,
+                             char* hi, int64_t count);
+
 // Element i takes data[i >> shift]. A shift is zero, or spans a granule at least.
 struct Spread {
   static constexpr int constant = 62;
@@ -90,6 +95,7 @@ struct Kernels {
   const char* name;
   RoundLoop (*round_loop)(Shape shape, Mode mode, DType dtype);
   TableLoop (*table_loop)(Mode mode, DType working);
+  EncloseLoop (*enclose_loop)(Operation operation, DType working);
   const ScaleLoops& (*scale_loops)(DType working);
   // For float32 and a grid, with no guard or zero point. Null for a mode that has none.
   FusedLoop (*fused_loop)(Mode mode, bool divides, int shift);

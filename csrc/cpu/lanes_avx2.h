@@ -1,4 +1,4 @@
-// AVX2 with F16C.
+// AVX2 with F16C and FMA.
 #pragma once
 
 #include <immintrin.h>
@@ -9,6 +9,7 @@ namespace qfast::QFAST_ISA {
 
 template <>
 struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE Real sqrt(Real x) { return Real(_mm256_sqrt_ps(__m256(x))); }
   static QFAST_INLINE V32 lookup(const char* array, int64_t size, V32 index) {
     if (size > 16) return lookup_each(array, index);
     const auto pick = [=](int at) {
@@ -29,6 +30,7 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE Real sqrt(Real x) { return Real(_mm256_sqrt_pd(__m256d(x))); }
   static QFAST_INLINE Real truncate(Real x) {
     return Real(_mm256_round_pd(__m256d(x), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC));
   }

@@ -9,6 +9,7 @@ namespace qfast::QFAST_ISA {
 
 template <>
 struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE Real sqrt(Real x) { return Real(_mm512_sqrt_ps(__m512(x))); }
   static QFAST_INLINE V32 lookup(const char* array, int64_t size, V32 index) {
     if (size <= 16) return V32(_mm512_permutexvar_epi32(__m512i(index), load<__m512i>(array)));
     return V32(_mm512_i32gather_epi32(__m512i(index), array, 4));
@@ -26,6 +27,7 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE Real sqrt(Real x) { return Real(_mm512_sqrt_pd(__m512d(x))); }
   static QFAST_INLINE Real truncate(Real x) {
     return Real(_mm512_roundscale_pd(__m512d(x), _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC));
   }

@@ -10,6 +10,7 @@ namespace qfast::QFAST_ISA {
 // NEON reads only the low byte of a shift count, as signed, so counts are capped first.
 template <>
 struct Lanes<V32> : VectorLanes32 {
+  static QFAST_INLINE Real sqrt(Real x) { return Real(vsqrtq_f32(float32x4_t(x))); }
   static QFAST_INLINE V32 lookup(const char* array, int64_t size, V32 index) {
     if (size > 16) return lookup_each(array, index);
     const uint8x16_t bytes = uint8x16_t(index * 0x04040404 + 0x03020100);
@@ -24,6 +25,7 @@ struct Lanes<V32> : VectorLanes32 {
 
 template <>
 struct Lanes<V64> : VectorLanes64 {
+  static QFAST_INLINE Real sqrt(Real x) { return Real(vsqrtq_f64(float64x2_t(x))); }
   static QFAST_INLINE Real truncate(Real x) { return Real(vrndq_f64(float64x2_t(x))); }
   static QFAST_INLINE Real floor(Real x) { return Real(vrndmq_f64(float64x2_t(x))); }
   static QFAST_INLINE Singles narrow(Real x) { return Singles(vcvt_f32_f64(float64x2_t(x))); }

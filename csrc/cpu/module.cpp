@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "call/arguments.h"
+#include "cpu/arithmetic.h"
 #include "cpu/bits.h"
 #include "cpu/buckets.h"
 #include "cpu/job.h"
@@ -73,6 +74,12 @@ class Kernel {
         kernels_, plan_,
         {count, length, pointer(src), pointer<uint8_t>(scale_codes), pointer<uint8_t>(data),
          pointer<uint8_t>(scales), pointer(tensor_scale)});
+  }
+
+  bool compute(const ComputationArguments& arguments, const Kernel* narrow) const {
+    const Computation computation = computation_of(arguments);
+    const nb::gil_scoped_release released;
+    return qfast::compute(kernels_, computation, plan_, narrow ? &narrow->plan_ : nullptr);
   }
 
   Walk walk(const Dims& dims, int64_t blocks) const {
@@ -152,5 +159,6 @@ NB_MODULE(_native, m) {
       .def("contiguous", &Kernel::contiguous, without_gil())
       .def("strided", &Kernel::strided, without_gil())
       .def("pack_blocks", &Kernel::pack_blocks, without_gil())
+      .def("compute", &Kernel::compute, nb::arg(), nb::arg().none())
       .def("walk", &Kernel::walk, nb::keep_alive<0, 1>());
 }

@@ -25,8 +25,10 @@ void copy_each(const char* __restrict src, int64_t src_stride, char* __restrict 
                                         : with_strides(src_stride, dst_stride);
 }
 
-void copy(int64_t bytes, const char* src, int64_t src_stride, char* dst, int64_t dst_stride,
-          int64_t count) {
+}  // namespace
+
+void copy_strided(int64_t bytes, const char* src, int64_t src_stride, char* dst, int64_t dst_stride,
+                  int64_t count) {
   if (src_stride == bytes && dst_stride == bytes) {
     std::memcpy(dst, src, count * bytes);
   } else {
@@ -35,8 +37,6 @@ void copy(int64_t bytes, const char* src, int64_t src_stride, char* dst, int64_t
     });
   }
 }
-
-}  // namespace
 
 Stage::Stage(const Job& job)
     : job_(job),
@@ -66,7 +66,7 @@ void Stage::gather(Cursor cursor, int64_t count) {
   const char* src = source(cursor, count);
   if (!src) {
     cursor.walk(count, [&](const Offsets& at, int64_t done, int64_t length) {
-      copy(bytes, job_.src + at.src, stride_.src, data_ + done * bytes, bytes, length);
+      copy_strided(bytes, job_.src + at.src, stride_.src, data_ + done * bytes, bytes, length);
     });
     std::memset(data_ + count * bytes, 0, (padded - count) * bytes);
     src = data_;
@@ -96,7 +96,7 @@ void Stage::scatter(Cursor cursor, int64_t count) {
   if (dst) return;
   const int64_t bytes = plan_.output_bytes();
   cursor.walk(count, [&](const Offsets& at, int64_t done, int64_t length) {
-    copy(bytes, data_ + done * bytes, bytes, job_.dst + at.dst, stride_.dst, length);
+    copy_strided(bytes, data_ + done * bytes, bytes, job_.dst + at.dst, stride_.dst, length);
   });
 }
 

@@ -5,6 +5,10 @@
 
 namespace qfast {
 
+// Elements of `bytes` each. Strides are in bytes too.
+void copy_strided(int64_t bytes, const char* src, int64_t src_stride, char* dst, int64_t dst_stride,
+                  int64_t count);
+
 class Stage {
  public:
   explicit Stage(const Job& job);

@@ -35,7 +35,7 @@ std::vector<Build> builds() {
   all.push_back({&avx512::kernels, has_avx512});
 #endif
 #ifdef QFAST_BUILDS_AVX2
-  all.push_back({&avx2::kernels, __builtin_cpu_supports("avx2") != 0});
+  all.push_back({&avx2::kernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")});
 #endif
 #ifdef QFAST_BUILDS_NEON
   all.push_back({&neon::kernels, true});

@@ -13,6 +13,13 @@ struct Randomness {
   int unused_bits;
 
   QFAST_DEVICE uint64_t current_key() const { return key ? *key : noise.key; }
+
+  // From an integer of given noise, read as unsigned.
+  template <class T>
+  QFAST_DEVICE uint32_t word_of(T r) const {
+    const auto extended = static_cast<uint32_t>(static_cast<std::make_signed_t<T>>(r));
+    return (noise.is_signed ? extended : static_cast<uint32_t>(r)) << unused_bits;
+  }
 };
 
 // Philox runs in 64-bit lanes, of which nvcc keeps the low halves, for the sake of this multiply.
@@ -71,10 +78,8 @@ QFAST_DEVICE Pack<uint32_t, n> words_for(const Randomness& random, int64_t at, i
   if (noise.data) {
     return with_unsigned(noise.bytes, [&](auto zero) {
       using T = decltype(zero);
-      return each(read<T, n>({noise.data + at, stride, count}), [&](T r, int) {
-        const auto extended = static_cast<uint32_t>(static_cast<std::make_signed_t<T>>(r));
-        return (noise.is_signed ? extended : static_cast<uint32_t>(r)) << random.unused_bits;
-      });
+      return each(read<T, n>({noise.data + at, stride, count}),
+                  [&](T r, int) { return random.word_of(r); });
     });
   }
   const uint64_t key = random.current_key(), first = noise.offset + at;

@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "call/computation.h"
 #include "call/layout.h"
 #include "call/matrices.h"
 #include "call/operands.h"
@@ -44,6 +45,10 @@ void unpack_bits(const uint8_t* data, int bytes, int bits, int64_t count, char* 
 // `key` may be absent.
 void matmul(const Summing& summing, const Matrices& matrices, const uint64_t* key,
             cudaStream_t stream);
+
+// `plan` rounds a float64 to the output. It needs no scratch memory.
+void compute(const Computation& computation, const Plan& plan, const Buffers& buffers,
+             cudaStream_t stream);
 
 // Empty if the current device can run the kernels.
 std::string unusable_reason();

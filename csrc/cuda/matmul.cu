@@ -1,6 +1,5 @@
 // A matrix product, with a thread for each element of the result.
 #include "core/summation.h"
-#include "core/table.h"
 #include "core/units/order.h"
 #include "cuda/draws.cuh"
 #include "cuda/kernels.h"
@@ -20,17 +19,6 @@ QFAST_CALLED uint64_t collapsed(uint64_t head, uint64_t tail, uint32_t word,
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
     return collapse<decltype(s)::value, decltype(m)::value>(
         Extended<uint64_t>{head, tail}, noise_lane<uint64_t>(word), rounding.constants);
-  });
-}
-
-QFAST_CALLED uint64_t in_table(uint64_t x, uint32_t word, const Rounding<uint64_t>& rounding,
-                               const TableLayout& layout, const char* arrays) {
-  const Table table = layout.in(arrays);
-  // The thresholds hold the whole of a deterministic mode, so any of those will do.
-  const Mode mode = is_stochastic(rounding.mode) ? rounding.mode : Mode::to_odd;
-  return with_constant<Mode::to_odd, Mode::stochastic_c>(mode, [&](auto m) {
-    return round_to_table<decltype(m)::value>(x, noise_lane<uint64_t>(word), table,
-                                              rounding.constants);
   });
 }
 

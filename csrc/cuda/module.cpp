@@ -59,6 +59,17 @@ NB_MODULE(_cuda_native, m) {
              return gpu::scratch_bytes(
                  {operands_of(arguments, false), {}, kernel.plan, layout_of(arguments), nullptr});
            })
+      .def("compute",
+           [](const Kernel& kernel, const ComputationArguments& arguments,
+              const std::array<uintptr_t, 3>& buffers, uintptr_t stream) {
+             const Computation computation = computation_of(arguments);
+             const auto [key, table, accepted] = buffers;
+             const nb::gil_scoped_release released;
+             gpu::compute(
+                 computation, kernel.plan,
+                 {pointer<uint64_t>(key), pointer(table), nullptr, pointer<bool>(accepted)},
+                 stream_at(stream));
+           })
       .def(
           "launch",
           [](const Kernel& kernel, const Arguments& arguments,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/round.h"
+#include "core/table.h"
 #include "cuda/packs.cuh"
 
 namespace qfast::gpu {
@@ -28,6 +29,17 @@ QFAST_CALLED V round_by_slow_path(V x, uint32_t word, const Rounding<V>& roundin
   return with_rounding<Mode::nearest_even, Mode::stochastic_c>(rounding, [&](auto s, auto m) {
     return round_lanes<decltype(s)::value, decltype(m)::value, Path::slow>(x, noise_lane<V>(word),
                                                                            rounding);
+  });
+}
+
+template <class V>
+QFAST_CALLED V in_table(V x, uint32_t word, const Rounding<V>& rounding, const TableLayout& layout,
+                        const char* arrays) {
+  const Table table = layout.in(arrays);
+  // The thresholds hold the whole of a deterministic mode, so any of those will do.
+  const Mode mode = is_stochastic(rounding.mode) ? rounding.mode : Mode::to_odd;
+  return with_constant<Mode::to_odd, Mode::stochastic_c>(mode, [&](auto m) {
+    return round_to_table<decltype(m)::value>(x, noise_lane<V>(word), table, rounding.constants);
   });
 }
 

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._plan.arithmetic.constants import Arithmetic
 from .._plan.summing import Matrices, Summing, packed
-from .call import Dense, Extras
+from .call import Call, Dense, Extras
 from .compiled import CompiledCall, dims_of
 from .loader import missing_reason, native
 from .memory import in_bytes
@@ -69,6 +70,19 @@ class CpuCall(CompiledCall):
             return True
         operands, _alive = self.operands(x, out, extras, _on_host(extras.key))
         return self._kernel.strided(operands, fresh)
+
+    def compute(
+        self,
+        how: Arithmetic,
+        operands: list[Tensor],
+        out: Tensor,
+        extras: Extras,
+        narrow: Call | None,
+    ) -> bool:
+        computation = self.computation(how, operands, out, extras, _on_host(extras.key))
+        return self._kernel.compute(
+            computation, narrow._kernel if isinstance(narrow, CpuCall) else None
+        )
 
     def words_at(self, indices: Tensor, key: int | Tensor) -> Tensor:
         indices = indices.contiguous()

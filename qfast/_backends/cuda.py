@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._plan.arithmetic.constants import NO_LIMIT, Arithmetic
 from .._plan.summing import Matrices, Summing, packed
 from .._plan.tables import Tables
 from .._torch import kept_on, may_warm_up_a_graph, raw_stream
-from .call import Dense, Extras
+from .call import Call, Dense, Extras
 from .compiled import CompiledCall
 from .loader import cuda_module
 from .portable import philox
@@ -62,6 +63,20 @@ class CudaCall(CompiledCall):
             buffers = (key, self._table(stream), scratch, accepted)
             addresses = [b.data_ptr() if isinstance(b, Tensor) else 0 for b in buffers]
             self._kernel.launch(operands, addresses, stream)
+        return accepted
+
+    def compute(
+        self, how: Arithmetic, operands: list[Tensor], out: Tensor, extras: Extras, _: Call | None
+    ) -> bool | Tensor:
+        with current_stream(self.device) as stream:
+            key, operands = extras.key, [x for x, _ in self.on_device(operands)]
+            seed = 0 if isinstance(key, Tensor) else key
+            accepted = how.limit == NO_LIMIT or out.new_ones((), dtype=torch.bool)
+            buffers = (key, self._table(stream), accepted)
+            addresses = [b.data_ptr() if isinstance(b, Tensor) else 0 for b in buffers]
+            self._kernel.compute(
+                self.computation(how, operands, out, extras, seed), addresses, stream
+            )
         return accepted
 
     def words_at(self, indices: Tensor, key: int | Tensor) -> Tensor:

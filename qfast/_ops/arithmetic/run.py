@@ -45,7 +45,7 @@ class Rule(NamedTuple):
 
 def checked_operands(operands: list[Tensor], noise: Any) -> tuple[Sequence[int], torch.device]:
     """The result's shape and device. As in torch, a 0-d tensor on the CPU goes with any device."""
-    device, alike = CPU, True
+    device, shape, alike = CPU, operands[0].shape, True
     for x in operands:
         if x.is_nested or x.layout != torch.strided:
             kind = "a nested tensor" if x.is_nested else x.layout
@@ -53,7 +53,7 @@ def checked_operands(operands: list[Tensor], noise: Any) -> tuple[Sequence[int],
         if x.dtype not in _FLOATS:
             kernel_dtype("an operand's dtype", x.dtype)
         device = device if x.is_cpu else x.device
-    shape = max([x.shape for x in operands], key=len)
+        shape = x.shape if x.ndim > len(shape) else shape
     for x in operands:
         if x.device != device and (x.ndim or not x.is_cpu):
             raise ValueError(f"one operand is on {x.device}, but another is on {device}")
