@@ -55,7 +55,9 @@ def read_json(path: Path) -> dict[str, Any]:
         try:
             return mapping(json.loads(data, object_pairs_hook=_without_repeats))
         except json.JSONDecodeError as error:
-            raise ValueError(f"it is cut short, or is not JSON: {error}") from None
+            is_cut = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
+            cause = "cut short" if is_cut else "not strict JSON, with no comment or trailing comma"
+            raise ValueError(f"it is {cause}: {error}") from None
         except UnicodeDecodeError as error:
             raise ValueError(f"byte {error.start} is not UTF-8. Save the file as UTF-8") from None
         except RecursionError:

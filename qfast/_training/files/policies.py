@@ -190,6 +190,10 @@ def _read(document: dict[str, Any]) -> Policy | dict[str, Policy | None]:
 
 
 def _read_policy(written: Any) -> Policy:
+    if isinstance(written, str):
+        raise ValueError(
+            f"a policy is an object in braces, or null with no quotes, got {brief(written)}"
+        )
     arguments = dict(with_keys(written, (), [field.name for field in fields(Policy)]))
     for name, value in written.items():
         with naming(name):

@@ -18,7 +18,8 @@ from qfast._torch import is_plain
 from qref._formats import check_choice
 
 from ..simulate.policies.policy import Policies
-from ..simulate.policies.rules import match
+from ..simulate.policies.rules import match, warn_of_overridden
+from ..simulate.rounded import warn_if_rounded
 from ..text_table import printable
 from .containers import INDEX, WEIGHTS
 from .documents import PathLike, as_path, json_bytes, naming, optional, read_json
@@ -62,7 +63,8 @@ def save_model(
     written. An earlier save in `folder` is replaced as a whole, and other files are left alone.
     """
     path, layout = as_path(folder), check_choice("layout", layout, LAYOUTS)
-    by_module = {m: r.policy for m, r in match(model, policies)[1].items() if r.policy is not None}
+    rules, matched = match(model, policies)
+    by_module = {m: r.policy for m, r in matched.items() if r.policy is not None}
     if not isinstance(packed, Mapping | None):
         raise TypeError(f"packed must be a dict from names to Packed, got {type(packed).__name__}")
     optional("safetensors")
@@ -71,6 +73,9 @@ def save_model(
     scales = Scales(model, by_module)
     tensors, config = _state_of(model), _config_of(model)
     weights, ready = weights_to_save(model, policies, by_module, packed or {}, batch)
+    warn_of_overridden(model, rules, matched)
+    advice = "Give gptq's result as packed=, or save the model in place of calling round_weights"
+    warn_if_rounded(model, matched, advice, ready)
     results: dict[Tensor, Packed | Tensor] = dict(ready.items())
     held = set(tensors.values())
     for weight in weights:

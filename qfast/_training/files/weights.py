@@ -2,6 +2,7 @@
 
 import copy
 import glob
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
@@ -57,7 +58,19 @@ def weights_to_save(
         with naming(f"packed[{name!r}]"):
             _check_packed(each, parameter, found.get(parameter), unasked.get(parameter))
         given[parameter] = replace(each, dtype=parameter.dtype)
+    if stale := [name for name, each in packed.items() if _differs(each, parameters[name])]:
+        warnings.warn(
+            f"{len(stale)} of the packed weights, such as {stale[0]!r}, are not the model's. The "
+            "file gets the packed values. If the model has changed since, run gptq again",
+            stacklevel=3,
+        )
     return weights, given
+
+
+def _differs(packed: Packed, parameter: Tensor) -> bool:
+    """The model may have been converted to another dtype since."""
+    values = packed.unpack().to(parameter)
+    return not torch.allclose(values, parameter.detach(), rtol=0, atol=0, equal_nan=True)
 
 
 def rounded(weight: Weight) -> Packed | Tensor:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
@@ -17,8 +17,16 @@ from qfast._torch import force_eager
 from ..simulate.modules.membership import listen
 from ..simulate.packing import Piece, join, rounded_uses
 from ..simulate.policies.policy import Policies, Policy
-from ..simulate.simulation import simulate
-from ..simulate.uses import Arguments, arguments_of, find_weights, refuse_weights_with_state
+from ..simulate.policies.rules import match, warn_of_overridden
+from ..simulate.simulation import start
+from ..simulate.uses import (
+    Arguments,
+    arguments_of,
+    find_weights,
+    held,
+    note_written,
+    refuse_weights_with_state,
+)
 from ..text_table import printable
 from .columns import columns_for
 from .matrices import Matrices
@@ -42,7 +50,8 @@ def gptq(model: Module, policies: Policies, batches: Iterable[Any]) -> dict[str,
     finite. After any error or interrupt, the weights are as they were.
     """
     refuse_weights_with_state(model, policies, "gptq")
-    calls = _calls(batches)
+    warn_of_overridden(model, *match(model, policies))
+    calls = list(map(arguments_of, held(batches)))
     with _calibrating(model):
         weights = find_weights(model, policies, calls, "gptq")
         names = {weight.parameter: printable(weight.name) for weight in weights}
@@ -59,18 +68,8 @@ def gptq(model: Module, policies: Policies, batches: Iterable[Any]) -> dict[str,
         )
     packed = {weight.name: solved[weight.parameter][0] for weight in weights}
     _write([(weight.parameter, packed[weight.name]) for weight in weights])
+    note_written(weights)
     return packed
-
-
-def _calls(batches: Iterable[Any]) -> list[Arguments]:
-    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"batches must be an iterable of batches, got {type(batches).__name__}. For one batch, "
-            "give [batch]"
-        )
-    if not (calls := [arguments_of(batch) for batch in batches]):
-        raise ValueError("batches is empty. If it is an iterator, it may have been used up")
-    return calls
 
 
 @contextmanager
@@ -105,7 +104,7 @@ def _solve_all(
             except ValueError as error:
                 raise ValueError(f"gptq cannot round {names[parameter]}: {error}") from None
 
-    with simulate(model, unrounded), ExitStack() as stack:
+    with start(model, unrounded), ExitStack() as stack:
         stack.callback(listen(model, stages, borrows=True))
         order = stages.probe()
         try:
@@ -149,10 +148,10 @@ def _write(weights: list[tuple[Tensor, Packed]]) -> None:
         written: list[tuple[Tensor, int]] = []
         try:
             for parameter, packed in weights:
-                start, old = backup.tell(), parameter.detach().cpu().contiguous()
+                place, old = backup.tell(), parameter.detach().cpu().contiguous()
                 backup.write(old.view(-1).view(torch.uint8).numpy().data)
                 backup.flush()
-                written.append((parameter, start))
+                written.append((parameter, place))
                 _assign(parameter, packed.unpack())
         except BaseException:
             while written:
@@ -164,8 +163,8 @@ def _write(weights: list[tuple[Tensor, Packed]]) -> None:
             raise
 
 
-def _restore(backup: IO[bytes], parameter: Tensor, start: int) -> None:
-    backup.seek(start)
+def _restore(backup: IO[bytes], parameter: Tensor, place: int) -> None:
+    backup.seek(place)
     old = torch.frombuffer(bytearray(backup.read(parameter.nbytes)), dtype=parameter.dtype)
     _assign(parameter, old.view(parameter.shape))
 

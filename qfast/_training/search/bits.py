@@ -4,7 +4,6 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,15 +17,15 @@ from qref._formats import Scaled
 from ..casts.cast import Cast
 from ..simulate.frames.listener import ModuleCall
 from ..simulate.frames.origins import BUFFER, CONSTANT
-from ..simulate.operands import layers, whole
+from ..simulate.operands import whole
 from ..simulate.operands.geometry import C
 from ..simulate.operands.layout import Dims, arrange, has_axis
 from ..simulate.policies.coverage import Coverage
-from ..simulate.policies.policy import Policies, Policy
-from ..simulate.policies.rules import label, match
+from ..simulate.policies.policy import Policies
+from ..simulate.policies.rules import match
 from ..simulate.products.product import Product
 from ..simulate.products.rotation import as_rounded
-from ..simulate.uses import Use, _complete, _Finder, arguments_of, cover, find_uses
+from ..simulate.uses import Use, _complete, _Finder, arguments_of, cover, fill_by_class, find_uses
 from ..text_table import printable
 from .trial import trial
 
@@ -117,15 +116,7 @@ class Inventory(_Finder):
         model, matched = self.model, match(self.model, policies)[1]
         uses = {p: list(each.values()) for p, each in self.uses.items()}
         left = [x for x in _complete(model, matched, uses, coverage) if x not in coverage.unrounded]
-        unknown = []
-        for name in left:
-            where = name.rpartition(".")[0]
-            module, parameter = model.get_submodule(where), model.get_parameter(name)
-            policy = matched[module].policy
-            assert policy is not None
-            found = list(_by_class(module, label(where, module), policy, parameter))
-            uses[parameter] = found
-            unknown += [] if found else [name]
+        unknown = fill_by_class(model, matched, uses, left, coverage)
         for module in model.modules():
             for p in module.parameters(recurse=False):
                 if p not in self.uses and any(use.cast is not None for use in uses.get(p, ())):
@@ -137,17 +128,6 @@ class Inventory(_Finder):
             plain_bits = max(size.plain_bits for size in parts.values())
             sizes[key] = Size(-(-bits * self._whole[key] // seen), self._whole[key], plain_bits)
         return sizes, unknown
-
-
-def _by_class(module: Module, where: str, policy: Policy, parameter: Tensor) -> Iterator[Use]:
-    """Nothing, if its class does not show how it uses the parameter."""
-    with suppress(ValueError):
-        for p, op, dims in layers.operands(module, where, policy.weight):
-            if p is parameter:
-                if dims is not None and policy.rotation:
-                    dims = dims._replace(rotation=(policy.rotation, policy.hadamard_seed))
-                cast = policy.weight if op in policy.ops else None
-                yield Use(whole.viewed(p, p), cast, dims, where)
 
 
 def key_of(parameter: Tensor) -> Hashable:

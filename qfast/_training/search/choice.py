@@ -12,13 +12,13 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 from torch.nn import Module
 
 from ..casts.state.calibration import Loss
 from ..simulate.policies.caveats import name_of
 from ..simulate.policies.policy import Policy
 from ..simulate.policies.rules import match
+from ..simulate.uses import held
 from ..text_table import printable, text_table
 from .bits import Size, key_of
 from .knapsack import best_choice
@@ -57,19 +57,13 @@ def search(
     model as it was. Progress goes to stderr, and a table of the choices to stdout.
     """
     options, patterns = _checked_candidates(candidates), _checked_keep(model, keep)
-    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"batches must be an iterable of batches, got {type(batches).__name__}. For one batch, "
-            "give [batch]"
-        )
     if not callable(loss):
         raise TypeError(f"loss must be a function of the model and a batch, got {loss!r}")
     if isinstance(bits, bool) or not isinstance(bits, Real):
         raise TypeError(f"bits must be a number, got {bits!r}")
     if not math.isfinite(bits):
         raise ValueError(f"bits must be finite, got {bits}")
-    if not (batches := list(batches)):
-        raise ValueError("batches is empty. If it is an iterator, it may have been used up")
+    batches = held(batches)
 
     kept = set(match(model, dict.fromkeys(patterns))[1]) if patterns else set()
     run = partial(_measured, model, options, patterns, loss)

@@ -12,7 +12,7 @@ from ..casts.state.calibration import _kept
 from ..simulate.frames.listener import Listener
 from ..simulate.modules.membership import listen
 from ..simulate.policies.policy import Policies
-from ..simulate.simulation import Simulation, simulate
+from ..simulate.simulation import Simulation, start
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def trial(
 ) -> Iterator[Simulation]:
     """The model is in evaluation mode. Without `has_scales`, casts with state round nothing."""
     with ExitStack() as stack:
-        simulation = stack.enter_context(simulate(model, policies))
+        simulation = stack.enter_context(start(model, policies))
         stack.callback(listen(model, listener, borrows=True))
         stack.enter_context(_kept(model))
         if "torch._dynamo" in sys.modules:  # or nothing is compiled, and importing it is slow

@@ -21,8 +21,9 @@ from .operands.cache import WeightCache, can_cache
 from .policies.coverage import Coverage, coverage_of
 from .policies.policy import Policies
 from .policies.record import RAN
-from .policies.rules import Assignment, Rules, is_opaque, label, match
+from .policies.rules import Assignment, Rules, is_opaque, label, match, warn_of_overridden
 from .policies.state import may_learn_more, store_for
+from .rounded import warn_if_rounded
 
 
 class Simulation:
@@ -169,6 +170,16 @@ def simulate(
     dropped when torch can see that the parameter changed. The caller promises not to change it in
     any other way, such as in place through `.data`.
     """
+    patterns, matched = match(model, policies)
+    warn_of_overridden(model, patterns, matched)
+    warn_if_rounded(model, matched, "Leave `weight` out of the policies")
+    return start(model, policies, strict, cache_weights)
+
+
+def start(
+    model: Module, policies: Policies, strict: bool = False, cache_weights: bool = False
+) -> Simulation:
+    """`simulate` with no advice, for the functions that only look at a model through it."""
     patterns, matched = match(model, policies)
     rules = Rules(patterns, strict)
     rules.scales = store_for(rule.policy for rule in patterns)

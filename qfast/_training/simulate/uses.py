@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ from .policies.coverage import Coverage
 from .policies.policy import Policies, Policy
 from .policies.rules import Rule, label, match
 from .products.product import Product
-from .simulation import simulate
+from .rounded import note_rounded
+from .simulation import start
 
 # An expert's number: the 3 in "experts.3.w1.weight" or "experts.expert_3.wi.weight", but not the 1.
 _NUMBER = re.compile(r"\d+(?=\.|$)(?<!\.[a-z]\d)")
@@ -168,6 +170,30 @@ def arguments_of(batch: Any) -> Arguments:
     return (tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {}
 
 
+def held(batches: Iterable[Any]) -> list[Any]:
+    """An iterator may fill one buffer again and again, so its tensors are copied."""
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must be an iterable of batches, got {type(batches).__name__}. For one batch, "
+            "give [batch]"
+        )
+    if not isinstance(batches, Sequence):
+        batches = (mapped(_copy_if_tensor, batch) for batch in batches)
+    if not (batches := list(batches)):
+        raise ValueError("batches is empty. If it is an iterator, it may have been used up")
+    return batches
+
+
+def _copy_if_tensor(x: Any) -> Any:
+    return x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+
+
+def note_written(weights: Iterable[Weight]) -> None:
+    for _, parameter, uses in weights:
+        for use in uses:
+            note_rounded(parameter, use.cast, use.part.of(parameter), use.dims)
+
+
 def refuse_weights_with_state(model: Module, policies: Policies, caller: str) -> None:
     for rule in match(model, policies)[1].values():
         if rule.policy is not None:
@@ -175,12 +201,13 @@ def refuse_weights_with_state(model: Module, policies: Policies, caller: str) ->
 
 
 def find_uses(
-    model: Module, policies: Policies, calls: Iterable[Arguments] | None
+    model: Module, policies: Policies, calls: Iterable[Arguments] | None, fills: bool = False
 ) -> tuple[dict[Tensor, list[Use]], list[str]]:
     """Each parameter's uses, rounded or not, and the names of the weights that a policy asks to
     round and that have no rounded use. With no `calls`, the modules' classes say what the uses are.
 
-    The model runs on each of `calls` in turn, until no weight is left.
+    The model runs on each of `calls` in turn, until no weight is left. With `fills`, the classes
+    then say how the layers that did not run use theirs.
     """
     matched = match(model, policies)[1]
     if calls is None:
@@ -188,7 +215,7 @@ def find_uses(
     finder, modes = _Finder(model), {module: module.training for module in model.modules()}
     uses: dict[Tensor, list[Use]] = {}
     left: list[str] = []
-    with simulate(model, policies) as simulation, torch.no_grad():
+    with start(model, policies) as simulation, torch.no_grad():
         for rule in simulation._rules.rules:
             rule.has_casts = False  # no warning of idle patterns: `find_weights` gives its own
         if simulation._rules.scales is not None:
@@ -201,6 +228,8 @@ def find_uses(
                 left = _complete(model, matched, uses, simulation.coverage())
                 if not left:
                     break
+            if fills:
+                left = fill_by_class(model, matched, uses, left, simulation.coverage())
         finally:
             for module, training in modes.items():
                 module.training = training
@@ -209,11 +238,15 @@ def find_uses(
 
 
 def find_weights(
-    model: Module, policies: Policies, calls: Iterable[Arguments] | None, caller: str
+    model: Module,
+    policies: Policies,
+    calls: Iterable[Arguments] | None,
+    caller: str,
+    fills: bool = True,
 ) -> list[Weight]:
     """The weights that the policies round, in the order of their first use. Each can be replaced
     by one rounded tensor, or this raises ValueError. It warns of those that are left."""
-    uses, left = find_uses(model, policies, calls)
+    uses, left = find_uses(model, policies, calls, fills)
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     rounded = [p for p in uses if any(use.cast is not None for use in uses[p])]
     if not rounded and calls is None:
@@ -247,16 +280,43 @@ def find_weights(
 def _by_class(model: Module, policies: dict[Module, Policy | None]) -> dict[Tensor, list[Use]]:
     uses: dict[Tensor, list[Use]] = defaultdict(list)
     for name, module in model.named_modules():
-        policy, where = policies.get(module), label(name, module)
-        asked = None if policy is None else policy.weight
-        for parameter, op, dims in layers.operands(module, where, asked):
-            cast = None
-            if policy is not None and dims is not None and op in policy.ops:
-                cast = policy._in(name).weight
-                rotation = policy.rotation and (policy.rotation, policy.hadamard_seed)
-                dims = dims._replace(rotation=rotation or None)
-            uses[parameter].append(Use(whole.viewed(parameter, parameter), cast, dims, where))
+        for parameter, own in _own_uses(name, module, policies.get(module)).items():
+            uses[parameter] += own
     return dict(uses)
+
+
+def _own_uses(name: str, module: Module, policy: Policy | None) -> dict[Tensor, list[Use]]:
+    uses: dict[Tensor, list[Use]] = defaultdict(list)
+    where, asked = label(name, module), None if policy is None else policy.weight
+    for parameter, op, dims in layers.operands(module, where, asked):
+        cast = None
+        if policy is not None and dims is not None and op in policy.ops:
+            cast = policy._in(name).weight
+            rotation = policy.rotation and (policy.rotation, policy.hadamard_seed)
+            dims = dims._replace(rotation=rotation or None)
+        uses[parameter].append(Use(whole.viewed(parameter, parameter), cast, dims, where))
+    return uses
+
+
+def fill_by_class(
+    model: Module,
+    matched: dict[Module, Rule],
+    uses: dict[Tensor, list[Use]],
+    left: list[str],
+    coverage: Coverage,
+) -> list[str]:
+    """Adds the uses of torch's own layers that did not run. Returns the names still left."""
+    still = []
+    for name in left:
+        where = name.rpartition(".")[0]
+        found: list[Use] = []
+        if name not in coverage.unrounded:
+            module, parameter = model.get_submodule(where), model.get_parameter(name)
+            with suppress(ValueError):  # its class does not show it
+                found = _own_uses(where, module, matched[module].policy).get(parameter, [])
+                uses[parameter] = found
+        still += [] if found else [name]
+    return still
 
 
 def _complete(
@@ -329,5 +389,6 @@ def _check_agreement(parameter: Tensor, uses: list[Use]) -> None:
         if not same and overlap(*views):
             raise ValueError(
                 f"{first.where} and {second.where} share a weight, but round it differently. "
-                "Give them the policy None, untie them, or use simulate"
+                "Give them the policy None, untie them, or use simulate. If search chose these "
+                "policies, search again with both in `keep`, so that the budget still holds"
             )

@@ -7,7 +7,8 @@ from torch.nn import Module
 
 from .operands.layout import round_operand
 from .policies.policy import Policies
-from .uses import find_weights, refuse_weights_with_state
+from .policies.rules import match, warn_of_overridden
+from .uses import find_weights, note_written, refuse_weights_with_state
 
 
 def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: Any) -> list[str]:
@@ -22,7 +23,8 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
     computed afresh on each call.
     """
     refuse_weights_with_state(model, policies, "round_weights")
-    weights = find_weights(model, policies, [(args, kwargs)], "round_weights")
+    warn_of_overridden(model, *match(model, policies))
+    weights = find_weights(model, policies, [(args, kwargs)], "round_weights", fills=False)
     with torch.no_grad():
         for _, parameter, plan in weights:
             original = parameter.detach().clone()
@@ -30,4 +32,5 @@ def round_weights(model: Module, policies: Policies, /, *args: Any, **kwargs: An
                 assert use.dims is not None
                 values = round_operand(use.cast, use.part.of(original), use.dims)
                 use.part.of(parameter).copy_(values)
+    note_written(weights)
     return [weight.name for weight in weights]

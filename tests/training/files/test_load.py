@@ -177,6 +177,10 @@ def test_columns_that_were_reordered_by_activations(tmp_path):
     }
     folder = checkpoint(tmp_path, tensors, compressed(weights={"num_bits": 4, "group_size": 4}))
     assert qfast.load_weights(folder)["weight"].tolist() == [[-80, -7, -60, -5, -40, -3, -20, -1]]
+    del tensors["weight_g_idx"]
+    scheme = compressed(weights={"num_bits": 4, "group_size": 4, "actorder": "group"})
+    with pytest.raises(ValueError, match="weight_g_idx is missing"):
+        qfast.load_weights(checkpoint(tmp_path, tensors, scheme))
 
 
 @pytest.mark.slow

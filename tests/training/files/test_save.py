@@ -84,7 +84,8 @@ def test_a_layer_of_an_unknown_class_needs_a_batch_or_its_packed_weight(tmp_path
     with pytest.raises(ValueError, match=r"'experts'\. Give a batch"):
         qfast.save_model(model, policy, tmp_path, "qfast")
     packed = {"experts": qfast.pack(model.experts, "mxfp4", axis=-2)}
-    qfast.save_model(model, policy, tmp_path, "qfast", packed)
+    with pytest.warns(UserWarning, match="are not the model's"):
+        qfast.save_model(model, policy, tmp_path, "qfast", packed)
     assert_same_state(qfast.load_weights(tmp_path), after_rounding(model, policy, normal(5, 32)))
 
 
@@ -92,7 +93,8 @@ def test_a_layer_of_an_unknown_class_needs_a_batch_or_its_packed_weight(tmp_path
 def test_packed_weights_are_written_unchanged(layout, tmp_path):
     model, policy = mlp(torch.bfloat16), Policy(weight="nvfp4")
     packed = qfast.pack(model[0].weight.float(), "nvfp4", "toward_zero", tensor_scale=2**-8)
-    qfast.save_model(model, policy, tmp_path, layout, {"0.weight": packed})
+    with pytest.warns(UserWarning, match="are not the model's"):
+        qfast.save_model(model, policy, tmp_path, layout, {"0.weight": packed})
     expected = after_rounding(model, policy, X.bfloat16())
     assert not torch.equal(expected["0.weight"], packed.unpack().bfloat16())
     expected["0.weight"] = packed.unpack().bfloat16()

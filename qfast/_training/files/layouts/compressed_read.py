@@ -43,6 +43,7 @@ class Scheme(NamedTuple):
     bits: int
     block: tuple[int, int]
     symmetric: bool
+    is_reordered: bool  # each column then names its group
 
 
 def scheme_of(group: Mapping[str, Any], default_format: Any = None) -> Scheme:
@@ -64,7 +65,9 @@ def scheme_of(group: Mapping[str, Any], default_format: Any = None) -> Scheme:
     fits = is_float and bits == widths[name] if name in widths else not is_float
     if not (fits or (name == "naive-quantized" and bits == 8)):
         raise ValueError(f"{name} does not hold {bits}-bit {'floats' if is_float else 'integers'}")
-    return Scheme(name, is_float, bits, block, weights.get("symmetric", True) is not False)
+    symmetric, order = weights.get("symmetric", True) is not False, weights.get("actorder")
+    is_reordered = order is True or str(order).lower() in ("group", "dynamic")
+    return Scheme(name, is_float, bits, block, symmetric, is_reordered)
 
 
 def read_compressed(
@@ -134,9 +137,9 @@ def values(tensors: Tensors, name: str, scheme: Scheme, t: float | None = None) 
     shape = grid(q.shape, scheme.block)
     scales = _scales(tensors, name, scheme, shape, t)
     zeros = _zero_points(tensors, name, scheme, shape)
-    if f"{name}_g_idx" in tensors:  # each column's group, after reordering by activations
+    if scheme.is_reordered or f"{name}_g_idx" in tensors:
         groups = part(tensors, f"{name}_g_idx", (torch.int32, torch.int64), q.shape[1:]).long()
-        if (groups != -1).any():
+        if scheme.is_reordered or (groups != -1).any():
             if scheme.block[0] != 1 or groups.min() < 0 or groups.max() >= shape[1]:
                 raise ValueError(f"{name}_g_idx names a group that there is not")
             return (q if zeros is None else q - zeros[:, groups]) * scales[:, groups]

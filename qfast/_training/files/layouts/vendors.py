@@ -47,6 +47,8 @@ def read_fp8(tensors: Tensors, config: dict[str, Any], dtype: torch.dtype) -> No
     if len(block) != 2:
         raise ValueError(f"weight_block_size must be two lengths, got {brief(given)}")
     for name in [name for name, x in tensors.items() if x.dtype == E4M3 and x.ndim > 1]:
+        if name.endswith("weight_scale"):
+            raise ValueError(f"{name} is in e4m3, as NVFP4's scales are, but the scheme is FP8")
         q = tensors[name].float()
         key = f"{name}_scale" if f"{name}_scale" in tensors else f"{name}_scale_inv"
         if key in tensors and tensors[key].numel() == 1 and not config.get("weight_block_size"):

@@ -140,6 +140,23 @@ def label(name: str, module: Module) -> str:
     return printable(f"{name or 'the model'} ({type(module).__name__})")
 
 
+def warn_of_overridden(model: Module, rules: list[Rule], matched: dict[Module, Rule]) -> None:
+    """A None that comes before a wider pattern leaves nothing out, though it was meant to."""
+    in_force = set(matched.values())
+    for rule in rules:
+        if rule.policy is not None or rule in in_force:
+            continue
+        named = model.named_modules(remove_duplicate=False)
+        if rule.pattern != "*" and all(
+            matched[m].policy is not None for name, m in named if fnmatchcase(name, rule.pattern)
+        ):
+            warnings.warn(
+                f"the pattern {rule.pattern!r} has no effect, since later ones match all of its "
+                "modules, and later patterns win. To leave those modules out, put it last",
+                stacklevel=3,
+            )
+
+
 def match(model: Module, policies: Policies) -> tuple[list[Rule], dict[Module, Rule]]:
     """The rules, and that of each module which a pattern matches by its name or an ancestor's."""
     if not isinstance(model, Module):
