@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qref._formats import Scaled
 
+from .._plan.arithmetic.constants import Arithmetic
 from .._plan.dtypes import FLOAT32, FLOAT64, torch_dtype
 from .._plan.geometry import grid_shape
 from .._plan.scaling import least_scale
@@ -109,3 +110,8 @@ class OwnScalesCall(Call):
 
     def matmul(self, summing: Summing, matrices: Matrices) -> None:
         self._inner.matmul(summing, matrices)
+
+    def compute(
+        self, how: Arithmetic, operands: list[Tensor], out: Tensor, extras: Extras, _: Call | None
+    ) -> bool | Tensor:
+        raise TypeError("arithmetic takes no scaled format")
