@@ -100,7 +100,7 @@ def test_the_cuda_module_loads_on_first_use_and_needs_no_library(built, tmp_path
 def test_no_kernel_spills_registers(built):
     kernels = re.findall(r"Compiling entry function '(\w+)'", built[1])
     rounding = ("lean", "dense", "general", "amax", "maxima", "choice", "survey")
-    for name in (*rounding, "matmul", "unit", "tensor_core", "regroup", "parcel"):
+    for name in (*rounding, "arithmetic", "matmul", "unit", "tensor_core", "regroup", "parcel"):
         assert any(f"{name}_kernel" in kernel for kernel in kernels)
     spills = re.findall(r"(\d+) bytes spill stores", built[1])
     assert len(spills) >= len(kernels)

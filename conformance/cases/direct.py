@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import qref
 
 from ..expected.intervals import Floats
-from .suite import Case, Part
+from .suite import ARITY, Case, Part
 
 
 def ask_qref(case: Case) -> Floats:
@@ -23,6 +23,10 @@ def ask_qref(case: Case) -> Floats:
     if q.via == "matmul":
         options |= {name: options[name].double().numpy() for name in ("b", "c")}
         return qref.matmul(q.x.double().numpy(), dtype=q.dtype, **options)
+    if q.via in ARITY:
+        operands = (x.double().numpy() for x in q.operands())
+        rounded = getattr(qref, q.via)(*operands, q.fmt, q.rounding, **options)
+        return qref.quantize(rounded, q.fmt, overflow=q.overflow, dtype=q.dtype).astype(np.float64)
     x = _input(q)
     if q.via == "encode":
         del options["scale"], options["zero_point"]

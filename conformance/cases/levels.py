@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product, starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,7 +101,9 @@ def _rounding_cases(suite: Suite, selection: Selection) -> Iterator[tuple[Case, 
 
 def pick(case: Case, indices: np.typing.NDArray[np.intp]) -> Case:
     noise = None if case.noise is None else case.noise[indices]
-    return replace(case, x=case.x.index_select(0, torch.from_numpy(indices)), noise=noise)
+    picked = (x.index_select(0, torch.from_numpy(indices)) for x in case.operands())
+    operands: dict[str, Any] = dict(zip("xbc", picked, strict=False))
+    return replace(case, noise=noise, **operands)
 
 
 def _also_among_nans(case: Case, answers: Floats) -> tuple[Case, Floats]:

@@ -18,6 +18,9 @@ from .inputs import brief_inputs, every_16_bit_input, full_inputs, generator_for
 from .units.dots import Dots
 
 Part = Literal["scales", "zero_points", "codes"]
+Arithmetic = Literal["add", "sub", "mul", "div", "fma", "sqrt", "exp", "log", "tanh"]
+
+ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "sqrt": 1, "exp": 1, "log": 1, "tanh": 1}
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,25 @@ class Case:
     zero_point: torch.Tensor | None = None
     block: int | None = None
     tensor_scale: float | torch.Tensor | None = None
-    via: Literal["quantize", "encode", "decode", "pack", "matmul", "dots"] | Part = "quantize"
-    b: torch.Tensor | None = None  # with these three, the call is x @ b + c
+    via: Literal["quantize", "encode", "decode", "pack", "matmul", "dots"] | Part | Arithmetic = (
+        "quantize"
+    )
+    # With these three, "matmul" is x @ b + c. Arithmetic has `b` and `c` as further operands.
+    b: torch.Tensor | None = None
     c: torch.Tensor | None = None
     accumulator: Any = None
     dots: Dots | None = None  # all the operands of "dots"
     out: torch.Tensor | None = None  # memory that a backend may use again, for "quantize"
 
+    def operands(self) -> list[torch.Tensor]:
+        return [x for x in (self.x, self.b, self.c) if x is not None]
+
     def options(self) -> dict[str, Any]:
         """The keyword arguments that qref and qfast share."""
         if self.via == "matmul":
             return {name: getattr(self, name) for name in ("b", "c", "accumulator", "seed")}
-        names = ["overflow", "random_bits", "seed", "offset", "scale", "zero_point"]
+        names = ["overflow", "random_bits", "seed", "offset"]
+        names += [] if self.via in ARITY else ["scale", "zero_point"]
         names += [name for name in ("block", "tensor_scale") if getattr(self, name) is not None]
         noise = None if self.noise is None else torch.from_numpy(self.noise)
         return {name: getattr(self, name) for name in names} | {"noise": noise}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +19,14 @@ from ..cases.direct import ask_qref
 from ..cases.inputs import generator_for
 from ..cases.levels import cases, pick, sweep_cases
 from ..cases.selection import Selection
-from ..cases.suite import Case, Suite
+from ..cases.suite import ARITY, Case, Suite
 from ..expected.intervals import Floats
 from ..expected.results import Comparison, Tally
 from ..oracles import Oracle
 from ..oracles.known.differences import explain
 from ..subjects.subject import Subject
 from ..subjects.terms import Terms
+from .arithmetic import Operate, brief_cases, operation_tasks, task_cases
 from .batches import batched
 from .exhaustive import exhaust, pieces
 from .journal import Journal
@@ -66,14 +68,15 @@ class Schedule:
         self.tallies += [Tally("audit", "lookup tables")] if self.subjects else []
         self.tasks, self.done, self.resumed = self._tasks(), 0, 0
 
-    def _tasks(self) -> Sequence[Visit | Piece]:
+    def _tasks(self) -> Sequence[Visit | Operate | Piece]:
         selection, (index, count) = self.selection, self.selection.shard
         if selection.level == 3:
             return list(pieces(selection, self.subjects[0].terms if self.subjects else Terms()))
         formats = selection.oracle_formats() if self.oracles else selection.kernel_formats()
-        visits = [Visit(fmt) for fmt in formats]
+        visits: list[Visit | Operate] = [Visit(fmt) for fmt in formats]
         if selection.level == 2:
             visits += [Visit(fmt, swept=True) for fmt in selection.swept_formats()]
+            visits += operation_tasks(selection) if self.subjects else []
         return visits[index - 1 :: count]
 
     def finish(
@@ -113,13 +116,16 @@ def _check(
     subjects: Sequence[Subject],
     oracles: Sequence[Oracle],
     blank: list[Tally],
-    task: Visit | Piece,
+    task: Visit | Operate | Piece,
 ) -> list[Tally]:
     tallies = deepcopy(blank)
     pairs = list(zip(subjects, tallies[len(oracles) :], strict=False))
     with np.errstate(all="ignore"):  # cases overflow and hold NaN on purpose
         if isinstance(task, Piece):
             exhaust(task, pairs, tallies[-1], selection.seed)
+        elif isinstance(task, Operate):
+            suite = Suite(task.fmt, selection.seed, thorough=False)
+            _judge(task_cases(task, selection), suite, pairs, audit=tallies[-1])
         elif task.swept:
             suite = Suite(task.fmt, selection.seed, thorough=False, codes=_SWEPT_CODES)
             if subjects:
@@ -131,7 +137,8 @@ def _check(
                 if not tally.unavailable:
                     _consult(oracle, suite, selection, tally)
             if subjects and for_kernels:
-                _judge(cases(suite, selection), suite, pairs, audit=tallies[-1])
+                calls = chain(cases(suite, selection), brief_cases(task.fmt, selection))
+                _judge(calls, suite, pairs, audit=tallies[-1])
     return tallies
 
 
@@ -182,7 +189,7 @@ def _judge(
 def _compare(case: Case, detail: str, values: Floats, expected: Floats, got: Floats) -> Comparison:
     return Comparison(
         case.fmt,
-        (values,),
+        tuple(x.double().numpy() for x in case.operands()) if case.via in ARITY else (values,),
         expected,
         got,
         operation=case.via,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import qfast
 
-from ..cases.suite import Case
+from ..cases.suite import ARITY, Case
 from ..expected.intervals import Floats
 from .terms import Terms
 
@@ -99,6 +99,9 @@ def _answer(backend: str, device: str, case: Case) -> torch.Tensor | None:
 def _call(q: Case, x: torch.Tensor, **options: Any) -> torch.Tensor:
     if q.via == "matmul":
         return qfast.matmul(x, dtype=q.dtype, **options)
+    if q.via in ARITY:
+        operands = (each.to(x.device) for each in q.operands())
+        return getattr(qfast, q.via)(*operands, q.fmt, q.rounding, dtype=q.dtype, **options)
     if q.via == "encode":
         return qfast.encode(x, q.fmt, q.rounding, **options)
     options |= {"axis": q.axis, "dtype": q.dtype}

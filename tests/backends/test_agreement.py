@@ -446,3 +446,22 @@ def test_matrix_units(target):
         a, b, c = hard_products.hard_product(how, kind, (2, 8), how.block + 3, (9,))
         got = target.call(qfast.matmul, a, b=b, accumulator=how, c=c)
         assert_same_bits(got.cpu(), qfast.matmul(a, b, how, c=c))
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_arithmetic_in_every_layout(target, view):
+    for index, dtype in enumerate(DTYPES):
+        x = VIEWS[view](normal(70, 9, dtype=dtype))
+        row = normal(*x.shape[-1:], dtype=DTYPES[index - 1], seed=1)
+        noise = (x.float() * 40).to((torch.int8, torch.int16, torch.int32, torch.int64)[index])
+        for fmt, options in (("posit8", {"seed": 3, "offset": 5}), ("nf4", {"noise": noise})):
+            options["dtype"] = DTYPES[index - 2]
+            got = target.call(qfast.fma, x, target.put(row), 0.1, fmt, "stochastic", **options)
+            expected = qfast.fma(x, row, 0.1, fmt, "stochastic", **options)
+            assert (got.dtype, got.stride()) == (expected.dtype, expected.stride())
+            assert_same_bits(got.cpu(), expected)
+
+
+def test_arithmetic_refuses_a_result_past_its_limit(target):
+    with pytest.raises(ValueError, match=r"below 2\^88"):
+        target.call(qfast.exp, torch.tensor([1.0, 62.0]), "int8", overflow="wrap")

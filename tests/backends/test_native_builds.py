@@ -10,6 +10,7 @@ import torch
 
 import qfast
 from qfast.conformance.cases.selection import Selection
+from qfast.conformance.cases.suite import ARITY
 from qfast.conformance.runner.schedule import Schedule
 from qfast.conformance.subjects.subject import Subject, backend_subject
 
@@ -85,6 +86,17 @@ def test_conformance(builds, request):
     tallies = Schedule(Selection(tuple(map(qfast.get_format, specs))), subjects).finish()
     assert all(tally.cases for tally in tallies)
     assert [mismatch for tally in tallies for mismatch in tally.mismatches] == []
+
+
+def test_arithmetic(builds):
+    x = normal(3, 700).T.abs()
+    for op, arity in ARITY.items():
+        for fmt, rounding in (("float16", "to_odd"), ("float64", "stochastic")):
+            operands = (x[:40] if fmt == "float64" else x, x[0].half(), -0.75)[:arity]
+            expected = getattr(qfast, op)(*operands, fmt, rounding, seed=1)
+            for in_use in builds.values():
+                with in_use():
+                    assert_same_bits(getattr(qfast, op)(*operands, fmt, rounding, seed=1), expected)
 
 
 def test_matrix_units(builds):

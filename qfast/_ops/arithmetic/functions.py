@@ -191,20 +191,16 @@ def _number(x: Any) -> Tensor:
             "operands must be Python numbers with either tensors or NumPy arrays, got "
             f"{type(x).__name__}"
         )
-    if is_compiling():
-        return torch.scalar_tensor(x, dtype=torch.float64, device=CPU)
-    if isinstance(x, int) and (x.bit_length() > 1024 or x.bit_length() - _zeros(x) > 53):
+    if isinstance(x, int) and abs(x) > 2**53 and (abs(x) >= 2**1023 or int(float(x)) != x):
         raise ValueError("an integer operand must be one that float64 holds. Pass float(n)")
+    if is_compiling() or not isinstance(x, _NUMBERS[:2]):
+        return torch.scalar_tensor(x, dtype=torch.float64, device=CPU)
     # The kernels are quickest with no float64 operand. These are normal in float32, or zero.
     bits = int.from_bytes(struct.pack("<d", x), "little") % (1 << 63)
     single = bits % (1 << 29) == 0 and (897 <= bits >> 52 <= 1150 or bits == 0)
     return torch.scalar_tensor(
         float(x), dtype=torch.float32 if single else torch.float64, device=CPU
     )
-
-
-def _zeros(x: int) -> int:
-    return (x & -x).bit_length() - 1
 
 
 def _on_arrays(

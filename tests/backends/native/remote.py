@@ -62,6 +62,20 @@ class _Kernel:
         header = [b"#", _words(0, len(self.plan)), self.plan, _words(x.numel(), length)]
         return self.ask(b"".join([*header, *memory]), spans[2:])
 
+    def compute(self, computation, narrow):
+        how, inputs, addresses, dst, noise = computation
+        message = [b"+"]
+        for plan in (self.plan, narrow.plan if narrow else b""):
+            message += [_words(0, len(plan)), plan]
+        message += [how, _words(len(inputs))]
+        for (dtype, dims), address in zip(inputs, addresses, strict=True):
+            shape, strides, _, noise_strides, *_ = list(zip(*dims, strict=True)) or [()] * 6
+            message.append(_words(dtype, len(dims), *(word for dim in dims for word in dim)))
+            message.append(_memory(View(address, shape, strides, _ITEMSIZES[dtype])))
+        out = View(dst, [math.prod(shape)], [self.dst_bytes], self.dst_bytes)
+        message += [_memory(out), _memory(View(noise[0], shape, noise_strides, noise[1]))]
+        return self.ask(b"".join([*message, _words(*noise[1:])]), [_span(out)])
+
     def ask(self, message, written):
         self.process.stdin.write(message)
         self.process.stdin.flush()
@@ -83,7 +97,8 @@ class _Kernel:
             return View(address, [count if address else 0], [itemsize], itemsize)
 
         out = View(dst, shape, dst_strides, self.dst_bytes)
-        block_scales = array(kept, self.kept_arrays * grid + 1, itemsize=8)
+        # Only a call that finds scales keeps them, or has room for them.
+        block_scales = array(kept if blocks else 0, self.kept_arrays * grid + 1, itemsize=8)
         views = [
             View(src, shape, src_strides, self.src_bytes),
             out,

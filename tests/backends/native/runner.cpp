@@ -1,9 +1,12 @@
 // Runs the kernels with no Python, for an emulator or a sanitizer. remote.py is the other end.
 #include <cstdio>
+#include <deque>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "cpu/arithmetic.h"
 #include "cpu/buckets.h"
 #include "cpu/job.h"
 #include "cpu/matmul.h"
@@ -95,6 +98,32 @@ void multiply(const qfast::Kernels& kernels) {
   std::fflush(stdout);
 }
 
+void compute(const qfast::Kernels& kernels) {
+  std::optional<qfast::Program> plans[2];  // the wide one, and any narrow one
+  for (auto& plan : plans) {
+    Memory packed;
+    if (!packed.bytes.empty())
+      qfast::add_buckets(plan.emplace(packed.bytes.data(), packed.bytes.size()));
+  }
+  qfast::Computation computation{};
+  read_exactly(&computation.how, sizeof computation.how);
+  std::deque<Memory> operands;
+  for (int64_t left = read_word(); left > 0; --left) {
+    const auto dtype = static_cast<qfast::DType>(read_word());
+    std::vector<qfast::Dim> dims(read_word());
+    read_exactly(dims.data(), dims.size() * sizeof(qfast::Dim));
+    computation.inputs.push_back(
+        {operands.emplace_back().first_element(), dtype, qfast::Layout(dims)});
+  }
+  Memory dst, noise;
+  computation.dst = dst.first_element();
+  computation.noise = {noise.first_element(), static_cast<int>(read_word()), read_word() != 0,
+                       static_cast<uint64_t>(read_word()), static_cast<uint64_t>(read_word())};
+  std::putchar(qfast::compute(kernels, computation, *plans[0], plans[1] ? &*plans[1] : nullptr));
+  write(dst.bytes);
+  std::fflush(stdout);
+}
+
 }  // namespace
 
 // With no argument, lists the builds that can run. With one, serves calls on that build.
@@ -105,7 +134,10 @@ int main(int count, char** arguments) {
       std::puts(build.kernels->name);
     } else if (std::string(arguments[1]) == build.kernels->name) {
       for (int kind; (kind = std::getchar()) != EOF;)
-        (kind == '*' ? multiply : kind == '#' ? pack : serve)(*build.kernels);
+        (kind == '*'   ? multiply
+         : kind == '#' ? pack
+         : kind == '+' ? compute
+                       : serve)(*build.kernels);
     }
   }
 }

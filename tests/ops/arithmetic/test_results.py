@@ -7,11 +7,11 @@ import pytest
 
 import qfast
 import qref
+from qfast.conformance.cases.suite import ARITY
 from qref._formats import overflow_rules
 
 from ...support.helpers import COMPILED, assert_same_bits
 
-ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "sqrt": 1, "exp": 1, "log": 1, "tanh": 1}
 BACKENDS = (*COMPILED, "portable")
 FORMATS = (
     *("float64", "float32", "bfloat16", "float16", "e4m3", "e8m0", "binary8p3se", "float(11,20)"),
@@ -76,3 +76,27 @@ def test_results_are_those_of_qref(fmt):
         rounding = str(random.choice(qref.ROUNDING_MODES))
         overflow = str(random.choice(overflow_rules(qref.get_format(fmt))))
         check(op, fmt, rounding, overflow, random.choice([np.float32, np.float64]), 48, random)
+
+
+@pytest.mark.parametrize(
+    ("op", "low", "high"), [("exp", -700, 700), ("tanh", 0, 2), ("log", 0.5, 2)]
+)
+def test_the_polynomials_keep_within_their_enclosures(op, low, high):
+    """Here an enclosure is a quarter of a step, so a result outside one would often show. In
+    float64 no enclosure decides."""
+    x, function = np.random.default_rng(0).uniform(low, high, 6000), getattr(qfast, op)
+    expected = qfast.quantize(function(x, "float64", "to_odd"), "float(11,42)", "toward_zero")
+    for backend in BACKENDS:
+        with qfast.use_backend(backend):
+            assert_same_bits(function(x, "float(11,42)", "toward_zero"), expected)
+
+
+@pytest.mark.parametrize("op", ["exp", "tanh", "log", "sqrt"])
+def test_series_with_long_runs_of_zeros_are_settled(op):
+    x = np.outer([1, -1, 3, -15], 2.0 ** -np.arange(20, 135, 3)).ravel()
+    x = x if op in ("exp", "tanh") else np.unique(1 + x)
+    for rounding in ("nearest_even", "toward_zero"):
+        expected = getattr(qref, op)(x, "float64", rounding)
+        for backend in BACKENDS:
+            with qfast.use_backend(backend):
+                assert_same_bits(getattr(qfast, op)(x, "float64", rounding), expected)
