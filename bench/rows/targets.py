@@ -11,7 +11,7 @@ import qfast
 from ..work import peers, rounding
 from ..work.calls import Work
 from ..work.rounding import ours
-from . import gpu, matrices, models, surveys
+from . import arithmetic, gpu, matrices, models, surveys
 from .row import Row, Versus
 from .surveys import FAMILIES
 
@@ -41,6 +41,7 @@ def rows(quick: bool, threads: int = 2, formats: Sequence[str] = ()) -> list[Row
         *surveys.layers(quick),
         *models.rows(quick),
         *matrices.rows(quick),
+        *arithmetic.rows(quick),
         *_small(),
         *surveys.sizes(quick, "cpu"),
         *(gpu.rows(quick) if "cuda" in qfast.backends() else ()),

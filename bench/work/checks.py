@@ -59,6 +59,20 @@ def rounded(x: Tensor, spec: str, rounding: str = "nearest_even", **options: Any
     return check
 
 
+def computed(op: str, operands: list[Tensor], spec: str) -> Check:
+    """The sample is qref's. A peer's faults may be rare, so every element must be qfast's too."""
+
+    def check(result: Any) -> Agreement:
+        got = result.double().numpy() if isinstance(result, Tensor) else np.asarray(result)
+        same = same_bits(getattr(qfast, op)(*operands, spec).double().numpy(), got)
+        indices = _sample(len(same))
+        expected = getattr(qref, op)(*(_at(x, indices) for x in operands), spec)
+        same[indices] &= same_bits(expected, got[indices])
+        return same
+
+    return check
+
+
 def wholly_rounded(x: Tensor, spec: str) -> Check:
     """For a peer, whose faults may be rare: the sample is qref's, and every element is qfast's."""
 
