@@ -19,7 +19,9 @@ class SubjectThread:
         self._requests: queue.SimpleQueue[tuple[Tensor, Tensor | None] | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Reply | SubjectError] = queue.SimpleQueue()
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(self._serve,), daemon=True).start()
+        self._thread = threading.Thread(target=context.run, args=(self._serve,), daemon=True)
+        self._is_busy = False
+        self._thread.start()
 
     def _serve(self) -> None:
         for x, noise in iter(self._requests.get, None):
@@ -32,15 +34,19 @@ class SubjectThread:
     def __call__(self, x: Tensor, noise: Tensor | None) -> Reply:
         if self._ending:
             raise SubjectError(self._ending)
+        self._is_busy = True
         self._requests.put((x, noise))
         try:
             reply = self._replies.get(timeout=self._timeout)
         except queue.Empty:
             self._ending = f"gave no answer in {self._timeout:g} s."
             raise SubjectError(self._ending) from None
+        self._is_busy = False
         if isinstance(reply, SubjectError):
             raise reply
         return reply
 
     def close(self) -> None:
         self._requests.put(None)
+        if not self._is_busy:
+            self._thread.join()  # Python aborts if it exits while the thread frees its tensors
