@@ -70,9 +70,10 @@ def tensor_core(
 
 def check_accumulator(accumulator: object) -> Any:
     if not isinstance(accumulator, AnyAccumulator):
+        hint = ", and for an accumulator's text, get_accumulator(text)"
         raise TypeError(
             f"the accumulator must be an Accumulator or a tensor core, got {accumulator!r}. "
-            "For a bare format, write Accumulator(format)"
+            f"For a bare format, write Accumulator(format){hint * isinstance(accumulator, str)}"
         )
     return accumulator
 

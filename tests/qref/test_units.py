@@ -138,6 +138,7 @@ def test_tensor_scales_apply_to_the_sum_and_not_to_c():
         (lambda: tensor_core("mi300", "e4m3"), "float8_e4m3fnuz"),
         (lambda: tensor_core("mi100", output="float16"), "does not sum in float16"),
         (lambda: tensor_core("h100", "e4m3", instruction="wmma"), "Choose from: mma.sync"),
+        (lambda: tensor_core("h100", "e4m3", instruction="wgmma"), "is the default"),
         (lambda: tensor_core("ada", instruction="mma.sync"), "Leave it out"),
         (lambda: tensor_core("h100", "float16", instruction="mma.sync"), "Leave it out"),
         (lambda: TensorCore("nvfp4", 16, 25), "e8m0 scale"),

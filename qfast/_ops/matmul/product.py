@@ -47,9 +47,9 @@ def matmul(
         if type(x).__name__ == "Packed" and not isinstance(x, Packed):
             raise TypeError(f"{name} is from qref.pack. For qfast.matmul, use qfast.pack")
         if not isinstance(x, Packed):
-            _check_strided(name, x, " or a Packed")
+            _check_tensor(name, x, " or a Packed")
     if c is not None:
-        _check_strided("c", c, "")
+        _check_tensor("c", c, "")
     if isinstance(a, Packed) or isinstance(b, Packed) or _is_block_scaled(accumulator):
         described = described_as(with_operands(accumulator, _operand(a), _operand(b)))
     else:
@@ -67,9 +67,11 @@ def matmul(
     return run_described(left, right, described, dtype, c, generator, seed, check)
 
 
-def _check_strided(name: str, x: Any, other: str) -> None:
+def _check_tensor(name: str, x: Any, other: str) -> None:
     if not isinstance(x, Tensor) or x.is_nested or x.is_sparse:
         raise TypeError(f"{name} must be a strided tensor{other}, got {type(x).__name__}")
+    if dtype_name(x.dtype).startswith("float8"):
+        raise TypeError(f"{name} is {dtype_name(x.dtype)}. Pass {name}.float(), which is exact")
 
 
 def _is_block_scaled(accumulator: object) -> bool:

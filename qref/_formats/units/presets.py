@@ -48,6 +48,10 @@ def presets() -> Iterator[tuple[str, tuple[str, str], str, str | None]]:
 
 def modes_of(gpu: str, output: str, instruction: str | None) -> list[Preset]:
     """Those of the instruction, if any of them has the output."""
+    if instruction in ("wgmma", "tcgen05.mma"):
+        raise ValueError(
+            f"instruction={instruction!r} is the default on the GPUs that have it. Leave it out"
+        )
     if instruction is not None:
         known = {mode.instruction for modes in GPUS.values() for mode in modes}
         check_choice("instruction", instruction, sorted(filter(None, known)))

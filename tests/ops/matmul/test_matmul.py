@@ -358,6 +358,8 @@ ONES, HALF = torch.ones(2, 2), Accumulator("float16")
         (lambda: matmul(ONES, [1, 1], HALF), "b must be a strided tensor"),
         (lambda: matmul(ONES, ONES.to("meta"), HALF), "b is on meta"),
         (lambda: matmul(ONES, ONES, "float16"), r"write Accumulator\(format\)"),
+        (lambda: matmul(ONES, ONES, "tensor_core(h100,float16)"), r"get_accumulator\(text\)"),
+        (lambda: matmul(ONES, ONES.to(torch.float8_e4m3fn), HALF), r"Pass b.float\(\)"),
         (
             lambda: tensor_core("v100", "bfloat16"),
             "v100 does not multiply bfloat16. It takes float16",
