@@ -8,7 +8,7 @@ from numpy.random import Generator
 from qref import Scaled
 from qref._formats.units.base import FLOAT32
 
-from .operands import Aim, Operands, hard, padded, span_of, values_of
+from .operands import Aim, Operands, addends, hard, padded, span_of, values_of
 
 
 def addends_alone(random: Generator) -> Operands:
@@ -94,12 +94,55 @@ def heap(random: Generator, aim: Aim, shape: tuple[int, int, int]) -> Operands:
     return padded(Operands(left, right, np.zeros((rows, columns), np.float32)), aim.granule)
 
 
+def climb(random: Generator, aim: Aim, shape: tuple[int, int, int]) -> Operands:
+    """Products of one sign, as large as the range allows, with small ones strewn among them.
+
+    The sum passes through every binade on its way up, and meets small terms in each. Where c is
+    added last, nothing else shows how narrow inputs are summed. Every third row comes down again.
+    """
+    rows, length, columns = shape
+    spans, top = list(map(span_of, aim.formats)), aim.inside()[0][1]
+    # One level at which the sum passes each format's end, and one at which it stays inside.
+    ends = (span.greatest - length.bit_length() - room for span in spans for room in (0, 2))
+    levels = np.resize(sorted({min(end, top) for end in ends}, reverse=True), (rows, 1))
+    of_x, of_y = _split(aim, int(levels.max()))
+    a = np.ldexp(np.full((rows, length), -1.999), of_x + levels - levels.max())
+    b = np.ldexp(np.full((columns, length), -1.999), of_y)
+    a[1::3, length // 2 :] *= -1
+    a[2::3] *= -1
+    b[1::2] *= -1
+    # The others end at many heights, since a rounding may show only just past a power of two.
+    for x in (a[3:], b[2:]):
+        x *= 1 - random.random(x.shape) * random.random((len(x), 1))
+    small, least = random.permutation(length)[: length // 32 + 2], 0
+    for x, fmt, largest in zip((a, b), aim.inputs, (of_x, of_y), strict=True):
+        lowest, size = max(span_of(fmt).least, largest - 24), (len(x), len(small))
+        above = random.random(size) ** 2 * (largest - lowest + 1)
+        x[:, small] = np.copysign(2.0 ** (lowest + above), x[:, small])
+        least += lowest
+        if not isinstance(fmt, Scaled) and fmt.min >= 0:
+            np.abs(x, out=x)
+    # Beside this c the least products are rounded, once for each run.
+    beside = min(least + spans[0].fraction_bits + 3, spans[0].greatest - 2)
+    c = np.ldexp(1 + random.random((rows, columns)), beside) * (np.arange(columns) % 3 == 1)
+    left, right = values_of(a, aim.inputs[0]), values_of(b.T, aim.inputs[1], 0)
+    return padded(Operands(left, right, values_of(c, aim.formats[0])), aim.granule)
+
+
+def with_tensor_scales(random: Generator, aim: Aim, scales: tuple[float, float]) -> Operands:
+    """a and b have these tensor scales, which come from their largest values."""
+    factors = hard(random, aim, (12, 80, 8), aim.inside()[1])[:2]
+    for x, fmt, scale, axis in zip(factors, aim.inputs, scales, (-1, 0), strict=True):
+        assert isinstance(fmt, Scaled)
+        unit = x.astype(np.float64) / (np.abs(x).max() or 1)
+        x[:] = values_of(unit * scale * fmt.element.max * fmt.scale.max, fmt, axis)
+    return Operands(*factors, addends(random, aim, *factors))
+
+
 def special(random: Generator, aim: Aim, shape: tuple[int, int, int]) -> Operands:
     """Zeros of both signs, and whichever of infinity and NaN the formats have."""
     operands = hard(random, aim, shape, aim.inside()[1])
     for x, fmt in zip(operands, (*aim.inputs, FLOAT32), strict=True):
-        if isinstance(fmt, Scaled) and fmt._rule._has_tensor_scale:
-            continue  # one NaN would leave no finite result
         element = fmt.element if isinstance(fmt, Scaled) else fmt
         zeros = [0.0] + [-0.0] * element.has_negative_zero
         others = [np.nan] * fmt.has_nan + [np.inf] * fmt.has_infinity

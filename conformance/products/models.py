@@ -14,7 +14,7 @@ from qref import Accumulator, Format, MatrixUnit, Scaled, TensorCore
 from qref._formats import STOCHASTIC_MODES, AnyInputs, display_name, get_accumulator
 from qref._formats.units.base import FLOAT32, format_pair
 
-from .operands import Aim, Matrix, Operands, Pair, span_of
+from .operands import Aim, Matrix, Operands, Pair, has_tensor_scale, span_of
 
 Model = Accumulator | MatrixUnit
 Mask = NDArray[np.bool_]
@@ -102,9 +102,13 @@ def by_reference(
     return found
 
 
+def row_of_amax(x: Matrix) -> int:
+    return int(np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max(1).argmax())
+
+
 def _packed_rows(x: Matrix, rows: Sequence[int], fmt: Any) -> Any:
     """As they are in the whole of `x`, whose tensor scale comes from the row with its amax."""
-    amax = [int(np.abs(x).max(1).argmax())] * fmt._rule._has_tensor_scale
+    amax = [row_of_amax(x)] * has_tensor_scale(fmt)
     packed: Any = qref.pack(x[[*rows, *amax]], fmt)
     return replace(packed, codes=packed.codes[: len(rows)], scales=packed.scales[: len(rows)])
 

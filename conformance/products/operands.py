@@ -111,6 +111,10 @@ class Aim(NamedTuple):
         return min(max(lo, least), greatest), min(max(hi, least), greatest)
 
 
+def has_tensor_scale(fmt: Format) -> bool:
+    return isinstance(fmt, Scaled) and fmt._rule._has_tensor_scale
+
+
 def values_of(x: NDArray[Any], fmt: Format, axis: int = -1) -> Matrix:
     """The nearest values toward zero, so that a significand of all ones stays in its binade."""
     held = np.clip(x, -FLOAT32.max, FLOAT32.max).astype(np.float32, order="C")
@@ -134,7 +138,7 @@ def hard(random: Generator, aim: Aim, shape: tuple[int, int, int], level: Level)
     else:
         b, a = _factors(random, aim, (second, first), (columns, length, rows), level)
     b = np.ascontiguousarray(b.T)
-    return padded(Operands(a, b, _addends(random, aim, a, b)), aim.granule)
+    return padded(Operands(a, b, addends(random, aim, a, b)), aim.granule)
 
 
 def _factors(
@@ -169,7 +173,7 @@ def _factors(
     alike = random.random(columns) < 0.6
     b[alike, v] = b[alike, u]
     for factor, fmt in zip((a, b), formats, strict=True):
-        if isinstance(fmt, Scaled) and fmt._rule._has_tensor_scale and split % 4:
+        if isinstance(fmt, Scaled) and has_tensor_scale(fmt) and split % 4:
             # With this amax the tensor scale is 1, and c goes through the unit.
             factor[0, 0] = top = fmt.element.max * fmt.scale.max
             np.clip(factor, -top, top, out=factor)
@@ -207,7 +211,7 @@ def _numbers(
     return np.ldexp(np.where(negative, -1 - fraction, 1 + fraction), exponents.astype(np.int32))
 
 
-def _addends(random: Generator, aim: Aim, a: Matrix, b: Matrix) -> Matrix:
+def addends(random: Generator, aim: Aim, a: Matrix, b: Matrix) -> Matrix:
     fmt, span = aim.formats[0], span_of(aim.formats[0])
     wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
     sums = np.einsum("ik,kj->ij", wide_a, wide_b)  # no BLAS, whose threads would go on spinning

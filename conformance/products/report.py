@@ -45,7 +45,7 @@ def verdict_of(trial: Trial) -> Verdict:
 
 def _counts(trial: Trial) -> tuple[int, dict[str, int], dict[str, int]]:
     """The results that were checked, their mismatches by kind, and the ignored ones by kind."""
-    count = trial.screened if trial.kernels_agree else trial.defined
+    count = trial.count
     kinds = {kind: count.kinds[kind] for kind in KINDS if count.kinds[kind]}
     ignored = {kind: kinds.pop(kind) for kind in KINDS if kind in trial.ignore and kind in kinds}
     return count.results - sum(ignored.values()), kinds, ignored
@@ -53,12 +53,19 @@ def _counts(trial: Trial) -> tuple[int, dict[str, int], dict[str, int]]:
 
 def _summary(trial: Trial) -> list[str]:
     (cases, kinds, ignored), model = _counts(trial), name_of(trial.model)
+    total = cases + sum(ignored.values())
     if trial.passed:
-        lines = [f"Passed: the subject agrees with {model} in all {cases:,} results."]
+        share = f"{cases:,} of {total:,}" if ignored else f"all {cases:,}"
+        lines = [f"Passed: the subject agrees with {model} in {share} results."]
     elif trial.faults:
         each = ", ".join(f"{n:,} {kind}" for kind, n in kinds.items())
         wrong = f"{sum(kinds.values()):,} of {cases:,} results: {each}"
         lines = [f"FAILED: the subject differs from {model} in {wrong}."]
+    elif ignored and not trial.errors:
+        lines = [
+            f"FAILED: too little is left to check. The subject differs from {model} in "
+            f"{total - cases:,} of {total:,} results, all of kinds that are ignored."
+        ]
     else:
         lines = [f"FAILED: the subject could not be held against {model}."]
     lines += [f"The subject {error}" for error in trial.errors]
@@ -67,7 +74,7 @@ def _summary(trial: Trial) -> list[str]:
     elif trial.calls:
         longest = max(call.operands.shape[1] for call in trial.calls)
         lines.append(
-            f"The kernels screened {len(trial.calls)} calls, with sums of up to {longest:,} terms, "
+            f"The kernels screened {len(trial.calls)} calls, with k up to {longest:,}, "
             f"and qref confirmed {trial.defined.results:,} of the results."
         )
     return lines + [f"{n:,} not checked: {kind}." for kind, n in ignored.items()]

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from ..subjects.subject import SubjectError
-from .models import aim_at
+from .models import aim_at, row_of_amax
 from .operands import Operands, hard, padded, values_of
 from .suite import shape_for
 from .trial import Call, Fault, Trial
@@ -79,10 +79,10 @@ class _Shrinking:
     def _drop_other_elements(self) -> None:
         """A fault of a tile needs its place in the matrix, and a tensor scale its amax."""
         whole, i, j = self._operands, self._row, self._column
-        (m, _, n), top = whole.shape, (np.abs(whole.a).max(1), np.abs(whole.b).max(0))
+        m, _, n = whole.shape
         for rows, columns in (
             ([i], [j]),
-            ([i, int(top[0].argmax())], [j, int(top[1].argmax())]),
+            ([i, row_of_amax(whole.a)], [j, row_of_amax(whole.b.T)]),
             ([i], list(range(n))),
             (list(range(m)), [j]),
         ):

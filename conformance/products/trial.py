@@ -28,6 +28,7 @@ KINDS = ("NaN", "sign of zero", "overflow", "subnormals", "other")
 _PRODUCTS = 64  # that qref sums in each call, besides the suspects
 _UNSCREENED_PRODUCTS = 1000  # the same, if the screening cannot be trusted
 _LONGEST_UNSUSPECTED = 300
+_LONGEST_REPEATED = 2000
 
 
 class Call(NamedTuple):
@@ -75,9 +76,15 @@ class Trial:
     kernels_agree: bool = True  # with qref, wherever both were asked
 
     @property
+    def count(self) -> Count:
+        return self.screened if self.kernels_agree else self.defined
+
+    @property
     def passed(self) -> bool:
-        checked = self.defined.results - self.defined.kinds.total()
-        return checked > 0 and not (self.faults or self.errors)
+        """With no fault, every mismatch is an ignored one. Those must be the fewer."""
+        enough = 2 * self.count.kinds.total() < self.count.results
+        confirmed = self.defined.kinds.total() < self.defined.results
+        return enough and confirmed and not (self.faults or self.errors)
 
     def run(self, most_suspected: int | None = None) -> "Trial":
         """With `most_suspected`, a failure is only to be learnt from, and qref is not asked."""
@@ -118,7 +125,8 @@ class Trial:
         # The last row and column are in every edge tile.
         rows, columns = ([*self._some(size - 1, side - 1), size - 1][:side] for size in (m, n))
         grids = [(rows, columns)] * bool(side)
-        places = np.argwhere(suspects)
+        # A very long sum takes qref seconds, and adds nothing once a shorter one is wrong.
+        places = np.argwhere(suspects & (length <= _LONGEST_REPEATED or not self.faults))
         for row, column in places[self._some(len(places), 1 + (length < 10))].tolist():
             if not (row in rows and column in columns):
                 grids.append(([row], [column]))
@@ -161,10 +169,15 @@ class Trial:
         )
         for x in (c, expected, got):
             tiny = tiny | np.logical_or.reduce([_subnormal(x, fmt) for fmt in formats])
+        # Nothing excuses NaN or infinity where no order of summing nears the end of the range.
+        with np.errstate(invalid="ignore"):
+            bound = np.einsum("ik,kj->ij", np.abs(a), np.abs(b), dtype=np.float64) + np.abs(c)
+        extreme = ~(np.maximum(bound, np.abs(expected)) < top / 2)
+        tiny &= np.abs(got) < top
         tests = [
-            np.isnan(expected) | np.isnan(got),
+            extreme & (np.isnan(expected) | np.isnan(got)),
             expected == got,
-            np.maximum(np.abs(expected), np.abs(got)) >= top,
+            extreme & (np.maximum(np.abs(expected), np.abs(got)) >= top),
             tiny,
         ]
         return np.select(tests, list(range(len(tests))), len(tests))

@@ -5,10 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from qref import Scaled
-
 from ..models import Model, by_kernels, differ
-from ..operands import Operands, Pair
+from ..operands import Operands, Pair, has_tensor_scale
 from ..trial import Call
 
 _MOST_PRODUCTS = 30_000  # in a stack, unless one call has more
@@ -39,9 +37,7 @@ class Stack:
 class Evidence:
     def __init__(self, inputs: Pair) -> None:
         # Stacking calls would change their tensor scales.
-        self._may_stack = not any(
-            isinstance(fmt, Scaled) and fmt._rule._has_tensor_scale for fmt in inputs
-        )
+        self._may_stack = not any(map(has_tensor_scale, inputs))
         self.stacks: list[Stack] = []  # the shortest sums first
 
     def add(self, calls: Iterable[Call]) -> None:

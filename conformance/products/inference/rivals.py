@@ -104,6 +104,13 @@ def far_changes(model: Model, seen: Seen, longest: int) -> list[Changes]:
             for new_bits, new_kept in ((kept, model.output.man_bits), (40, bits), (kept, bits))
             for mode in MODES
         ],
+        # With narrow inputs and runs, no probe sees the block, and it shows only with these.
+        [{"block": block, "rounding": mode} for block, mode in product(_LENGTHS[:14], MODES)],
+        [
+            {"block": block, "fraction_bits": new_bits, "output_fraction_bits": new_kept}
+            for block, new_bits in product(_LENGTHS[:14], (kept - 1, kept, kept + 1))
+            for new_kept in (kept, model.output.man_bits)
+        ],
     ]
 
 

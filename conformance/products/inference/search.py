@@ -205,6 +205,7 @@ def _simplest(model: Model, evidence: Evidence) -> Model:
             [{"min_exponent": None}],
             [{"fraction_bits": 40}],
             [{"output": fmt} for fmt in USUAL[:4]],
+            [{"output_fraction_bits": model.output.man_bits}],
         ]
     for changes in wishes:
         fitting = (each for each in changed(model, changes) if evidence.fits(each))

@@ -1,5 +1,7 @@
 """Accumulators with drawn parameters, subjects that hide them, and operands to compare two on."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -9,6 +11,7 @@ from qref._formats.units.presets import presets
 
 MODES = qfast.ROUNDING_MODES[:7]
 INPUTS = ("float16", "bfloat16", "tf32", "e4m3", "e5m2", ("e4m3", "e5m2"), "e3m2", "float32")
+NARROW = ("e2m1", "e2m3", "int8")
 
 
 def every_preset(mixed=False):
@@ -43,8 +46,8 @@ def _length(random):
     return int(_pick(random, 1 << random.integers(1, 8), random.integers(1, 200)))
 
 
-def drawn_core(random):
-    output, inputs = _float(random), _pick(random, *INPUTS)
+def drawn_core(random, formats=INPUTS):
+    output, inputs = _float(random), _pick(random, *formats)
     block = int(_pick(random, 1 << random.integers(7), random.integers(1, 41)))
     options = {
         "output_fraction_bits": _pick(random, None, int(random.integers(2, output.man_bits + 1))),
@@ -55,7 +58,7 @@ def drawn_core(random):
     return TensorCore(inputs, block, bits, output, _pick(random, *MODES), **options), inputs
 
 
-def drawn_accumulator(random):
+def drawn_accumulator(random, formats=INPUTS):
     fixed = Fixed(int(random.integers(8, 33)), int(random.integers(0, 17)))
     posit = Posit(int(random.integers(8, 33)), int(random.integers(3)))
     fmt = _pick(random, *(_float(random) for _ in range(5)), fixed, posit)
@@ -63,7 +66,19 @@ def drawn_accumulator(random):
     options["product"] = _pick(random, None, None, None, fmt, _float(random))
     rules = ("standard", "standard", "saturate", "wrap" if fmt is fixed else "standard")
     rule = _pick(random, *rules[: 3 if options.get("exact") else 4])
-    return Accumulator(fmt, _pick(random, *MODES), overflow=rule, **options), _pick(random, *INPUTS)
+    model = Accumulator(fmt, _pick(random, *MODES), overflow=rule, **options)
+    return model, _pick(random, *formats)
+
+
+def drawn_narrow_core(random):
+    """Most have runs, so that c cannot show how they sum."""
+    core, inputs = drawn_core(random, NARROW[:2])
+    run = _pick(random, None, 128, 512, 1024, 2**29, 4 * core.block)
+    return replace(core, promote=run, fraction_bits=int(random.integers(6, 27))), inputs
+
+
+def drawn_narrow_accumulator(random):
+    return drawn_accumulator(random, NARROW)
 
 
 def independent_operands(inputs, seed):
@@ -97,6 +112,12 @@ def independent_operands(inputs, seed):
             c = numbers((24, 16), sum(middles), 2 * spread)
             c[::3] = -(a.double() @ b.double()).float()[::3]
             yield a, b, c
+    for length, n in ((128, 24), (1000, 24), (4096, 12), (20_000, 4)):  # one sign, and no c
+        a, b = (
+            qfast.quantize(torch.from_numpy(random.random(shape) * min(fmt.max, 500)).float(), fmt)
+            for shape, fmt in zip(((n, length), (length, n)), formats, strict=True)
+        )
+        yield a, b, torch.zeros(n, n)
 
 
 def differences(first, second, operands):

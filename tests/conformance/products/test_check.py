@@ -1,7 +1,9 @@
 """`check_matmul`."""
 
+import threading
 import time
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -9,10 +11,10 @@ import torch
 
 import qfast
 import qref
-from qfast import Accumulator, Float, tensor_core
+from qfast import Accumulator, Float, TensorCore, tensor_core
 from qfast.conformance import check_matmul
 from qfast.conformance.products import trial
-from qfast.conformance.products.models import checked_model
+from qfast.conformance.products.models import by_kernels, checked_model, differ
 from qfast.conformance.products.subject import asking
 
 from .draws import subject_of
@@ -66,6 +68,63 @@ def test_the_calls_catch(subject, model):
     assert run.confirmed(call, *np.argwhere(run.suspects(call))[0].tolist())
 
 
+@cache
+def calls_for(model, inputs=None):
+    return list(trial.suite(*checked_model(model, inputs), np.random.default_rng(0)))
+
+
+def shows(subject, model, calls):
+    """The kernels are enough here, and the last calls are the likeliest."""
+    results = (
+        (subject(*map(torch.from_numpy, x)).numpy(), by_kernels(model, x)) for x in reversed(calls)
+    )
+    return any(differ(*pair).any() for pair in results)
+
+
+@pytest.mark.parametrize(
+    ("core", "change"),
+    [
+        (TensorCore("e2m1", 32, 25, promote=2**29), {"fraction_bits": 16}),
+        (TensorCore("e2m1", 32, 25, promote=2**29), {"fraction_bits": 22}),
+        (TensorCore("e2m1", 32, 13, promote=512), {"output_fraction_bits": 13}),
+        (TensorCore("e2m3", 32, 25, promote=128), {"fraction_bits": 17}),
+        (TensorCore("e2m3", 32, 20, promote=2**29), {"promote": 1024}),
+    ],
+)
+def test_narrow_products_alone_reach_the_last_bit(core, change):
+    calls = [x for x in calls_for(core) if max(x.shape[::2]) < 30]
+    assert shows(subject_of(replace(core, **change)), core, calls)
+
+
+@pytest.mark.parametrize("bits", [25, 32])
+def test_int8_products_alone_reach_both_ends_of_the_range(bits):
+    calls = calls_for(Accumulator(f"fixed({bits},0)", exact=True), "int8")
+    sums = np.concatenate([(a.astype(float) @ b).ravel() for a, b, _ in calls])
+    assert -sums.min() > 2 ** (bits - 1) < sums.max()
+
+
+def test_tensor_scales_span_float32_and_nvfp4_holds_nan():
+    calls = [x for x in calls_for(tensor_core("b200", "nvfp4")) if x.shape[1] < 100]
+    scales = torch.tensor(
+        [[qfast.pack(torch.from_numpy(x), "nvfp4").tensor_scale for x in y[:2]] for y in calls]
+    )
+    alpha = scales[:, 0] * scales[:, 1]
+    ends = torch.tensor([2.0**-149, 2.0**-126, 2.0**-60, 2.0**-20, 1, 1.0001, 2.0**60, torch.inf])
+    assert set(torch.bucketize(alpha, ends, right=True).tolist()) == set(range(9))
+    assert ((alpha == 1) & (scales[:, 0] != 1)).any()
+    for side in (0, 1):
+        assert 0 < scales[:, side].min() < 2.0**-126
+        assert any(np.isnan(x[side]).any() for x in calls)
+
+
+@pytest.mark.parametrize("model", [H100, tensor_core("b200", "nvfp4")], ids=["h100", "nvfp4"])
+def test_some_calls_are_large(model):
+    m, k, n = np.array([x.shape for x in calls_for(model)]).T
+    assert ((m % 256 == 0) & (n % 256 == 0) & (k % 128 == 0)).any()
+    assert ((np.minimum(np.minimum(m, n), k) > 128) & (m % 2 == 1) & (n % 2 == 1)).any()
+    assert min((m * k).max(), (k * n).max(), (m * n).max()) > 2**16
+
+
 @pytest.mark.slow
 def test_a_wrong_block_shows_in_the_shortest_sum_that_can():
     core = tensor_core("a100", "tf32")
@@ -104,7 +163,7 @@ class TestWithFewCalls:
 
     def test_only_qref_decides(self, monkeypatch):
         monkeypatch.setattr(trial, "_UNSCREENED_PRODUCTS", 100)
-        wrong, by_kernels = replace(H100, fraction_bits=1), trial.by_kernels
+        wrong = replace(H100, fraction_bits=1)
         monkeypatch.setattr(trial, "by_kernels", lambda _, operands: by_kernels(wrong, operands))
         assert not check_matmul(subject_of(wrong), H100)
         verdict = check_matmul(RIGHT, H100)
@@ -120,7 +179,30 @@ class TestWithFewCalls:
         assert verdict
         assert f"{verdict.unchecked:,} not checked: sign of zero" in verdict.report
         assert list(check_matmul(subject, H100, ignore="NaN").kinds) == ["sign of zero"]
-        assert not check_matmul(lambda a, b, c: c * torch.nan, H100, ignore="NaN")
+
+    @pytest.mark.parametrize("x", [torch.nan, torch.inf])
+    def test_nothing_excuses_nan_or_infinity_far_from_the_end_of_the_range(self, x):
+        def subject(a, b, c):
+            return torch.where((d := RIGHT(a, b, c)).abs() < 1, x, d)
+
+        verdict = check_matmul(subject, H100, ignore=["NaN", "overflow", "subnormals"])
+        assert not verdict
+        assert list(verdict.kinds) == ["other"]
+
+    def test_a_subject_that_is_mostly_ignored_does_not_pass(self, monkeypatch):
+        a, b, c = (np.ones(shape, np.float32) for shape in ((4, 1), (1, 4), (4, 4)))
+        c[:3] = np.nan
+        monkeypatch.setattr(trial, "suite", lambda *_: [trial.Operands(a, b, c)])
+        verdict = check_matmul(lambda *given: RIGHT(*given).nan_to_num(), H100, ignore="NaN")
+        assert not verdict
+        assert verdict.report.startswith("FAILED: too little is left to check")
+        assert "12 of 16 results" in verdict.report
+
+    def test_no_thread_outlives_a_check(self):
+        """One that still ran when Python exited would abort it."""
+        threads = set()
+        check_matmul(lambda *x: threads.add(threading.current_thread()) or RIGHT(*x), H100)
+        assert [thread.is_alive() for thread in threads] == [False]
 
     def test_any_float_that_holds_the_results_may_be_returned(self):
         assert check_matmul(lambda *given: subject_of(HALF)(*given).half(), HALF)

@@ -16,6 +16,8 @@ from .draws import (
     differences,
     drawn_accumulator,
     drawn_core,
+    drawn_narrow_accumulator,
+    drawn_narrow_core,
     every_preset,
     independent_operands,
     subject_of,
@@ -30,6 +32,9 @@ def pytest_generate_tests(metafunc):
     thorough = metafunc.config.getoption("--all-formats")
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(100 if thorough else 1))
+    if "draw" in metafunc.fixturenames:
+        narrow = [drawn_narrow_core, drawn_narrow_accumulator] * thorough
+        metafunc.parametrize("draw", [drawn_core, drawn_accumulator, *narrow])
     if "outsider" in metafunc.fixturenames:
         metafunc.parametrize("outsider", list(outsiders())[: None if thorough else 1])
 
@@ -40,10 +45,11 @@ def test_every_preset(unit):
     assert identify(subject_of(unit), unit.inputs) == unit
 
 
-@pytest.mark.parametrize("draw", [drawn_core, drawn_accumulator])
 def test_drawn_parameters(draw, seed):
     model, inputs = draw(np.random.default_rng(seed))
     found = identify(subject_of(model), inputs, seed=seed)
+    if found is None and draw is drawn_narrow_core:
+        pytest.skip("the search found no model, which it may with narrow inputs")
     assert found is not None
     operands = independent_operands(inputs, seed)
     assert not differences(subject_of(found), subject_of(model), operands)
@@ -52,6 +58,11 @@ def test_drawn_parameters(draw, seed):
 def test_a_preset_that_fits_the_probes_is_corrected_by_its_trial():
     core = replace(tensor_core("h100", "float16", "float16"), min_exponent=-22)
     assert identify(subject_of(core), "float16") == core
+
+
+def test_narrow_inputs_whose_sum_c_never_meets():
+    core = TensorCore("e2m1", 32, 13, output_fraction_bits=13, promote=512)
+    assert identify(subject_of(core), "e2m1") == core
 
 
 def outsiders():
