@@ -191,7 +191,8 @@ def test_qref_needs_no_torch(tmp_path):
 @pytest.mark.slow
 def test_the_environment_chooses_the_backend(tmp_path):
     code = "from qfast._cli import main; print(main(['info']))"
-    assert "in use            scalar" in run_python(code, tmp_path, QFAST_BACKEND="scalar")
+    lines = run_python(code, tmp_path, QFAST_BACKEND="scalar").splitlines()
+    assert ["in", "use", "scalar"] in map(str.split, lines)
     assert run_python(code, tmp_path, QFAST_BACKEND="sse2") == "2\n"
 
 
