@@ -147,6 +147,43 @@ def test_what_is_not_rounded_is_not_claimed():
         run(function, strict=True)
 
 
+@torch.library.custom_op("written_out::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+@torch.library.custom_op("written_out::accumulate", mutates_args=["total"])
+def accumulate(total: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
+    total += x @ weight
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("einsum", lambda x: torch.einsum("ij->i", x)),
+        ("inner", lambda x: torch.inner(x[0, 0], x)),
+        ("cosine_similarity", lambda x: torch.cosine_similarity(x, x.flip(0))),
+        ("written_out::triple", triple),
+    ],
+)
+def test_a_function_that_might_have_been_a_product_is_listed(name, function):
+    y, coverage = run(lambda x: function(torch.einsum("ij->ji", x)))
+    assert_same_bits(y, function(sample().T))
+    assert [entry.function for entry in coverage.left_out] == [name]
+
+
+def test_an_operator_that_returns_nothing_runs_once():
+    weight = nn.Parameter(torch.eye(8), requires_grad=False)
+
+    def function(x):
+        accumulate(total := torch.zeros(4, 8), x, weight)
+        return total
+
+    y, coverage = run(function, Policy("e4m3"))
+    assert_same_bits(y, sample())
+    assert [entry.function for entry in coverage.left_out] == ["written_out::accumulate"]
+
+
 def test_a_custom_backward_pass_is_not_claimed():
     class Twice(torch.autograd.Function):
         @staticmethod

@@ -42,9 +42,11 @@ class Site:
         self.listener = frame.listener
         self.output = "output"  # what a listener calls its result
         self.accounted = False  # whether it has been recorded, as covered or as left out
+        self.has_run = False  # as the model wrote it
 
     def original(self) -> Any:
         """Makes the call as the model wrote it."""
+        self.has_run = True
         return self.call(*self.args, **self.kwargs)
 
     def no_product(self) -> Any:

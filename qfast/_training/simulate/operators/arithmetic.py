@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..frames.origins import tensors_in
+from ..frames.origins import TERMS, tensors_in
 from ..frames.site import Site
 from ..policies.arithmetic import AUGMENTED, FILLS, KINDS, only_moves
-from .handlers import note_terms
+from ..policies.names import SUMS
 
 
 def handle_arithmetic(site: Site) -> Any:
@@ -17,7 +17,7 @@ def handle_arithmetic(site: Site) -> Any:
     if type(site.frame.module).__module__.startswith("qfast."):
         return site.original()
     if name not in KINDS:
-        return _unknown(site)
+        return note_unknown(site, site.original())
     op = KINDS[name]
     if name in ("max", "min") and ("other" in kwargs or len(tensors_in(args)) == 2):
         op = "elementwise"
@@ -42,8 +42,18 @@ def _finished(site: Site, op: str, y: Any) -> Any:
     return rounded if rounded is y or site.kwargs.get("out") is None else y.copy_(rounded)
 
 
-def _unknown(site: Site) -> Any:
-    results, stem = site.original(), site.function.strip("_")
+def note_terms(site: Site, *args: Any, **kwargs: Any) -> None:
+    """Records a sum that finishes a product, as in (x * w).sum(-1), as left out."""
+    x = args[0] if args else kwargs.get("input")
+    if site.function in SUMS and isinstance(x, Tensor) and site.frame.origin(x).kind == TERMS:
+        site.cannot_round("it sums a product with a weight that is written out by element")
+
+
+def note_unknown(site: Site, results: Any) -> Any:
+    """Records a call that no handler has rounded, if it computes and the policy has arithmetic."""
+    if site.frame.policy is None or not site.frame.policy._has_arithmetic:
+        return results
+    stem = site.function.strip("_")
     is_exact = only_moves(stem, site.args, site.kwargs) or stem in FILLS
     computes = not (is_exact or stem.startswith("qfast::"))
     if computes and any([_is_inexact(y) for y in tensors_in([results])]):  # noqa: C419

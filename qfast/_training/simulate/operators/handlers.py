@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..frames.origins import ACTIVATION, TERMS, tensors_in
+from ..frames.origins import ACTIVATION, tensors_in
 from ..frames.site import Site
 from ..operands.convolution import Convolution
 from ..policies.names import SUMS, spatial
 from . import attention, matrices, recurrent
+from .arithmetic import note_terms, note_unknown
 
 Handler = Callable[..., Any]
 
@@ -41,11 +42,11 @@ def handle(key: str, site: Site, is_product: bool) -> Any:
         if dtype is not None and tensors_in([*args, *kwargs.values()])[0].dtype != dtype:
             return site.unsupported("its result has a dtype of its own, from out_dtype=")
     y = HANDLERS[key](site, *args, **kwargs)
-    if y is None:
+    if y is None and not site.has_run:  # one that only writes to its arguments gives None too
         y = site.original()  # first, since torch has the better error for a bad call
         if is_product and not site.accounted:
             site.cannot_round("qfast does not know this form of the call")
-    elif isinstance(out, Tensor) and y is not out:
+    elif isinstance(out, Tensor) and y is not None and y is not out:
         y = (out if out.shape == y.shape else out.resize_(y.shape)).copy_(y)
     return y
 
@@ -136,14 +137,7 @@ def _foreign(site: Site, *args: Any, **kwargs: Any) -> Any:
     """An operator that counts as a product only if it takes a weight matrix and an activation."""
     operands = [x for x in tensors_in([*args, *kwargs.values()]) if x.is_floating_point()]
     mixes = ACTIVATION in [site.frame.origin(x).kind for x in operands] and site.matrices()
-    return _opaque(site) if mixes else None
-
-
-def note_terms(site: Site, *args: Any, **kwargs: Any) -> None:
-    """Records a sum that finishes a product, as in (x * w).sum(-1), as left out."""
-    x = args[0] if args else kwargs.get("input")
-    if site.function in SUMS and isinstance(x, Tensor) and site.frame.origin(x).kind == TERMS:
-        site.cannot_round("it sums a product with a weight that is written out by element")
+    return _opaque(site) if mixes else note_unknown(site, site.original())
 
 
 _ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid

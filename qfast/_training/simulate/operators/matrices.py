@@ -24,6 +24,7 @@ from ..operands.contraction import (
     vecdot_labels,
 )
 from . import attention, experts
+from .arithmetic import note_unknown
 
 Native = Callable[..., Tensor]
 
@@ -155,7 +156,7 @@ def outer(site: Site, *args: Any, **kwargs: Any) -> Tensor | None:
 
 def inner(site: Site, input: Tensor, other: Tensor) -> Tensor | None:
     if not (input.ndim and other.ndim):
-        return site.no_product()
+        return note_unknown(site, site.no_product())
     labels = tensordot_labels(input, other, [-1], [-1])
     return _pair(site, _plain(torch.inner), input, other, labels, stacks=False)
 
@@ -188,7 +189,8 @@ def einsum(site: Site, equation: Any, *operands: Any, **kwargs: Any) -> Any:
     given = operands or [kwargs["tensors"]]
     tensors = given[0] if isinstance(given[0], (list, tuple)) else given
     if len(tensors) == 1:
-        return site.no_product()
+        y = site.no_product()
+        return y if y.numel() == tensors[0].numel() else note_unknown(site, y)
     labels = einsum_labels(equation, *tensors) if len(tensors) == 2 else None
     if labels is None:
         return site.unsupported("it is not a plain product of two tensors")

@@ -51,4 +51,6 @@ def only_moves(stem: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """`stem` is a function's name without the underscores at its ends."""
     if stem in ("index_put", "index_put_impl", "put"):
         return not (args[3] if len(args) > 3 else kwargs.get("accumulate"))
+    if stem == "to_dense" and args[0].is_sparse:
+        return args[0].is_coalesced()  # or it adds the entries that share an index
     return stem in _MOVES and "reduce" not in kwargs
