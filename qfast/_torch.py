@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce, wraps
 from operator import or_
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -542,16 +542,31 @@ def decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 _RDIV = inspect.unwrap(Tensor.__rdiv__).__code__
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 def is_reflected_division(frame: FrameType | None) -> bool:
     """Whether this is the frame of `number / x`, which runs `x.reciprocal() * number`."""
+    return _code_of(frame) is _RDIV
+
+
+def derivative_formula(frame: FrameType | None) -> str:
+    """The name of the backward node whose C++ code has made a call, such as "SqrtBackward0".
+
+    It is empty outside a backward pass, and for a call from a hook or a custom function.
+    """
+    node = torch._C._current_autograd_node()
+    # A device's backward pass has a thread of its own, with no Python frame.
+    return node.name() if node is not None and _code_of(frame) in (None, _RUN_BACKWARD) else ""
+
+
+def _code_of(frame: FrameType | None) -> CodeType | None:
     while frame and frame.f_globals.get("__name__") in (
         "torch._dynamo.eval_frame",
         "torch._compile",
     ):
         frame = frame.f_back  # a torch that wraps each handler, whatever it asks
-    return frame is not None and frame.f_code is _RDIV
+    return None if frame is None else frame.f_code
 
 
 # Modules

@@ -188,8 +188,8 @@ def _number(x: Any) -> Tensor:
         x = x.item()
     if not isinstance(x, _NUMBERS):
         raise TypeError(
-            "operands must be Python numbers with either tensors or NumPy arrays, got "
-            f"{type(x).__name__}"
+            f"an operand must be a tensor, a NumPy array, an int or a float, got {type(x).__name__}"
+            ". Tensors and arrays cannot be mixed"
         )
     if isinstance(x, int) and abs(x) > 2**53 and (abs(x) >= 2**1023 or int(float(x)) != x):
         raise ValueError("an integer operand must be one that float64 holds. Pass float(n)")

@@ -1,22 +1,19 @@
 """One call of an aten operator inside a block. It runs below autograd, with the mode off."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qfast._plan.dtypes import dtype_name
 from qfast._torch import is_zeros, sharing_memory
-from qref._formats import display_name
 
 from ..simulate.frames.origins import tensors_in
 from ..simulate.frames.site import is_dense_float
 from ..simulate.policies.arithmetic import only_moves
 from .operations import OPERATIONS, Result
-from .operators import COMPARISONS, OVERWRITES, Operator
+from .operators import COMPARISONS, JOINS, OVERWRITES, Operator
 from .record import AT_END, ONCE, Record
 from .unit import WIDE, Unit
 
@@ -56,12 +53,21 @@ class Call:
         if stem in COMPARISONS or (stem in OVERWRITES and "reduce" not in self.kwargs):
             if self.args[0].is_floating_point():
                 self._round_numbers()
-            return self.original()
-        if self.only_moves():
+            results = self.original()
+            return self._note(AT_END, results) if self.problem else results
+        if self.only_moves() and not (stem in JOINS and _mixes_integers(self.inputs)):
             return self.original()
         if stem in OPERATIONS:
             return self.computed(OPERATIONS[stem])
         return self._at_end()
+
+    def whole(self) -> Any:
+        """Rounds only the result of a function that torch builds from others, above autograd."""
+        y = self.original()
+        if not _can_round(y):
+            return self._at_end(y)
+        rounded = self._rounded(y)
+        return self._note(AT_END, rounded if self.kwargs.get("out") is None else y.copy_(rounded))
 
     def computed(self, operation: Callable[..., Result]) -> Any:
         """torch still makes the call, for its errors and its result's dtype and layout."""
@@ -106,12 +112,15 @@ class Call:
             if not is_dense_float(y):
                 self.problem = "its result is not a dense and real tensor of 16 bits or more"
                 continue
-            dtype = y.dtype if self.unit.fits_in(y.dtype) else WIDE
-            y.copy_(self._stored(self.unit.round(y.detach(), dtype), y.dtype))
+            y.copy_(self._rounded(y.detach()))
         dtype = made[0].dtype
         is_exact = self.op.is_exact and all(x.dtype == dtype for x in self.inputs)
         is_exact = is_exact and not self.problem and (not has_numbers or self.unit.fits_in(dtype))
         return self._note(ONCE if is_exact else AT_END, results)
+
+    def _rounded(self, y: Tensor) -> Tensor:
+        dtype = y.dtype if self.unit.fits_in(y.dtype) else WIDE
+        return self._stored(self.unit.round(y, dtype), y.dtype)
 
     def _made(self, results: Any) -> list[Tensor]:
         """The tensors that have new floating-point values."""
@@ -134,7 +143,7 @@ class Call:
             y.is_floating_point() and source.dtype != y.dtype and source.itemsize >= y.itemsize
         )
         if narrows and not (is_dense_float(y) and self.unit.fits_in(y.dtype)):
-            self.record.add(self.op.name, f"it converts to {self._too_narrow(y.dtype)}")
+            self.record.add(self.op.name, f"it converts to {self.unit.too_narrow(y.dtype)}")
         return y
 
     def _takes_floats(self) -> bool:
@@ -158,6 +167,10 @@ class Call:
             and not (name in ("alpha", "beta") and x == 1)
         }
         self._replace(numbers)
+        floats = [x.dtype for x in self.inputs if x.is_floating_point()]
+        dtype = self.kwargs.get("dtype") or [*floats, torch.get_default_dtype()][0]
+        for x in numbers.values():
+            self.problem = self.problem or self.unit.check_number(self.op.name, x, dtype)
         return bool(numbers)
 
     def _replace(self, changes: dict[str, Any]) -> None:
@@ -169,13 +182,8 @@ class Call:
             return y
         stored = self.unit.stored(y, dtype)
         if ((stored.to(WIDE) != y) & ~y.isnan()).any():
-            self.problem = f"its result was rounded again, to {self._too_narrow(dtype)}"
-            warnings.warn(f"{self.op.name}: {self.problem}. Use float64 tensors", stacklevel=1)
+            self.problem = self.unit.warn_of_loss(self.op.name, "result", dtype)
         return stored
-
-    def _too_narrow(self, dtype: torch.dtype) -> str:
-        name = display_name(self.unit.cast.fmt)
-        return f"{dtype_name(dtype)}, which does not hold every value of {name}"
 
     def _note(self, how: str, results: Any) -> Any:
         self.record.add(self.op.name, self.problem or how)
@@ -184,6 +192,10 @@ class Call:
 
 def _is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
+
+
+def _mixes_integers(tensors: list[Tensor]) -> bool:
+    return {_is_inexact(x) for x in tensors if x.dtype != torch.bool} == {False, True}
 
 
 def _can_round(y: Tensor) -> bool:

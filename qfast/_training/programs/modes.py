@@ -5,9 +5,10 @@ that torch computes gets past it. Each operator's schema says what is a view and
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -18,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 from qfast._ops.tracing import is_tracing
 from qfast._torch import (
     RoundingMode,
-    backward_pass_id,
     decomposed,
+    derivative_formula,
     dispatch_modes,
     function_modes,
     is_reflected_division,
@@ -29,7 +30,7 @@ from qfast._torch import (
 
 from ..observe.eager import run_eagerly
 from .calls import Call
-from .operations import OPERATIONS, divide_by_count
+from .operations import OPERATIONS, with_whole_numbers
 from .operators import describe
 from .record import Record
 from .unit import Unit
@@ -41,7 +42,12 @@ _RELAYS = ("torch.", "qfast._torch.", "qfast._training.simulate.modules.", f"{__
 _EXITS = frozenset(("item", "tolist", "numpy", "__array__", "__float__"))
 # torch builds these from arithmetic, and rounding that would change the answer.
 _PREDICATES = frozenset(("isfinite", "isclose"))
-_SEEN_WHOLE = _EXITS | _PREDICATES | {"__setitem__"}
+# torch builds these from counts and positions that it holds in floats.
+_WITH_COUNTS = frozenset(("quantile", "nanquantile", "nanmean", "cov", "corrcoef"))
+_SEEN_WHOLE = _EXITS | _PREDICATES | _WITH_COUNTS | {"__setitem__", "__rdiv__"}
+_FOUR = frozenset(("add", "sub", "rsub", "mul", "div"))
+# The numbers in these derivatives are those of the forward pass. Any other's are torch's own.
+_WITH_USERS_NUMBERS = re.compile("(Foreach)?(Add[a-z]*|Baddbmm|Sub|Rsub|Mul|Div|Lerp|Xlogy)Back")
 
 
 class Block(NamedTuple):
@@ -84,12 +90,11 @@ class _Operators(RoundingMode):
                 return self._one_by_one(call)
             if is_reflected_division(caller):
                 return self._number_over_tensor(call)
-            if (
-                func is torch.ops.aten.div.Scalar
-                and type(args[1]) is int
-                and backward_pass_id() >= 0
-            ):
-                return call.computed(divide_by_count)  # as in a mean's gradient
+            if op.name == "add" and call.written and _is_step_count(args[0], caller):
+                return call.leave_out("it counts an optimizer's steps")
+            formula = derivative_formula(caller) if op.stem in _FOUR else ""
+            if formula and not _WITH_USERS_NUMBERS.match(formula):  # a mean's count, a root's 2
+                return call.computed(partial(with_whole_numbers, op.stem))
             return call.run()
 
     def _one_by_one(self, call: Call) -> Any:
@@ -107,7 +112,10 @@ class _Operators(RoundingMode):
         return None if op.written else results
 
     def _number_over_tensor(self, call: Call) -> Any:
-        """torch runs `number / x` as `x.reciprocal() * number`, which would round twice."""
+        """torch runs `number / x` as `x.reciprocal() * number`, which would round twice.
+
+        This is for where the function mode is off, as in a hook of the backward pass.
+        """
         if call.op.stem == "reciprocal":
             self._reciprocal = call.original(), call.args[0]
             return self._reciprocal[0]
@@ -136,6 +144,12 @@ class _Functions(TorchFunctionMode):
         if name in _PREDICATES:
             with rounding_as(None):
                 return func(*args, **kwargs)
+        if name == "__rdiv__" and type(args[1]) in (int, float):
+            return torch.div(args[1], args[0])  # a reciprocal's gradient overflows far sooner
+        if name in _WITH_COUNTS:
+            with rounding_as(None):
+                op = describe(getattr(torch.ops.aten, name).default)
+                return Call(*block, op, func, args, kwargs).whole()
         if name in _EXITS and args[0].is_floating_point():
             block.record.add(name.strip("_"), "it takes values to where torch does not see them")
         elif (
@@ -143,6 +157,8 @@ class _Functions(TorchFunctionMode):
         ):
             with rounding_as(None):  # torch would first round the number to the dtype
                 args = (*args[:2], block.unit.number(args[2]))
+                if problem := block.unit.check_number("setitem", args[2], args[0].dtype):
+                    block.record.add("setitem", problem)
         return func(*args, **kwargs)
 
 
@@ -154,6 +170,16 @@ def _is_qfasts(frame: FrameType | None) -> bool:
             return False
         if not module.startswith(_RELAYS):
             return module.startswith("qfast.")
+        frame = frame.f_back
+    return False
+
+
+def _is_step_count(x: Tensor, frame: FrameType | None) -> bool:
+    """Whether a running optimizer keeps its count in `x`. Rounded, the count would stall."""
+    while frame is not None and x.numel() == 1:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(owner, torch.optim.Optimizer):
+            return any(state.get("step") is x for state in owner.state.values())
         frame = frame.f_back
     return False
 

@@ -47,8 +47,13 @@ def _div(unit: Unit, dtype: DType, a: Operand, b: Operand, rounding_mode: Any = 
     return None if rounding_mode else _plain(exact.div, unit, dtype, a, b)
 
 
-def divide_by_count(unit: Unit, dtype: DType, a: Tensor, count: int) -> Result:
-    return ONCE, unit.apply(exact.div, dtype, unit.operand(a), float(count))
+def with_whole_numbers(stem: str, unit: Unit, dtype: DType, *args: Any, **kwargs: Any) -> Result:
+    """One of the four operations, whose operands are not rounded first if they are whole."""
+    operands = [
+        torch.tensor(x, dtype=WIDE, device="cpu") if type(x) in (int, float) and x % 1 == 0 else x
+        for x in args[:2]
+    ]
+    return OPERATIONS[stem](unit, dtype, *operands, *args[2:], **kwargs)
 
 
 def _reciprocal(unit: Unit, dtype: DType, x: Tensor) -> Result:

@@ -9,6 +9,8 @@ from qfast._torch import is_composite, schema_of
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 # Each copies a tensor, and writes a number over some of it.
 OVERWRITES = frozenset(("masked_fill", "index_fill", "constant_pad_nd", "scatter"))
+# Each copies from several tensors, and so may turn integers into floats.
+JOINS = frozenset(("cat", "stack", "where"))
 
 # torch's result is exact, if its operands have the result's dtype.
 _EXACT = """abs amax amin ceil clamp clamp_max clamp_min copysign eye fill floor fmax fmin fmod frac

@@ -1,5 +1,7 @@
 """The arithmetic unit of one block: its format, rounding options and accumulator."""
 
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from qfast._ops.matmul.product import matmul
 from qfast._ops.quantize import quantize
-from qfast._plan.dtypes import kernel_dtype
+from qfast._plan.dtypes import dtype_name, kernel_dtype
 from qfast._plan.extent import extent_of
 from qref._formats import (
     Accumulator,
@@ -75,6 +77,24 @@ class Unit:
     def stored(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         """Values of the format, in a dtype that may not hold them."""
         return quantize(y, self.cast.fmt, overflow=self.cast.overflow, dtype=dtype)
+
+    def too_narrow(self, dtype: torch.dtype) -> str:
+        name = display_name(self.cast.fmt)
+        return f"{dtype_name(dtype)}, which does not hold every value of {name}"
+
+    def warn_of_loss(self, function: str, what: str, dtype: torch.dtype) -> str:
+        """Returns the reason, for coverage."""
+        problem = f"its {what} was rounded again, to {self.too_narrow(dtype)}"
+        warnings.warn(f"{function}: {problem}. Use float64 tensors", stacklevel=1)
+        return problem
+
+    def check_number(self, function: str, value: float, dtype: torch.dtype) -> str:
+        """Warns if torch will change a rounded number to fit the dtype, and returns the reason."""
+        if dtype.itemsize == 1 or self.fits_in(dtype) or math.isnan(value):
+            return ""
+        if torch.tensor(value, dtype=WIDE, device="cpu").to(dtype).item() == value:
+            return ""
+        return self.warn_of_loss(function, "number", dtype)
 
     def round(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return quantize(x, self.cast.fmt, self.cast.rounding, dtype=dtype, **self.options)

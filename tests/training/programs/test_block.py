@@ -155,6 +155,17 @@ def test_an_optimizer_is_rounded():
         assert_same_bits(p, (a - float(np.float16(0.1)) * g.astype(float)).astype(np.float16))
 
 
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+def test_an_optimizers_count_of_steps_is_not_rounded(options):
+    p, own = nn.Parameter(torch.zeros(())), torch.zeros(())
+    p.grad, optimizer = ONE.clone(), torch.optim.Adam([p], **options)
+    with arithmetic("e4m3") as block:
+        for _ in range(20):
+            optimizer.step(lambda: own.add_(1))
+    assert (optimizer.state[p]["step"], own) == (20, 16)
+    assert "steps" in left_out(block)["add"]
+
+
 def test_transforms():
     def function(x):
         return 3 / x + x * x
@@ -272,6 +283,26 @@ def test_a_dtype_that_loses_a_result_is_not_claimed():
     assert wide.item() == qfast.quantize(ONE.double() / 3, "posit32").item()
     assert block.coverage().once == {"add": 1, "div": 1}
     assert set(left_out(block)) == {"div", "to_copy", "item"}
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("full", lambda x: torch.full((1,), 1e-60, dtype=x.dtype)),
+        ("clamp", lambda x: x.clamp(min=1e-60)),
+        ("masked_fill", lambda x: x.masked_fill(x == 0, 1e-60)),
+        ("lt", lambda x: x < 1e-60),
+        ("setitem", lambda x: (x.__setitem__(0, 1e-60), x)[1]),
+    ],
+)
+def test_a_dtype_that_loses_a_number_is_not_claimed(name, function):
+    x = torch.zeros(1)
+    with arithmetic("takum16") as block:
+        assert function(x.double()).any()
+        assert not left_out(block)
+        with pytest.warns(UserWarning, match="its number was rounded again, to float32"):
+            function(x)
+    assert list(left_out(block)) == [name]
 
 
 def test_parameters_can_be_copied():

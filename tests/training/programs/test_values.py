@@ -134,6 +134,33 @@ def test_what_counts_is_not_rounded():
     assert many.grad[0].item() == float(np.float16(1 / 70000))
 
 
+@pytest.mark.parametrize(
+    ("fmt", "function", "x", "expected"),
+    [
+        ("fixed(16,15)", lambda x: x**2, 0.25, 2**-9),
+        ("fixed(16,15)", torch.sqrt, 0.25, 2**-8),
+        ("float16", lambda x: 2**-10 / x, 2**-10, -4),  # 1 / x ** 2 would overflow
+        ("float16", lambda x: x / 2049, 1, 2**-19),
+        ("float16", lambda x: torch.add(1, x, alpha=2051), 1, 2052 / 256),
+        ("float16", lambda x: x.nanmean()[None], 1, 2**-8),
+    ],
+)
+def test_a_derivative_rounds_the_programs_numbers_and_not_torchs(fmt, function, x, expected):
+    x, gradient = torch.tensor([float(x)], requires_grad=True), torch.tensor([2.0**-8])
+    with arithmetic(fmt):
+        function(x).backward(gradient)
+    assert x.grad.item() == expected
+
+
+def test_a_hooks_numbers_are_the_programs():
+    x = torch.ones(1, requires_grad=True)
+    with arithmetic("float16"):
+        y = x.sqrt()
+        y.register_hook(lambda gradient: 2049 / gradient * 3)
+        y.backward(torch.full((1,), 3.0))
+    assert x.grad.item() == np.float16(2049) / np.float16(3) * np.float16(3) / 2
+
+
 def running_sum(terms):
     total = np.float16(0)
     for term in terms.astype(np.float16):
@@ -228,6 +255,13 @@ def test_products_go_through_the_accumulator(accumulator, mode):
         lambda x: torch.linspace(0, 1, 100),
         lambda x: torch.arange(100).float(),
         lambda x: torch.tensor([2**60 + 1]) + x,
+        lambda x: torch.cat([x, torch.full((1, 8), 33)]),
+        lambda x: torch.where(x > 0, x, torch.tensor(33)),
+        lambda x: torch.sparse_coo_tensor([[0, 0]], x[:2], check_invariants=True).to_dense(),
+        lambda x: x.quantile(0.9),  # its position, 56.7, is no value of the format
+        lambda x: torch.nanquantile(x, 0.3, 0, out=torch.empty(0)),
+        lambda x: x.view(-1)[:33].nanmean(),
+        torch.cov,
     ],
 )
 def test_other_functions_have_their_results_rounded(function):
