@@ -37,7 +37,8 @@ def test_the_sweep_has_every_shape():
     assert floats >= {(*shape, kind) for shape in shapes for kind in specials}
     assert sum(isinstance(f, qref.Posit) for f in formats) == 31 * 5
     assert {f.width for f in formats if isinstance(f, qref.Fixed)} == set(range(1, 54))
-    assert len({f.rule for f in formats if isinstance(f, qref.Scaled)}) == 10
+    rules = {f.rule for f in formats if isinstance(f, qref.Scaled)}
+    assert len(rules - {"gptq_test_rule"}) == 10  # another test file registers that on import
 
 
 @pytest.mark.slow
