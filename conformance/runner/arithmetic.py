@@ -111,7 +111,8 @@ def _case(op: Any, x: Floats, fmt: Format, rounding: str, overflow: str = "stand
 def _answered(case: Case, random: np.random.Generator) -> tuple[Case, Floats]:
     if case.rounding in STOCHASTIC_MODES:
         case = replace(case, random_bits=int(random.choice([3, 32])))
-        case = replace(case, noise=_last_draw_down(case) + random.integers(2, size=len(case.x)))
+        noise = _last_draw_down(case) + random.integers(2, size=len(case.x))
+        case = replace(case, noise=noise % (1 << case.random_bits))
     return answered(case)
 
 
@@ -142,7 +143,7 @@ def _every_case(fmt: Format, op: str, selection: Selection) -> Cases:
         return
     # Rounded to odd, a result keeps its side of each boundary of so narrow a format.
     reference = down = Reference(fmt, _to_odd(fmt, op, x, "to_odd"), far=False)
-    if op in ("add", "sub"):  # for the sign of a zero
+    if op in ("add", "sub", "fma"):  # for the sign of a zero
         down = Reference(fmt, _to_odd(fmt, op, x, "toward_negative"), far=False)
     whole, bits = _case(op, x, fmt, "to_odd"), 32 if ARITY[op] > 1 else 16
     for rounding in selection.modes():

@@ -33,7 +33,11 @@ QFAST_INLINE Enclosure<V> enclose(const Arithmetic& how, V a, V b, V c) {
 template <class V>
 QFAST_INLINE Pair<V> ends_of(const Arithmetic& how, Enclosure<V> e) {
   if (!how.odd_float64_serves) {
-    e.unknown |= is_within(size_of(e.hi), how.far, Binary64::infinity) ? ~V{} : V{};
+    // Wrapping is monotonic only within a period, so ends that are a step apart prove nothing.
+    // They may be if they are far out, or if cancellation has left them many places apart.
+    const V places = how.far < Binary64::infinity ? e.hi - e.lo : V{};
+    const V far = less(places, splat<V>(1024)) ? splat<V>(how.far) : V{};
+    e.unknown |= size_of(e.hi) - far < splat<V>(Binary64::infinity) - far ? ~V{} : V{};
     e.lo -= odd_step(e.lo), e.hi += odd_step(e.hi);
   }
   return {less(e.unknown, V{}) ? ~e.lo : e.hi, e.lo};

@@ -19,7 +19,7 @@ def tallies(fmt, op, rounding):
     return schedule.finish()
 
 
-@pytest.mark.parametrize(("fmt", "op"), [("e4m3", "sub"), ("posit(5,1)", "fma"), ("int8", "log")])
+@pytest.mark.parametrize(("fmt", "op"), [("e4m3", "sub"), ("float(2,2)", "fma"), ("int8", "log")])
 def test_level_2_has_every_operand_of_a_narrow_format(fmt, op):
     backend, audit = tallies(fmt, op, "toward_negative")
     assert backend.cases >= {"sub": 1 << 16, "fma": 1 << 15, "log": 1 << 8}[op]

@@ -100,3 +100,22 @@ def test_series_with_long_runs_of_zeros_are_settled(op):
         for backend in BACKENDS:
             with qfast.use_backend(backend):
                 assert_same_bits(getattr(qfast, op)(x, "float64", rounding), expected)
+
+
+@pytest.mark.parametrize("rounding", ["nearest_even", "toward_zero", "to_odd"])
+@pytest.mark.parametrize("fmt", ["int8", "fixed(3,1)"])
+def test_a_wrapped_sum_whose_terms_cancel(fmt, rounding):
+    """The ends of its enclosure are whole periods apart, and so round alike."""
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 64)) * 2.0 ** np.linspace(24, 36, 64)
+    expected = qref.fma(a, b, -a * b, fmt, rounding, overflow="wrap")
+    for backend in BACKENDS:
+        with qfast.use_backend(backend):
+            assert_same_bits(qfast.fma(a, b, -a * b, fmt, rounding, overflow="wrap"), expected)
+
+
+def test_a_sum_of_zero_is_drawn_between_a_tables_values():
+    a, noise, table = np.full(4, 1 + 2**-52), np.arange(4), qfast.Table([-1, 3])
+    for backend in BACKENDS:
+        with qfast.use_backend(backend):
+            got = qfast.fma(a, 1, -a, table, "stochastic", noise=noise, random_bits=2)
+        assert got.tolist() == [-1, -1, -1, 3]

@@ -47,6 +47,7 @@ def extended(how: Arithmetic, x: Number | None, wraps: bool) -> tuple[int, int]:
 
 def distance(x: Number | None, near: int) -> int:
     """x - near, to nearest in float64."""
+    x = Fraction(0) if x == 0 else x
     gap = x - Fraction(_number(near)) if isinstance(x, Fraction) else Fraction(0)
     if not gap:
         return 0

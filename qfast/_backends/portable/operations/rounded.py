@@ -13,6 +13,8 @@ from ..tables import Arrays, round_by_either
 from . import exact
 from .enclosures import enclose
 
+_MOST_PLACES = 1024  # between the ends of an enclosure that cancellation has not widened
+
 
 def rounded(
     how: Arithmetic, operands: list[Tensor], table: Arrays | None, k: Rounding, draws: Tensor | None
@@ -23,7 +25,9 @@ def rounded(
     lo, hi, unknown = enclose(how, *operands)
     if not how.odd_float64_serves:
         finite = magnitude(hi, FLOAT64) < FLOAT64.infinity
-        unknown = unknown | finite & (magnitude(hi, FLOAT64) >= how.far)
+        # Wrapping is monotonic only within a period, so ends that are a step apart prove nothing.
+        loose = (hi - lo >= _MOST_PLACES) & (how.far < FLOAT64.infinity)
+        unknown = unknown | finite & (loose | (magnitude(hi, FLOAT64) >= how.far))
         lo, hi = lo - (lo & 1) * finite, hi + (hi & 1) * finite
     results = round_by_either(lo, table, k, FLOAT64, draws)
     if hi is not lo:
