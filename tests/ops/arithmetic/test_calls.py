@@ -183,7 +183,7 @@ X = torch.ones(3)
     [
         ((X, torch.ones(2)), {}, ValueError, "do not broadcast"),
         ((X, X.int()), {}, TypeError, "dtype must be float16"),
-        ((X, X.numpy()), {}, TypeError, "either tensors or NumPy arrays"),
+        ((X, X.numpy()), {}, TypeError, "arrays cannot be mixed"),
         ((X, X.to_sparse()), {}, TypeError, "strided"),
         ((X, X.to("meta")), {}, ValueError, "one operand is on cpu"),
         ((X, 2**53 + 1), {}, ValueError, "float64 holds"),
