@@ -67,7 +67,9 @@ class FunctionCast(Cast):
         return y if out is None else out.copy_(y)
 
     def _with(self, option: str, value: Any) -> Cast:
-        cast = FunctionCast(self.function, self.role, self.module)
+        # Calling the class would make torch 2.10's compiler pass the defaults of Cast's fields.
+        cast = object.__new__(FunctionCast)
+        FunctionCast.__init__(cast, self.function, self.role, self.module)
         object.__setattr__(cast, option, value)
         return cast
 
