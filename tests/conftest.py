@@ -28,7 +28,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-formats",
         action="store_true",
-        help="give the emulated and sanitized builds all of level 1, which takes minutes",
+        help="sanitize every CPU build, and give those and NEON all of level 1, in some minutes",
     )
 
 

@@ -52,28 +52,36 @@ def build(folder, *options):
     return folder / "runner"
 
 
-def sanitized(folder):
+def sanitized(folder, thorough):
+    """The names of the builds, and the command that runs one."""
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     flags += " --param=asan-instrumentation-with-call-threshold=0"  # compiles in half the time
-    skipped = ";".join({"avx512", "avx2"} - set(COMPILED))  # this processor could not run them
-    return under_asan(build(folder, f"-DCMAKE_CXX_FLAGS={flags}", f"-DQFAST_SKIP_BUILDS={skipped}"))
+    names = COMPILED
+    if not thorough:
+        # These checks take a third of the time, and ASan sees any access through such a pointer.
+        flags += " -fno-sanitize=null,pointer-overflow,object-size,vptr"
+        names = [name for name in COMPILED if name in (COMPILED[0], "scalar")]
+    skipped = ";".join({"avx512", "avx2"} - set(names))
+    runner = build(folder, f"-DCMAKE_CXX_FLAGS={flags}", f"-DQFAST_SKIP_BUILDS={skipped}")
+    return names, under_asan(runner)
 
 
-def emulated_neon(folder):
+def emulated_neon(folder, _):
     if "neon" in qfast.backends():
         pytest.skip("NEON runs natively here, in every other test")
     compiler, qemu = require("aarch64-linux-gnu-g++"), require("qemu-aarch64")
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     options = [f"-DCMAKE_CXX_COMPILER={compiler}", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
-    return [qemu, build(folder, *target, *options, "-DCMAKE_BUILD_TYPE=Release")]
+    runner = build(folder, *target, *options, "-DCMAKE_BUILD_TYPE=Release")
+    return ["neon", "scalar"], [qemu, runner]
 
 
 @pytest.fixture(scope="module", params=[sanitized, emulated_neon])
 def builds(request, tmp_path_factory):
     """Each build's name, with a context manager that puts it in use."""
-    command = request.param(tmp_path_factory.mktemp("build"))
-    names = subprocess.check_output(command, encoding="utf-8").split()
-    assert names == (COMPILED if request.param is sanitized else ["neon", "scalar"])
+    thorough = request.config.getoption("all_formats")
+    names, command = request.param(tmp_path_factory.mktemp("build"), thorough)
+    assert subprocess.check_output(command, encoding="utf-8").split() == names
     with ExitStack() as stack:
         yield {name: stack.enter_context(remote_build([*command, name])) for name in names}
 

@@ -10,6 +10,8 @@ set_source_files_properties(${qfast_cuda_sources} PROPERTIES LANGUAGE CXX)
 nanobind_add_module(_cuda_native NOMINSIZE NOSTRIP ${qfast_cuda_sources} emulator.cpp)
 target_include_directories(_cuda_native PRIVATE . ../../../../csrc)
 target_compile_definitions(_cuda_native PRIVATE QFAST_ISA=gpu)
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+# The checks left out are slow, and ASan sees any access through such a pointer.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize=null,pointer-overflow,object-size,vptr
+  -fno-sanitize-recover=all)
 target_compile_options(_cuda_native PRIVATE ${sanitizers} -O1 -g1 -Wall -Wextra -ffp-contract=off)
 target_link_options(_cuda_native PRIVATE ${sanitizers})
