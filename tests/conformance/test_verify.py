@@ -11,6 +11,7 @@ import pytest
 import qfast
 import qref
 from qfast._cli import main
+from qref._core.exact import dyadic
 
 from ..support.helpers import ROOT
 from ..support.toolchain import require, run
@@ -599,6 +600,7 @@ def test_it_streams_from_stdin_in_flat_memory(monkeypatch):
     for count in (100, 20_000, 40_000):
         data = io.BytesIO(written(sums(count)).encode())
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data, encoding="utf-8"))
+        dyadic.cache_clear()  # if earlier tests filled it, a rehash would add 1.3 MB to a peak
         tracemalloc.start()
         status = main(["verify", "-", *ADD])
         peaks.append(tracemalloc.get_traced_memory()[1])
